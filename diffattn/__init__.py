@@ -1,0 +1,53 @@
+"""Differential attention for existing Hugging Face language models.
+
+Importing this package registers its models with Transformers' Auto classes. The names in `__all__` are the public
+interface; the modules are not.
+"""
+
+from typing import Any
+
+from diffattn import families as _families
+from diffattn.convert.conversion import convert
+from diffattn.convert.exporting import export
+from diffattn.convert.inspection import inspect
+from diffattn.errors import (
+    CheckpointError,
+    DataError,
+    DiffAttnError,
+    OutputError,
+    SettingsError,
+    TrainingError,
+    VerificationError,
+)
+from diffattn.finetune.pipeline import finetune
+from diffattn.modeling_diff.diff_config import architecture_alias as _alias
+from diffattn.version import __version__
+
+_families.register()
+# `DiffLlamaForCausalLM`, `DiffAttnLlamaConfig` and their like, for every family.
+_CLASSES = {cls.__name__: cls for family in _families.FAMILIES.values() for cls in family.classes}
+
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "DiffAttnError",
+    "OutputError",
+    "SettingsError",
+    "TrainingError",
+    "VerificationError",
+    "__version__",
+    "convert",
+    "export",
+    "finetune",
+    "inspect",
+]
+__all__.extend(_CLASSES)
+globals().update(_CLASSES)
+
+
+def __getattr__(name: str) -> Any:
+    """A model class by the name under which `config.json` lists it."""
+    for cls in _CLASSES.values():
+        if _alias(cls.__name__) == name:
+            return cls
+    raise AttributeError(f"module 'diffattn' has no attribute {name!r}")

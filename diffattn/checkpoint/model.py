@@ -1,0 +1,141 @@
+"""A checkpoint: its config, its tensors and where they came from, checked against each other."""
+
+import copy
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from diffattn.checkpoint.json_files import read_object
+from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate
+from diffattn.checkpoint.output import RECORD_FILE, read_record
+from diffattn.checkpoint.reading import read_tensors
+from diffattn.checkpoint.side_files import CARD_FILE, load_tokenizer, side_files
+from diffattn.checkpoint.skeleton import EMBEDDING, HEAD, build_skeleton, load_into, with_tied_head
+from diffattn.checkpoint.tensors import Tensors
+from diffattn.errors import CheckpointError
+from diffattn.families import FAMILIES
+from diffattn.modeling_diff.diff_config import MODEL_TYPE_PREFIX, DiffConfig
+
+_WEIGHT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_QUANTIZED = "{} is quantized ({}). Give the unquantized model; the result can be quantized afterwards."
+
+
+@dataclass
+class Checkpoint:
+    """Opening reads only the config. Weights and tokenizer are fetched and checked on first use."""
+
+    location: Location
+    raw_config: dict[str, Any]  # as in the file, so that a copy keeps its spelling
+    config: Any
+    download: bool = True  # False: read a Hub repo's headers in place
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    @property
+    def is_differential(self) -> bool:
+        return isinstance(self.config, DiffConfig)
+
+    @property
+    def family(self) -> str:
+        return self.config.model_type.removeprefix(MODEL_TYPE_PREFIX)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that `from_pretrained` gives by default."""
+        return self.config.dtype or with_tied_head(self.tensors, self.config)[EMBEDDING].dtype
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        self.location.fetch([RECORD_FILE] if RECORD_FILE in self.location.files else [])
+        return read_record(self.location.folder)
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        self.location.fetch(side_files(self.location) + ([CARD_FILE] if CARD_FILE in self.location.files else []))
+        return load_tokenizer(self.location, self.config)
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        stored = read_tensors(self.location, self.raw_config.get("transformers_weights"), self.download)
+        # Old checkpoints store RoPE's frequencies, which Transformers ignores. A bare backbone has no prefix.
+        prefix = "model." if "embed_tokens.weight" in stored else ""
+        tensors = {prefix + name: t for name, t in stored.items() if not name.endswith("rotary_emb.inv_freq")}
+        self._check_tensors(tensors)
+        return tensors
+
+    def fingerprint(self) -> str:
+        """Tells models apart by their config and the first row of every tensor, which is quick at any size."""
+        digest = hashlib.sha256(json.dumps(self.raw_config, sort_keys=True).encode())
+        for _, tensor in sorted(self.tensors.items()):
+            sample = tensor.rows(0, 1) if len(tensor.shape) > 1 else tensor
+            digest.update(sample.load().float().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _check_tensors(self, tensors: Tensors) -> None:
+        for name, tensor in tensors.items():
+            if tensor.dtype not in _WEIGHT_DTYPES:
+                raise CheckpointError(_QUANTIZED.format(self.name, f"{name} is {tensor.dtype}"))
+        depth = self.config.num_hidden_layers
+        if not any(name.startswith(f"model.layers.{depth - 1}.") for name in tensors):
+            raise self._mismatch(f"`num_hidden_layers` is {depth}, and there are no tensors for the last layer")
+        if HEAD not in tensors and not self.config.tie_word_embeddings:
+            raise self._mismatch(f"{HEAD} is missing, and `tie_word_embeddings` is false")
+        try:
+            skeleton = build_skeleton(self.config)
+        except Exception as error:  # a config can be wrong in any way that the family's constructor minds
+            raise CheckpointError(f"No model can be built from the config of {self.name}: {error!r}") from error
+        shapes = {n: torch.empty(t.shape, device="meta") for n, t in with_tied_head(tensors, self.config).items()}
+        report = load_into(skeleton, shapes, device="meta")
+        for name, found, expected in sorted(report.mismatched_keys):
+            raise self._mismatch(f"{name} has shape {list(found)}, not {list(expected)}")
+        for name in sorted([*report.missing_keys, *report.conversion_errors]):
+            raise self._mismatch(f"{name} is missing or incomplete")
+
+    def _mismatch(self, reason: str) -> CheckpointError:
+        return CheckpointError(f"The weights of {self.name} do not fit its {CONFIG_FILE}: {reason}.")
+
+
+def open_checkpoint(
+    model: str | os.PathLike[str], revision: str | None = None, *, download: bool = True, any_family: bool = False
+) -> Checkpoint:
+    """Open a Hub id or a folder. None of its code is run."""
+    location = locate(model, revision)
+    raw = read_object(location.folder / CONFIG_FILE)
+    if ADAPTER_CONFIG_FILE in location.files:
+        raise CheckpointError(
+            f"{location.name} holds an adapter, which Transformers would apply on loading. "
+            "Merge it first (`merge_and_unload`), or move it away."
+        )
+    if raw.get("quantization_config") or raw.get("quantization"):
+        raise CheckpointError(_QUANTIZED.format(location.name, "its config says so"))
+
+    model_type = raw.get("model_type")
+    if model_type == "mistral" and "layer_types" in raw:
+        model_type = "ministral"  # as AutoConfig reads it
+    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    if not known or not (any_family or str(model_type).removeprefix(MODEL_TYPE_PREFIX) in FAMILIES):
+        raise CheckpointError(
+            f"{location.name} has `model_type` {model_type!r}, which is not supported. "
+            f"The supported families are {', '.join(FAMILIES)}."
+        )
+    try:
+        config = config_from_dict(raw)
+    except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
+        reason = " ".join(str(error).split())
+        raise CheckpointError(f"The {CONFIG_FILE} of {location.name} is invalid: {reason}") from error
+    for name in config.architectures or []:
+        if not name.endswith(("ForCausalLM", "Model")):
+            raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
+    return Checkpoint(location, raw, config, download)
+
+
+def config_from_dict(raw: dict[str, Any]) -> Any:
+    return AutoConfig.for_model(**copy.deepcopy(raw))

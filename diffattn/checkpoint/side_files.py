@@ -1,0 +1,69 @@
+"""Everything in a model folder that is neither weights nor config: tokenizer, templates, licence."""
+
+import copy
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from diffattn.checkpoint.json_files import read_object, write_object
+from diffattn.checkpoint.location import Location
+from diffattn.errors import CheckpointError
+
+CARD_FILE = "README.md"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
+_PATTERNS = (
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json"),
+    *("*licen[cs]e*", "notice*", "copying*", "use_policy*"),
+)
+
+
+def side_files(location: Location) -> list[str]:
+    """By a list of what belongs, since folders also hold optimizer states, other formats and private notes."""
+    return sorted(name for name in location.files if _matches(name, _PATTERNS) and not name.endswith(".py"))
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name.lower(), pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
+
+
+def load_tokenizer(location: Location, config: Any) -> Any | None:
+    """The tokenizer that `AutoTokenizer` gives for this model, or `None` if the folder has none."""
+    if not any(_matches(name, _VOCABULARIES) for name in location.files):
+        return None
+    config = copy.copy(config)
+    config._name_or_path = location.name  # Transformers corrects the class of some repos by their id
+    try:
+        return AutoTokenizer.from_pretrained(
+            location.folder, config=config, trust_remote_code=False, mistral_format=False
+        )
+    except Exception as error:  # tokenizers raises bare Exceptions
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"The tokenizer of {location.name} does not load with Transformers alone: {reason}"
+        ) from error
+
+
+def copy_side_files(location: Location, tokenizer: Any | None, folder: Path) -> None:
+    for name in side_files(location):
+        if not (location.folder / name).is_file():
+            raise CheckpointError(f"{location.folder / name} is a broken link. Copy or download the model again.")
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(location.folder / name, folder / name)
+    if tokenizer is not None:
+        _pin_tokenizer_class(type(tokenizer).__name__, folder / "tokenizer_config.json")
+
+
+def _pin_tokenizer_class(resolved: str, path: Path) -> None:
+    """`AutoTokenizer` overrules the declared class by `model_type`, which changes. So declare what it chose."""
+    if resolved == "TokenizersBackend":
+        resolved = "PreTrainedTokenizerFast"  # the same class, by the name that older tools know too
+    settings = read_object(path) if path.exists() else {}
+    declared = str(settings.get("tokenizer_class")).replace("TokenizersBackend", "PreTrainedTokenizerFast")
+    # An `auto_map` points to code that was not used and is not copied.
+    if settings.pop("auto_map", None) or declared.removesuffix("Fast") != resolved.removesuffix("Fast"):
+        write_object(path, settings | {"tokenizer_class": resolved})

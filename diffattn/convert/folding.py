@@ -1,0 +1,160 @@
+"""Rewrites a differential model's tensors and config as those of a model class that Transformers ships.
+
+A `split` or `shared` head is two plain heads with the same V, whose outputs `o_proj` weighs by gain·(1 + g) and
+−gain·g. So its source family can hold it, with twice the query heads.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, Tensors
+from diffattn.convert.projections import attention_prefix, first_group, load_mix, second_group
+from diffattn.errors import CheckpointError
+from diffattn.families import FAMILIES
+from diffattn.modeling_diff.diff_config import paper_lambda_init
+from diffattn.modeling_diff.diff_mix import GainMix, PaperMix, head_size
+
+
+@dataclass(frozen=True)
+class Fold:
+    raw_config: dict[str, Any]
+    tensors: Tensors  # rearranged only, so exact in their own dtype
+    scaled: Tensors  # multiplied by learned factors, and so given in fp32
+
+
+def fold_to_stock(checkpoint: Checkpoint) -> Fold:
+    config, family = checkpoint.config, FAMILIES[checkpoint.family]
+    if config.variant.mix is PaperMix:
+        raise CheckpointError("A stock model has no place for the paper variant's norm. Use --to diffllama.")
+    if config.variant.mix is not GainMix:
+        raise CheckpointError(
+            f"{config.diff_variant} cannot be folded: its λ changes with each token, and o_proj cannot."
+        )
+    if family.attention.qk_norm == "all":
+        raise CheckpointError(
+            f"{checkpoint.family} cannot be folded: its QK norm spans all heads, so added heads would change the others."
+        )
+    raw_config = _doubled_config(checkpoint, checkpoint.family, family.causal_lm.__name__.removeprefix("Diff"))
+    tensors, scaled = _outside_projections(checkpoint), {}
+    # A KV group's heads are followed by their twins, so that an engine's tensor parallelism keeps them together.
+    pair = partial(_interleave, blocks=config.num_key_value_heads)
+    for layer in range(config.num_hidden_layers):
+        first = first_group(checkpoint.tensors, config, layer)
+        second = first | second_group(checkpoint.tensors, layer)  # a plain layer gets copies, which o_proj ignores
+        folded = {
+            name: pair(first[name], second[name])
+            if config.variant.splits_keys or name.startswith("q_")
+            else first[name]
+            for name in first
+        }
+        if family.attention.fused_qkv:
+            folded = {"qkv_proj.weight": _concatenate(*(folded[f"{part}_proj.weight"] for part in "qkv"))}
+        prefix = attention_prefix(layer)
+        tensors |= {prefix + name: tensor for name, tensor in folded.items()}
+        factors = partial(_stock_factors, checkpoint, layer)
+        scaled[prefix + "o_proj.weight"] = _widened_output(checkpoint, layer, factors, config.num_key_value_heads)
+    return Fold(raw_config, tensors, scaled)
+
+
+def _stock_factors(checkpoint: Checkpoint, layer: int) -> torch.Tensor:
+    config = checkpoint.config
+    gain, g = torch.ones(config.num_attention_heads), torch.zeros(config.num_attention_heads)
+    if layer in config.differential_layers:
+        mix = load_mix(checkpoint.tensors, config, layer)
+        gain, g = mix.get_parameter("gain"), mix.get_parameter("g")
+    return torch.stack([gain * (1 + g), -gain * g]).repeat_interleave(head_size(config), dim=1)
+
+
+def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
+    """Transformers' `diffllama` subtracts the second half of its heads from the first, over values twice as wide.
+
+    Two copies of V fill that width and leave the norm's mean square as it is; `o_proj` ignores the second.
+    """
+    config = checkpoint.config
+    if checkpoint.family != "llama" or config.variant.mix is not PaperMix:
+        raise CheckpointError(
+            f"--to diffllama takes a Llama of the paper variant, not a {checkpoint.family} of the {config.diff_variant} variant."
+        )
+    if len(config.differential_layers) < config.num_hidden_layers:
+        raise CheckpointError("diffllama has no plain layers, and this model was converted with --layers.")
+    if config.mlp_bias:
+        raise CheckpointError("diffllama has no biases in its MLP, and this model has `mlp_bias`.")
+    raw_config = _doubled_config(checkpoint, "diffllama", "DiffLlamaForCausalLM")
+    raw_config |= {"attention_dropout": 0.0}  # diffllama refuses any, and it acts only in training
+    tensors, scaled = _outside_projections(checkpoint), {}
+    for layer in range(config.num_hidden_layers):
+        mix: Any = load_mix(checkpoint.tensors, config, layer)
+        if (blend := mix.norm_blend.item()) != 1:
+            raise CheckpointError(
+                f"diffllama's norm is always fully on, and this model's is at {blend:.0%} in layer {layer}. "
+                "Run `diffattn finetune`, which ramps it in."
+            )
+        first = first_group(checkpoint.tensors, config, layer)
+        second = first | second_group(checkpoint.tensors, layer)
+        prefix = attention_prefix(layer)
+        tensors |= {prefix + name: _concatenate(first[name], second[name]) for name in first}
+        weight = mix.norm_weight * (1 - mix.lambda_init) / (1 - paper_lambda_init(layer))
+        factors = torch.stack([weight, torch.zeros_like(weight)]).detach
+        scaled[prefix + "o_proj.weight"] = _widened_output(checkpoint, layer, factors, config.num_attention_heads)
+        scaled |= {f"{prefix}lambda_{name}": ComputedTensor.holding(v) for name, v in _lambda_vectors(mix).items()}
+    return Fold(raw_config, tensors, scaled)
+
+
+def _lambda_vectors(mix: PaperMix) -> dict[str, torch.Tensor]:
+    """diffllama always adds the paper's λ_init. For another, make vectors that give the same λ."""
+    vectors = mix.lambda_shift.state_dict()
+    if mix.lambda_init == paper_lambda_init(mix.layer_idx):
+        return vectors
+    shift = mix.lam().item() - paper_lambda_init(mix.layer_idx)
+    unit = torch.eye(len(vectors["q1"]))[0]
+    return {"q1": unit * math.log1p(max(shift, 0)), "k1": unit, "q2": unit * math.log1p(max(-shift, 0)), "k2": unit}
+
+
+def _doubled_config(checkpoint: Checkpoint, model_type: str, architecture: str) -> dict[str, Any]:
+    config = checkpoint.config
+    raw = {key: value for key, value in checkpoint.raw_config.items() if not key.startswith("diff_")}
+    return raw | {
+        "model_type": model_type,
+        "architectures": [architecture],
+        "num_attention_heads": 2 * config.num_attention_heads,
+        "num_key_value_heads": (2 if config.variant.splits_keys else 1) * config.num_key_value_heads,
+        "head_dim": head_size(config),
+        "rms_norm_eps": config.rms_norm_eps,  # the default differs between classes
+    }
+
+
+def _outside_projections(checkpoint: Checkpoint) -> Tensors:
+    rewritten = (".twin.", ".diff_mix.", ".q_proj.", ".k_proj.", ".v_proj.", ".qkv_proj.", ".o_proj.weight")
+    return {name: t for name, t in checkpoint.tensors.items() if not any(part in name for part in rewritten)}
+
+
+def _concatenate(*parts: LazyTensor) -> LazyTensor:
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return ComputedTensor(_widest(parts), shape, lambda: torch.cat([part.load() for part in parts]))
+
+
+def _interleave(first: LazyTensor, second: LazyTensor, blocks: int) -> LazyTensor:
+    """Cut the rows of each into blocks, and take a block of each in turn."""
+    parts, shape = (first, second), (2 * first.shape[0], *first.shape[1:])
+    return ComputedTensor(_widest(parts), shape, lambda: torch.cat([p.load().view(blocks, -1) for p in parts], dim=1))
+
+
+def _widest(parts: tuple[LazyTensor, ...]) -> torch.dtype:
+    return max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
+
+
+def _widened_output(checkpoint: Checkpoint, layer: int, factors: Callable[[], torch.Tensor], blocks: int) -> LazyTensor:
+    """`o_proj` with each block of columns twice, scaled by the two rows of `factors` [2, columns]."""
+    weight = checkpoint.tensors[attention_prefix(layer) + "o_proj.weight"]
+    rows, columns = weight.shape
+
+    def compute() -> torch.Tensor:
+        return weight.load().float().view(rows, blocks, 1, -1) * factors().view(2, blocks, -1).transpose(0, 1)
+
+    return ComputedTensor(torch.float32, (rows, 2 * columns), compute)

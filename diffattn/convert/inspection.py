@@ -1,0 +1,96 @@
+"""What a checkpoint is and what it costs, without loading it."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.skeleton import EMBEDDING, HEAD
+from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, Tensors, total_bytes
+from diffattn.convert.projections import first_group, load_mix, second_group
+from diffattn.modeling_diff.diff_config import MODEL_TYPE_PREFIX, DiffConfig
+from diffattn.modeling_diff.diff_mix import MIX_NAME, TokenMix, head_size
+
+# Of each matrix, this much is read to measure how far the groups are apart.
+_SAMPLE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    layer: int
+    lambda_mean: float | None  # over heads; None for v2, whose λ depends on the tokens
+    distance: float  # ‖W2 − W1‖ / ‖W1‖ over the projections that have a twin
+
+
+@dataclass(frozen=True)
+class Summary:
+    family: str
+    variant: str | None  # None for a plain model
+    dtype: str
+    total_layers: int
+    differential_layers: list[int]
+    parameters: int
+    added_parameters: int
+    cache_bytes_per_token: int
+    plain_cache_bytes_per_token: int
+    disk_bytes: int
+    layers: list[LayerSummary]  # filled in by `inspect`
+
+
+def inspect(model: str | os.PathLike[str], *, revision: str | None = None) -> Summary:
+    """Describe a plain or converted model. It reads the config, the headers, λ and a sample of the twinned weights.
+
+    Args:
+        model: A Hub id or a folder. A Hub repo's weights are not downloaded.
+        revision: A branch, tag or commit of a Hub repo.
+    """
+    checkpoint = open_checkpoint(model, revision, download=False)
+    summary = summarize(checkpoint.config, checkpoint.tensors, checkpoint.dtype)
+    return replace(summary, layers=[_summarize_layer(checkpoint, layer) for layer in summary.differential_layers])
+
+
+def summarize(config: Any, tensors: Tensors, dtype: torch.dtype) -> Summary:
+    differential = isinstance(config, DiffConfig)
+    layers = config.differential_layers if differential else []
+    sizes = {name: math.prod(t.shape) for name, t in tensors.items() if not name.endswith(".norm_blend")}
+    if config.tie_word_embeddings and EMBEDDING in sizes:
+        sizes.pop(HEAD, None)
+    vector_bytes = config.num_key_value_heads * head_size(config) * dtype.itemsize
+    plain_cache = 2 * config.num_hidden_layers * vector_bytes
+    second_keys = len(layers) * vector_bytes if differential and config.variant.splits_keys else 0
+    return Summary(
+        family=config.model_type.removeprefix(MODEL_TYPE_PREFIX),
+        variant=config.diff_variant if differential else None,
+        dtype=str(dtype).removeprefix("torch."),
+        total_layers=config.num_hidden_layers,
+        differential_layers=layers,
+        parameters=sum(sizes.values()),
+        added_parameters=sum(size for name, size in sizes.items() if ".twin." in name or f".{MIX_NAME}." in name),
+        cache_bytes_per_token=plain_cache + second_keys,
+        plain_cache_bytes_per_token=plain_cache,
+        disk_bytes=total_bytes(tensors),
+        layers=[],
+    )
+
+
+def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
+    mix = load_mix(checkpoint.tensors, checkpoint.config, layer)
+    first, second = first_group(checkpoint.tensors, checkpoint.config, layer), second_group(checkpoint.tensors, layer)
+    names = [name for name in second if name.endswith(".weight")]
+    w1, w2 = (torch.cat([_sample(group[name]) for name in names]) for group in (first, second))
+    lam = None if isinstance(mix, TokenMix) else mix.lam().mean().item()
+    return LayerSummary(layer, lam, ((w2 - w1).norm() / w1.norm()).item())
+
+
+def _sample(matrix: LazyTensor) -> torch.Tensor:
+    """Evenly spaced blocks of rows; the same rows whatever the dtype. From the Hub, one block, to spare requests."""
+    height, width = matrix.shape
+    wanted = max(16, _SAMPLE_BYTES // (2 * width))
+    if height <= wanted or not isinstance(matrix, StoredTensor):
+        return matrix.load().float()
+    blocks = 16 if matrix.file.path else 1
+    starts = range(0, blocks * (height // blocks), height // blocks)
+    return torch.cat([matrix.rows(start, start + wanted // blocks).load().float() for start in starts])

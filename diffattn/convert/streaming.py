@@ -1,0 +1,45 @@
+"""Runs a model that does not fit in memory: each layer's weights are read just before it runs, and dropped after."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from diffattn.checkpoint.skeleton import build_skeleton, load_into, with_tied_head
+from diffattn.checkpoint.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Trace:
+    logits: torch.Tensor  # [tokens, vocabulary], fp32
+    layers: list[torch.Tensor]  # each layer's output at the last token
+
+
+@torch.no_grad()
+def run_streamed(
+    config: Any, tensors: Tensors, inputs: dict[str, torch.Tensor], dtype: torch.dtype = torch.float32
+) -> Trace:
+    """The model's own `forward` runs from end to end, so its masks, RoPE and scales are the real ones."""
+    model = build_skeleton(config, dtype)
+    tensors = with_tied_head(tensors, config)
+    layers = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
+    parts = ["model.embed_tokens", *layers, "model.norm", "lm_head"]
+    states: list[torch.Tensor] = []
+    progress = tqdm(total=len(parts), desc="Verifying", unit="layer", disable=None, leave=False)
+
+    def load(part: str, module: torch.nn.Module, args: Any) -> None:
+        load_into(model, {name: t.load() for name, t in tensors.items() if name.startswith(part + ".")})
+
+    def drop(part: str, module: torch.nn.Module, args: Any, output: torch.Tensor) -> None:
+        if part in layers:
+            states.append(output[0, -1].float().clone())
+        module.to("meta")
+        progress.update()
+
+    for part in parts:
+        model.get_submodule(part).register_forward_pre_hook(partial(load, part))
+        model.get_submodule(part).register_forward_hook(partial(drop, part))
+    with progress:
+        return Trace(model(**inputs, use_cache=False, return_dict=True).logits[0].float(), states)

@@ -1,0 +1,63 @@
+"""Checks that two checkpoints compute the same thing."""
+
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.convert.streaming import Trace
+from diffattn.errors import VerificationError
+
+# In fp32, relative to the largest value compared. A different order of summation stays near 1e-6.
+TOLERANCE = 1e-4
+_PROBE_TOKENS = 96
+_PROBE_TEXT = (
+    "The keeper of the lighthouse counted 1,024 steps on her way up, and wrote the number in her log. "
+    "Next morning a visitor asked how many steps there were, and she answered without looking.\n\n"
+    "def mean(xs):\n\treturn sum(xs) / len(xs)   # 3.14159\n  Café, naïve, 東京は晴れです。 안녕 🙂 "
+)
+
+
+def probe_inputs(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """Real text where there is a tokenizer. Its second half stands at the end of the context, to test RoPE there."""
+    config = checkpoint.config
+    if checkpoint.tokenizer is not None:
+        ids = torch.tensor(checkpoint.tokenizer(_PROBE_TEXT).input_ids, dtype=torch.long) % config.vocab_size
+    if checkpoint.tokenizer is None or len(ids) < 2:
+        ids = torch.randint(config.vocab_size, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0))
+    ids = ids[: min(_PROBE_TOKENS, config.max_position_embeddings)]
+    positions = torch.arange(len(ids))
+    positions[len(ids) // 2 :] += config.max_position_embeddings - len(ids)
+    # Without a mask, a jump in the positions would be taken for the start of another document.
+    return {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None]}
+
+
+def require_same(expected: Trace, found: Trace) -> float:
+    """The largest difference between the logits, if it is only rounding."""
+    if not expected.logits.isfinite().all():
+        raise VerificationError("The input model's own logits are not finite, so its weights are damaged.")
+    difference = (found.logits - expected.logits).abs().max().item()
+    wrong = [i for i, pair in enumerate(zip(expected.layers, found.layers, strict=True)) if not _close(*pair)]
+    if wrong or not _close(expected.logits, found.logits):
+        where = f"layer {wrong[0]}" if wrong else "the logits"
+        raise VerificationError(
+            f"The output differs from its input, first in {where} (logits by up to {difference:.3g}), "
+            "so it was discarded. Please report this with the model's config."
+        )
+    return difference
+
+
+def _close(expected: torch.Tensor, found: torch.Tensor) -> bool:
+    return bool((found - expected).abs().max() <= TOLERANCE * expected.abs().max())  # false for NaN too
+
+
+def require_same_tokens(expected: Checkpoint, found: Checkpoint) -> None:
+    if expected.tokenizer is not None and _tokens(expected.tokenizer) != _tokens(found.tokenizer):
+        raise VerificationError(
+            "The output's tokenizer gives other ids than the input's, so it was discarded. "
+            "Please report this with the model's tokenizer_config.json."
+        )
+
+
+def _tokens(tokenizer: Any) -> list[Any]:
+    return [tokenizer.chat_template, *(tokenizer(text).input_ids for text in (_PROBE_TEXT, " a  b", "12345", ""))]

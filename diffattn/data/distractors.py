@@ -1,0 +1,63 @@
+"""Hard distractors: other rows' passages that share the most rare words with a question."""
+
+import math
+import random
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from diffattn.data.forms import Passage, Question, contains_answer
+
+# The pool is a uniform sample of the passages, so that memory does not grow with the corpus.
+POOL_SIZE = 10_000
+
+
+def _words(text: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"\w+", text.casefold())))
+
+
+class DistractorPool:
+    """`offer` every row first, then call `add_to`."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._passages: list[str] = []
+        self._offered = 0
+        self._index: dict[str, list[int]] = defaultdict(list)
+
+    def offer(self, row: Question) -> None:
+        for passage in row.passages:
+            self._offered += 1
+            if len(self._passages) < POOL_SIZE:
+                self._passages.append(passage.text)
+            elif (slot := self._random.randrange(self._offered)) < POOL_SIZE:
+                self._passages[slot] = passage.text
+
+    def hardest(self, row: Question, count: int) -> list[Passage]:
+        """The hardest first, and none that holds an answer. Fewer than `count` if the pool runs out."""
+        if not self._index:
+            self._passages = list(dict.fromkeys(self._passages))
+            for number, text in enumerate(self._passages):
+                for word in _words(text):
+                    self._index[word].append(number)
+        size = len(self._passages)
+        own = [passage.text for passage in row.passages]
+        scores: Counter[int] = Counter()
+        for word in _words(" ".join([row.question, *own])):
+            holders = self._index.get(word, [])
+            if len(holders) <= max(20, size // 20):  # common words tell nothing, and cost the most
+                scores.update(dict.fromkeys(holders, math.log(1 + size / max(len(holders), 1))))
+        chosen: list[Passage] = []
+        for number in dict.fromkeys([*(n for n, _ in scores.most_common()), *range(min(size, 100 + 4 * count))]):
+            if len(chosen) == count:
+                break
+            if (text := self._passages[number]) not in own and not contains_answer(text, row.answers):
+                chosen.append(Passage(text, gold=False))
+        return chosen
+
+    def add_to(self, row: Question, count: int) -> Question:
+        """Each at a random place, so that the gold passage may stand anywhere."""
+        passages = list(row.passages)
+        for distractor in self.hardest(row, count):
+            passages.insert(self._random.randint(0, len(passages)), distractor)
+        return replace(row, passages=passages)

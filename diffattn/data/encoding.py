@@ -1,0 +1,113 @@
+"""Turns records into token ids, and marks the tokens to learn."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any
+
+from diffattn.data.forms import Chat, Question, Text
+from diffattn.data.prompts import as_chat
+
+# For a base model that has no template of its own.
+_PLAIN_TEMPLATE = (
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt else '' }}"
+)
+_STAND_IN = "\U000f0000"  # a private-use character
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: list[int]
+    supervised: list[bool]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
+        starts_with_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+        self.bos: list[int] = [tokenizer.bos_token_id] if starts_with_bos else []
+        self.eos: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        markers = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
+        longest_first = sorted(markers | set(tokenizer.all_special_tokens), key=len, reverse=True)
+        self._end_of_turn = re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def tokens(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def text(self, record: Text, seq_len: int) -> list[Example]:
+        """Cut into pieces that fit. Each starts with one BOS if the model uses one, and the last ends with EOS."""
+        ids = self.tokens(record.text)
+        if self.bos and ids[:1] == self.bos:
+            ids = ids[1:]
+        if ids[-1:] != self.eos:
+            ids += self.eos
+        step = seq_len - len(self.bos)
+        pieces = (self.bos + ids[start : start + step] for start in range(0, len(ids), step))
+        return [Example(piece, [False] + [True] * (len(piece) - 1)) for piece in pieces if len(piece) > 1]
+
+    def chat(self, record: Chat) -> Example:
+        """Only the assistant's words and its end of turn are supervised."""
+        text = self._render(record)
+        turns = [i for i, turn in enumerate(record.messages) if turn["role"] == "assistant"]
+        spans = [self._span(record, i, text) for i in turns if i >= record.first_supervised]
+        spans = [(start, end) for start, end in spans if start < end]
+        marks = [self._end_of_turn.match(text, end) for _, end in spans]
+        spans = [(start, mark.end() if mark else end) for (start, end), mark in zip(spans, marks, strict=True)]
+        if spans:
+            text = text[: spans[-1][1]]  # nothing after the last answer is learned
+
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids = encoded.input_ids
+        supervised = [any(a < end and max(b, a + 1) > start for start, end in spans) for a, b in encoded.offset_mapping]
+        if spans and marks[-1] is None:  # the template ends a turn with plain text, and the model must learn to stop
+            ids, supervised = ids + self.eos, supervised + [True] * len(self.eos)
+        lead = self._lead()
+        return Example(lead + ids, [False, *([False] * len(lead) + supervised)[1:]])
+
+    def question(self, row: Question, prompt: str, seq_len: int) -> tuple[Example, bool]:
+        """The example, and whether it lost distractors to fit. It is too long only if it is so without any."""
+        example = self.chat(as_chat(row, prompt))
+        passages = list(row.passages)
+        while len(example.ids) > seq_len and not all(passage.gold for passage in passages):
+            excess = len(example.ids) - seq_len
+            while excess > 0 and (spare := [i for i, passage in enumerate(passages) if not passage.gold]):
+                # From either side in turn, so that the gold passage keeps its relative place.
+                excess -= len(self.tokens(passages.pop(spare[-(len(passages) % 2)]).text + "\n\n"))
+            example = self.chat(as_chat(replace(row, passages=passages), prompt))
+        return example, len(passages) < len(row.passages)
+
+    def prompt(self, messages: list[dict[str, Any]]) -> list[int]:
+        """The ids from which the model generates the next answer."""
+        return self._lead() + self.tokens(self._render(Chat(messages), add_generation_prompt=True))
+
+    def decode_runs(self, example: Example) -> list[tuple[str, bool]]:
+        """The example as text, in runs that are supervised or not."""
+        runs = groupby(zip(example.ids, example.supervised, strict=True), key=lambda pair: pair[1])
+        return [(self.tokenizer.decode([token for token, _ in run]), supervised) for supervised, run in runs]
+
+    def _lead(self) -> list[int]:
+        return self.bos if self._template else []  # a model's own template writes its BOS
+
+    def _render(self, record: Chat, **options: Any) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                record.messages, tools=record.tools, chat_template=self._template, tokenize=False, **options
+            )
+        except Exception as error:  # a template can raise anything
+            raise ValueError(f"the model's chat template rejects this chat: {error}") from error
+
+    def _span(self, record: Chat, turn: int, text: str) -> tuple[int, int]:
+        """Where a turn's content stands in `text`: the part that changes when the content is replaced.
+
+        This needs no `{% generation %}` marks, which stock templates lack. Nor does it assume that the start of a
+        chat renders as the start of the whole, which fails where a template rewrites earlier turns.
+        """
+        messages = list(record.messages)
+        messages[turn] = {"role": "assistant", "content": _STAND_IN}
+        other = self._render(replace(record, messages=messages))
+        start = len(commonprefix([text, other]))
+        return start, len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))

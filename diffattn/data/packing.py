@@ -1,0 +1,93 @@
+"""Examples packed into sequences on disk, so that a corpus need not fit in memory."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from diffattn.data.encoding import Example
+
+IGNORED = -100
+# A token is stored as one integer: its id, and two flags above it.
+_SUPERVISED, _STARTS_EXAMPLE = 1 << 30, 1 << 29
+_OPEN_SEQUENCES = 16
+
+
+class PackWriter:
+    """Puts each example into the first of a few open sequences that has room. An example is never divided."""
+
+    def __init__(self, path: Path, seq_len: int, pack: bool) -> None:
+        self._seq_len, self._most_open = seq_len, _OPEN_SEQUENCES if pack else 0
+        self._tokens, self._ends = path.open("wb"), path.with_suffix(".ends").open("wb")
+        self._open: list[np.ndarray] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def add(self, example: Example) -> None:
+        tokens = np.array(example.ids, np.int32) | np.array(example.supervised, np.int32) * _SUPERVISED
+        tokens[0] |= _STARTS_EXAMPLE
+        for index, sequence in enumerate(self._open):
+            if len(sequence) + len(tokens) <= self._seq_len:
+                self._open[index] = np.concatenate([sequence, tokens])
+                return
+        self._open.append(tokens)
+        if len(self._open) > self._most_open:
+            self._close_fullest()
+
+    def _close_fullest(self) -> None:
+        fullest = max(range(len(self._open)), key=lambda index: len(self._open[index]))
+        self._tokens.write(self._open.pop(fullest).tobytes())
+        self._ends.write(np.int64(self._tokens.tell() // 4).tobytes())
+
+    def __exit__(self, *error: object) -> None:
+        with self._tokens, self._ends:
+            while self._open:
+                self._close_fullest()
+
+
+class Packs:
+    """The sequences that a `PackWriter` wrote."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        return np.concatenate([[0], np.fromfile(self.path.with_suffix(".ends"), np.int64)])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self._bounds)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        start, end = self._bounds[index], self._bounds[index + 1]
+        return np.fromfile(self.path, np.int32, count=end - start, offset=4 * start)
+
+
+def collate(sequences: list[Any], flatten: bool = False) -> dict[str, torch.Tensor]:
+    """A batch in which no example sees another.
+
+    Transformers finds the borders where `position_ids` restart, but only if it gets neither an attention mask nor
+    a cache. So padding is one more example, with nothing to learn. FlashAttention finds them only in a batch of
+    one row, which `flatten` makes.
+    """
+    rows = [np.concatenate(sequences)] if flatten else sequences
+    width = max(map(len, rows))
+    tokens = np.zeros((len(rows), width + 1), np.int64)
+    for padded, row in zip(tokens, rows, strict=True):
+        padded[: len(row)], padded[len(row)] = row, _STARTS_EXAMPLE
+    tokens = tokens[:, :width]
+    ids, columns = tokens & (_STARTS_EXAMPLE - 1), np.arange(width)
+    positions = columns - np.maximum.accumulate(np.where(tokens & _STARTS_EXAMPLE, columns, 0), axis=1)
+    labels = np.where(tokens & _SUPERVISED, ids, IGNORED)
+    return {
+        "input_ids": torch.from_numpy(ids),
+        "position_ids": torch.from_numpy(positions),
+        "labels": torch.from_numpy(labels),
+    }

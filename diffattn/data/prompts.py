@@ -1,0 +1,25 @@
+"""The one prompt for questions about passages, in training and in evaluation."""
+
+import re
+
+from diffattn.data.forms import Chat, Question
+
+DEFAULT_PROMPT = (
+    "Answer the question from the passages, in a few words. If they do not answer it, say: unanswerable"
+    "\n\n{context}\n\nQuestion: {question}"
+)
+NO_ANSWER = "unanswerable"
+
+
+def check_prompt(prompt: str) -> str:
+    if missing := [slot for slot in ("{context}", "{question}") if slot not in prompt]:
+        raise ValueError(f"the prompt must contain {' and '.join(missing)}")
+    return prompt
+
+
+def as_chat(row: Question, prompt: str) -> Chat:
+    slots = {"{context}": "\n\n".join(passage.text for passage in row.passages), "{question}": row.question}
+    # In one pass, so that braces in the prompt or the data stay text.
+    content = re.sub(r"\{context\}|\{question\}", lambda slot: slots[slot[0]], prompt)
+    answer = row.answers[0] if row.answers else NO_ANSWER
+    return Chat([{"role": "user", "content": content}, {"role": "assistant", "content": answer}])

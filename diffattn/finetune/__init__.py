@@ -1,0 +1,1 @@
+"""Objectives, training, recipes and Accelerate presets."""

@@ -1,0 +1,183 @@
+"""Fine-tuning from end to end: check, read the data, train, merge."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from diffattn.checkpoint.json_files import read_object
+from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.tensors import total_bytes
+from diffattn.data.corpus import DataReport
+from diffattn.errors import CheckpointError, SettingsError, TrainingError
+from diffattn.finetune.hardware import Hardware, check_recipe_fits, complete, on_first_rank
+from diffattn.finetune.inputs import Inputs, prepare_inputs
+from diffattn.finetune.merging import ADAPTER_WEIGHTS, merged_tensors, trained_tensors
+from diffattn.finetune.monitoring import lambda_by_layer
+from diffattn.finetune.recipe import load_recipe
+from diffattn.finetune.run_folder import RunFolder, step_of
+from diffattn.hub_configs.folder import new_record, write_model
+
+PathLike = str | os.PathLike[str]
+LOG_FILE = "training_log.jsonl"
+
+
+@dataclass(frozen=True)
+class FinetuneResult:
+    output: Path
+    recipe: dict[str, Any]  # every setting, as used
+    data: list[DataReport]
+    # The rest is empty after a dry run.
+    trained_parameters: int | None = None
+    loss_before: float | None = None  # held-out, per supervised token
+    loss_after: float | None = None
+    lambda_by_layer: dict[int, float] = field(default_factory=dict)
+
+
+def finetune(
+    model: PathLike,
+    output: PathLike,
+    *,
+    data: PathLike | Sequence[PathLike] | None = None,
+    eval_data: PathLike | None = None,
+    recipe: PathLike = "lora",
+    match: PathLike | None = None,
+    revision: str | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> FinetuneResult:
+    """Fine-tune a converted model, or a plain one as a control, and write the merged result.
+
+    Args:
+        model: A Hub id or a folder.
+        output: The folder to write: a loadable model, with `adapter/` and `checkpoints/` inside.
+        data: Files, folders or Hub data sets, each with an optional `=WEIGHT`. Generated examples by default.
+        eval_data: Held-out data. By default a part of `data`.
+        recipe: The name of a packaged recipe, or a YAML file.
+        match: An earlier output of `finetune`. LoRA ranks are chosen to train as many parameters as it did.
+        revision: A branch, tag or commit of a Hub repo.
+        resume: Go on from the latest checkpoint in `output`, if there is one.
+        dry_run: Read and tokenize the data, and write nothing.
+        overwrite: Replace an earlier output of diffattn.
+        **settings: Any setting of the recipe, such as `max_steps`, `seq_len`, `lr`, `batch_size`, `lora_rank`, `seed`.
+    """
+    sources = [os.fspath(entry) for entry in ([data] if isinstance(data, str | os.PathLike) else data or [])]
+    held_out = None if eval_data is None else os.fspath(eval_data)
+    chosen = load_recipe(recipe, settings)
+    if resume and overwrite:
+        raise SettingsError("--resume goes on with a run and --overwrite starts it again. Give one of them.")
+    if match is not None and (chosen.trains != "lora" or settings.get("lora_rank") is not None):
+        raise SettingsError("--match chooses LoRA ranks, so it needs the lora or qlora recipe and no --lora-rank.")
+    budget = None if match is None else _trained_parameters_of(match)
+    checkpoint = open_checkpoint(model, revision, download=not dry_run)
+    check_recipe_fits(chosen, checkpoint)
+    if checkpoint.tokenizer is None:
+        raise CheckpointError(f"{checkpoint.name} has no tokenizer files. Copy them from its source.")
+    target = Output.at(output)
+    run = RunFolder(target)
+    target.check(overwrite or (resume and run.exists()), [checkpoint.location.folder])
+    hardware = Hardware.detect()
+    chosen = complete(chosen, checkpoint, hardware, generated=not sources)
+
+    if dry_run:
+        with tempfile.TemporaryDirectory() as scratch:
+            inputs = prepare_inputs(sources, held_out, checkpoint.tokenizer, chosen, Path(scratch))
+            return FinetuneResult(target.path, _with_steps(chosen, inputs).model_dump(), inputs.reports)
+
+    # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
+    from diffattn.finetune.training import train, training_arguments
+
+    arguments = training_arguments(chosen, hardware, run)
+    with ExitStack() as cleanup:
+
+        def begin() -> Inputs:
+            cleanup.enter_context(target.locked())
+            target.check(overwrite or (resume and run.exists()))
+            inputs = prepare_inputs(sources, held_out, checkpoint.tokenizer, chosen, target.scratch())
+            identity = _identity(checkpoint, _with_steps(chosen, inputs), inputs, budget)
+            target.require_space(total_bytes(checkpoint.tensors))
+            if resume and run.exists():
+                run.resume(identity)
+            else:
+                run.start(identity)
+            cleanup.callback(run.discard_if_unused)
+            return inputs
+
+        inputs = on_first_rank(begin)
+        final = _with_steps(chosen, inputs)
+        if final.max_steps not in map(step_of, run.checkpoints()):  # else only the merge is left to do
+            train(checkpoint, final, arguments, inputs, run, budget)
+        return on_first_rank(lambda: _write_result(checkpoint, final, hardware, inputs, run))
+
+
+def _with_steps(recipe: Any, inputs: Inputs) -> Any:
+    steps = math.ceil(recipe.epochs * sum(map(len, inputs.train)) / recipe.batch_size)
+    return recipe.model_copy(update={"max_steps": recipe.max_steps or steps})
+
+
+def _trained_parameters_of(model: PathLike) -> int:
+    runs = [step for step in open_checkpoint(model).record.get("steps", []) if step["command"] == "finetune"]
+    if not runs:
+        raise SettingsError(f"--match needs an output of `diffattn finetune`, and {os.fspath(model)} is none.")
+    return runs[-1]["trained_parameters"]
+
+
+def _identity(checkpoint: Checkpoint, recipe: Any, inputs: Inputs, budget: int | None) -> dict[str, Any]:
+    return {
+        "recipe": recipe.outcome_settings(),
+        "model": checkpoint.fingerprint(),
+        "data": [report.fingerprint for report in inputs.reports],
+        "data weights": inputs.weights,
+        "--match": budget,
+    }
+
+
+def _write_result(start: Checkpoint, recipe: Any, hardware: Hardware, inputs: Inputs, run: RunFolder) -> FinetuneResult:
+    saved = run.checkpoints()[-1]
+    history = read_object(saved / "trainer_state.json")["log_history"]
+    losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry] or [None]
+    if losses[-1] is not None and not math.isfinite(losses[-1]):
+        raise TrainingError("The last step left the held-out loss not finite. Start again with a lower --lr.")
+    trained = trained_tensors(saved, recipe)
+    details = {
+        "steps": recipe.max_steps,
+        "trained_parameters": sum(math.prod(t.shape) for n, t in trained.items() if not n.endswith(".norm_blend")),
+        "loss_before": losses[0],
+        "loss_after": losses[-1],
+        "recipe": recipe.model_dump(),
+        "processes": hardware.ranks,
+        "data": [
+            {key: getattr(report, key) for key in ("fingerprint", "rows", "examples", "tokens")}
+            for report in inputs.reports
+        ],
+        "data_weights": inputs.weights,
+    }
+    record = new_record(start, "finetune", details)
+    tensors = merged_tensors(start, trained, recipe)
+    run.output.require_space(total_bytes(tensors))
+    with run.output.staged(record, keep_run=True) as folder:
+        write_model(folder, start, start.raw_config, tensors, record)
+        (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
+        if recipe.trains == "lora":
+            (folder / "adapter").mkdir()
+            for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
+                shutil.copyfile(saved / name, folder / "adapter" / name)
+    return FinetuneResult(
+        run.output.path,
+        recipe.model_dump(),
+        inputs.reports,
+        details["trained_parameters"],
+        losses[0],
+        losses[-1],
+        lambda_by_layer(history[-1]),
+    )

@@ -1,0 +1,123 @@
+"""The settings of a fine-tuning run. A flag beats the recipe file, which beats the default."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from diffattn.data.files import open_text, require_text
+from diffattn.data.prompts import DEFAULT_PROMPT, check_prompt
+from diffattn.errors import SettingsError
+
+RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
+
+
+class Recipe(BaseModel):
+    """`None` leaves the choice to the hardware and the model. docs/finetune.md describes each setting."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # What is trained
+    trains: Literal["lora", "second-map", "attention", "full", "temperature"] = "lora"
+    load_in_4bit: bool = False
+    lora_rank: PositiveInt = 16
+    lora_scale: PositiveFloat = 2.0  # alpha / rank
+    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    lora_targets: Literal["all", "attention"] = "all"
+
+    # Optimisation
+    lr: PositiveFloat = 2e-4
+    lambda_lr: PositiveFloat | None = None
+    weight_decay: float = Field(0.0, ge=0)
+    scheduler: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
+    warmup: float = Field(0.05, ge=0, lt=1)
+    max_grad_norm: PositiveFloat = 1.0
+    kl_weight: Annotated[float, Field(ge=0)] | None = None
+    norm_ramp: float = Field(0.3, ge=0, le=1)
+    epochs: PositiveFloat = 1.0
+    max_steps: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    # Data
+    seq_len: Annotated[int, Field(ge=8)] | None = None
+    pack: bool = True
+    prompt: Annotated[str, AfterValidator(check_prompt)] = DEFAULT_PROMPT
+    distractors: int = Field(0, ge=0)
+    max_rows: PositiveInt | None = None
+    held_out_examples: int = Field(64, ge=0)
+
+    # How it runs
+    precision: Literal["fp32", "bf16"] | None = None
+    micro_batch_size: PositiveInt = 1
+    gradient_checkpointing: bool | None = None
+    attn_implementation: str | None = None
+    log_every: PositiveInt = 10
+    eval_every: PositiveInt = 200
+    save_every: PositiveInt = 200
+    keep_checkpoints: PositiveInt = 2
+    report_to: Annotated[list[str], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)] = []
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def outcome_settings(self) -> dict[str, Any]:
+        """The settings that decide the trained weights, and so may not change on resuming."""
+        free = "micro_batch_size gradient_checkpointing log_every eval_every save_every keep_checkpoints report_to"
+        return self.model_dump(exclude=set(free.split()))
+
+
+def load_recipe(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> Recipe:
+    """`recipe` is a packaged name or a YAML file, which may start from a packaged one with `extends: NAME`."""
+    name = os.fspath(recipe)
+    settings = _read(RECIPES.get(name) or Path(name).expanduser())
+    if (base := settings.pop("extends", None)) is not None:
+        if str(base) not in RECIPES:
+            raise SettingsError(f"`extends` in {name} must be one of {', '.join(RECIPES)}, not {base!r}.")
+        settings = _read(RECIPES[base]) | settings
+    overrides = {key: value for key, value in overrides.items() if value is not None}
+    try:
+        return Recipe.model_validate(settings | overrides)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = str(fault["loc"][0])
+        where = "" if key in overrides else f" in {name}"
+        if fault["type"] == "extra_forbidden":
+            near = difflib.get_close_matches(key, Recipe.model_fields, n=1)
+            cure = f"Did you mean `{near[0]}`?" if near else f"The settings are {', '.join(Recipe.model_fields)}."
+            raise SettingsError(f"There is no setting `{key}`{where}. {cure}") from None
+        reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise SettingsError(f"`{key}`{where} is {fault['input']!r:.80}, but {reason}.") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not os.path.isfile(path):
+        raise SettingsError(f"There is no recipe {path}. Give a YAML file or one of {', '.join(RECIPES)}.")
+    with open_text(path) as stream:
+        text = require_text(stream.read(1 << 20), path, 1)
+    try:
+        node, settings = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if settings is None:
+        return {}
+    if not isinstance(settings, dict):
+        raise SettingsError(f"{path} must hold lines of the form `setting: value`.")
+    keys = [str(key.value).replace("-", "_") for key, _ in node.value]
+    if twice := next((key for key in keys if keys.count(key) > 1), None):  # YAML would silently take the last
+        raise SettingsError(f"{path} sets `{twice}` twice. Remove one.")
+    return {str(key).replace("-", "_"): value for key, value in settings.items()}

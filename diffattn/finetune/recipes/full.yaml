@@ -1,0 +1,3 @@
+# Every weight.
+trains: full
+lr: 2.0e-5

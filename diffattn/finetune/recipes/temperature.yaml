@@ -1,0 +1,2 @@
+# A control for plain models: one learned softmax scale per head.
+trains: temperature

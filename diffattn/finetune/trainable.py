@@ -1,0 +1,115 @@
+"""Loads a model and chooses which of its parameters a recipe trains."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
+from diffattn.errors import SettingsError
+from diffattn.finetune.recipe import Recipe
+from diffattn.finetune.temperature import TEMPERATURE_NAME, add_temperatures
+from diffattn.modeling_diff.diff_mix import MIX_NAME
+
+# Parameters with one of these in their name are trained.
+_TRAINED_IN_FULL = {
+    "second-map": (".twin.", f".{MIX_NAME}."),
+    "attention": (".self_attn.",),
+    "full": ("",),
+    "temperature": (f".{TEMPERATURE_NAME}.",),
+}
+
+
+def is_small(name: str) -> bool:
+    """λ, gain and the like: they have their own learning rate and no weight decay, and stay fp32."""
+    return f".{MIX_NAME}." in name or f".{TEMPERATURE_NAME}." in name
+
+
+def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> Any:
+    dtype = recipe.dtype
+    options: dict[str, Any] = {}
+    if recipe.load_in_4bit:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=dtype if device.type != "cpu" else torch.uint8,  # FSDP shards only floats
+        )
+        options["device_map"] = {"": device}
+    try:
+        with no_progress_bars():
+            model = AutoModelForCausalLM.from_pretrained(
+                checkpoint.location.folder,
+                dtype=dtype,
+                attn_implementation=recipe.attn_implementation,
+                trust_remote_code=False,
+                **options,
+            )
+    except (ImportError, ValueError) as error:
+        if not (options or recipe.attn_implementation):
+            raise
+        raise SettingsError(f"The model does not load with this recipe: {' '.join(str(error).split())}") from error
+    for module in model.modules():  # on some CPUs, bitsandbytes would repack the weights for inference, for good
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    # PEFT records this as the adapter's base.
+    model.name_or_path = checkpoint.location.repo_id or str(checkpoint.location.folder.resolve())
+    return model
+
+
+def make_trainable(model: Any, checkpoint: Checkpoint, recipe: Recipe, budget: int | None) -> Any:
+    """`budget` is the number of parameters that a LoRA control should train."""
+    if recipe.trains == "lora":
+        return get_peft_model(model, lora_config(checkpoint, recipe, budget))
+    if recipe.trains == "temperature":
+        add_temperatures(model)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(any(part in name for part in _TRAINED_IN_FULL[recipe.trains]))
+        if parameter.requires_grad:  # bf16 would round most updates away
+            parameter.data = parameter.data.float()
+    return model
+
+
+def lora_config(checkpoint: Checkpoint, recipe: Recipe, budget: int | None) -> LoraConfig:
+    skeleton = build_skeleton(checkpoint.config)
+    # Experts are fused into tensors that are not linear layers, and PEFT would take `up_proj` to mean them.
+    has_experts = any(".experts." in name for name, _ in skeleton.named_parameters())
+    within = ".self_attn." if recipe.lora_targets == "attention" or has_experts else ".layers."
+    per_rank = {
+        name: module.in_features + module.out_features
+        for name, module in skeleton.named_modules()
+        if isinstance(module, torch.nn.Linear) and within in name
+    }
+    rank, raised = recipe.lora_rank, []
+    if budget is not None:
+        budget -= sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
+        rank, raised = _ranks_for(budget, per_rank)
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=sorted({name.rpartition(".")[2] for name in per_rank}),
+        modules_to_save=[MIX_NAME] if checkpoint.is_differential else None,
+        r=rank,
+        lora_alpha=recipe.lora_scale * rank,
+        rank_pattern=dict.fromkeys(raised, rank + 1),
+        alpha_pattern=dict.fromkeys(raised, recipe.lora_scale * (rank + 1)),
+        lora_dropout=recipe.lora_dropout,
+        revision=checkpoint.location.commit,
+    )
+
+
+def _ranks_for(budget: int, per_rank: dict[str, int]) -> tuple[int, list[str]]:
+    """One rank for all, and the modules that get one more, so that the total comes closest to `budget`."""
+    rank, left = divmod(budget, sum(per_rank.values()))
+    if rank < 1:
+        raise SettingsError(
+            f"--match asks for {budget:,} parameters, and LoRA at rank 1 has {sum(per_rank.values()):,} already."
+        )
+    raised = []
+    for name in sorted(per_rank, key=lambda name: name.split(".", 3)[3]):  # one kind of module across all depths
+        if left >= per_rank[name] / 2:
+            raised.append(name)
+            left -= per_rank[name]
+    return rank, raised

@@ -1,0 +1,46 @@
+"""Writes a whole model folder from tensors and a config, carrying the rest over from the model it came from."""
+
+import shutil
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from diffattn.checkpoint.json_files import write_object
+from diffattn.checkpoint.location import CONFIG_FILE
+from diffattn.checkpoint.model import Checkpoint, config_from_dict
+from diffattn.checkpoint.side_files import copy_side_files
+from diffattn.checkpoint.tensors import Tensors
+from diffattn.checkpoint.writing import write_tensors
+from diffattn.hub_configs.card import write_card
+from diffattn.modeling_diff.diff_config import DiffConfig
+from diffattn.version import __version__
+
+# Fields that describe the folder which a config was read from.
+_NOT_CARRIED = ("auto_map", "_name_or_path", "transformers_weights")
+
+
+def new_record(parent: Checkpoint, command: str, details: dict[str, Any]) -> dict[str, Any]:
+    """The history for `diffattn.json`. It is uploaded with the model, so it names Hub repos and never paths."""
+    origin = {"repo_id": parent.location.repo_id, "revision": parent.location.commit}
+    versions = {"diffattn": __version__} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
+    return {
+        "source": parent.record.get("source", origin),
+        "steps": [*parent.record.get("steps", []), {"command": command, **details, "versions": versions}],
+    }
+
+
+def write_model(
+    folder: Path, parent: Checkpoint, raw_config: dict[str, Any], tensors: Tensors, record: dict[str, Any]
+) -> None:
+    raw_config = {key: value for key, value in raw_config.items() if key not in _NOT_CARRIED}
+    config = config_from_dict(raw_config)
+    copy_side_files(parent.location, parent.tokenizer, folder)
+    if isinstance(config, DiffConfig):
+        raw_config["auto_map"] = config.remote_auto_map()
+        for path in {config.source_file(), *get_relative_import_files(config.source_file())}:
+            shutil.copyfile(path, folder / Path(path).name)
+    write_card(folder, parent, config, record)
+    write_tensors(tensors, folder)
+    write_object(folder / CONFIG_FILE, dict(sorted(raw_config.items())))  # last: without it, nothing loads the folder

@@ -1,0 +1,1 @@
+"""The architecture. These files are copied into every model folder, so they import only torch and transformers."""

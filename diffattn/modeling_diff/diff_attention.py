@@ -1,0 +1,124 @@
+"""Two attention maps per head, for any family, through Transformers' attention interface."""
+
+import inspect
+from types import ModuleType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+from .diff_mix import head_size
+
+# Transformers renamed the argument. Before that, `cache` meant something else, so only one name may be read.
+CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaAttention.forward).parameters else "past_key_values"
+
+
+class Twin(nn.Module):
+    """The second group. Its projections are named like the first's, so that one LoRA target reaches both."""
+
+    def __init__(self, config: Any, bias: bool) -> None:
+        super().__init__()
+        self.q_proj = nn.Linear(config.hidden_size, config.num_attention_heads * head_size(config), bias)
+        if config.variant.splits_keys:
+            self.k_proj = nn.Linear(config.hidden_size, config.num_key_value_heads * head_size(config), bias)
+
+
+class DiffAttention(nn.Module):
+    """Mixin that goes before a family's own attention class, which supplies the first group and its settings.
+
+    Shapes: B batch, T new tokens, S cached and new tokens, H query heads, G key/value heads, d head size.
+    """
+
+    stock: ClassVar[ModuleType]  # the family's modeling module, for its RoPE and its eager attention
+    qk_norm: ClassVar[str | None] = None  # "head": `q_norm` and `k_norm` span one head; "all": they span all heads
+    fused_qkv: ClassVar[bool] = False  # one `qkv_proj` in place of three projections
+
+    config: Any
+    head_dim: int
+    layer_idx: int
+    num_key_value_groups: int
+
+    def __init__(self, config: Any, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        first: Any = self.qkv_proj if self.fused_qkv else self.q_proj
+        self.twin = Twin(config, bias=first.bias is not None)
+        self.diff_mix = config.variant.mix(config, layer_idx)
+        self.splits_keys: bool = config.variant.splits_keys
+        if not self.splits_keys:
+            self.num_key_value_groups *= 2  # the backends read this, and see each head and its twin in one call
+
+    def backend_options(self) -> dict[str, Any]:
+        """What the family hands to the attention backend besides scale and dropout: a window, a soft cap."""
+        return {}
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        cache = kwargs.pop(CACHE_ARGUMENT, None)
+        q, k, v = self.project(hidden_states, position_embeddings)
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx, kwargs=kwargs)
+
+        (o1, a1), (o2, a2) = self.attend_twice(q, k, v, attention_mask, kwargs)
+        heads = self.diff_mix(hidden_states, o1, o2)  # [B, T, H, d]
+
+        signed_map = None
+        if a1 is not None and a2 is not None and kwargs.get("output_attentions", self.config.output_attentions):
+            signed_map = self.diff_mix(hidden_states, a1.transpose(1, 2), a2.transpose(1, 2), maps=True).transpose(1, 2)
+        return self.o_proj(heads.flatten(2)), signed_map
+
+    def project(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Q [B, 2H, T, d] with each twin after its head; K [B, G, T, d], or K1‖K2 [B, G, T, 2d]; V [B, G, T, d]."""
+        if self.fused_qkv:
+            kv_width = self.config.num_key_value_heads * self.head_dim
+            q1, k1, v = self.qkv_proj(x).tensor_split((-2 * kv_width, -kv_width), dim=-1)
+        else:
+            q1, k1, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q = self._heads("q_norm", q1, self.twin.q_proj(x))
+        k = self._heads("k_norm", k1, self.twin.k_proj(x)) if self.splits_keys else self._heads("k_norm", k1)
+        if getattr(self, "use_rope", True):
+            q, k = self.stock.apply_rotary_pos_emb(q, k, *position_embeddings)
+        if self.splits_keys:  # side by side, so that any cache holds both keys and only one V
+            k = k.transpose(1, 2).reshape(*x.shape[:2], -1, 2 * self.head_dim).transpose(1, 2)
+        return q, k, v.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+
+    def _heads(self, norm_name: str, *groups: Tensor) -> Tensor:
+        """Normalise each group [B, T, n·d] as the family does, and interleave their heads: [B, groups·n, T, d]."""
+        if self.qk_norm == "all":
+            groups = tuple(getattr(self, norm_name)(group) for group in groups)
+        split = [group.unflatten(-1, (-1, self.head_dim)) for group in groups]
+        heads = split[0] if len(split) == 1 else torch.stack(split, dim=3).flatten(2, 3)
+        if self.qk_norm == "head":
+            heads = getattr(self, norm_name)(heads)
+        return heads.transpose(1, 2)
+
+    def attend_twice(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """For each group, its output [B, T, H, d] and, from an eager backend, its map [B, H, T, S]."""
+        if self.splits_keys:
+            return [self._attend(q[:, i::2], keys, v, mask, kwargs) for i, keys in enumerate(k.chunk(2, dim=-1))]
+        if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:
+            mask = mask.repeat_interleave(2, dim=1)
+        output, maps = self._attend(q, k, v, mask, kwargs)
+        return [(output[:, :, i::2], None if maps is None else maps[:, i::2]) for i in range(2)]
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        backend = ALL_ATTENTION_FUNCTIONS.get_interface(
+            self.config._attn_implementation, self.stock.eager_attention_forward
+        )
+        dropout = self.attention_dropout if self.training else 0.0
+        options = {"dropout": dropout, "scaling": self.scaling, **self.backend_options(), **kwargs}
+        output, maps = backend(self, q, k, v, mask, **options)
+        # FlexAttention returns log-sum-exps where the others return maps.
+        return output.reshape(
+            q.shape[0], q.shape[2], q.shape[1], -1
+        ), maps if maps is not None and maps.ndim == 4 else None

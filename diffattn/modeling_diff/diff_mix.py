@@ -1,0 +1,176 @@
+"""How a head combines its two attention outputs: the formula of each variant.
+
+Shapes: x is the layer's input [batch, tokens, hidden]; o1 and o2 are softmax(Q_i K_iᵀ / √d) V, each
+[batch, tokens, heads, d]. Parameters here are fp32 in a model of any dtype, since bf16 would round their updates
+away. They sit in a module, outside any `nn.Linear`, so that PEFT can save them whole and nothing quantizes them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+MIX_NAME = "diff_mix"
+# The `paper` variant's λ is unbounded, and g = λ / (1 − λ) has a pole at 1.
+MAX_LAMBDA_FOR_G = 0.99
+
+
+def subtract(o1: Tensor, o2: Tensor, g: Tensor) -> Tensor:
+    """(O1 − λ·O2) / (1 − λ) with g = λ / (1 − λ), arranged so that equal groups give exactly O1 in any dtype."""
+    return o1 + g * (o1 - o2)
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=torch.float32))
+
+
+class Mix(nn.Module):
+    """The part of a variant that comes after the two softmaxes."""
+
+    # Styles, by name under this module, for a layer whose heads are divided among tensor-parallel ranks.
+    # `packed_colwise` cuts vectors by head and runs the module on each rank's own pieces.
+    tp_plan: ClassVar[dict[str, str]] = {"": "packed_colwise"}
+
+    def __init__(self, config: Any, layer_idx: int) -> None:
+        super().__init__()
+        self.layer_idx = layer_idx
+        self.lambda_init: float = config.lambda_init_of(layer_idx)
+
+    def reset(self, retrofit: bool) -> None:
+        """Set the starting values: for a conversion, or for training from scratch."""
+        raise NotImplementedError
+
+    def lam(self, x: Tensor | None = None) -> Tensor:
+        """λ, broadcastable to [batch, tokens, heads]. Only `v2` reads `x`."""
+        raise NotImplementedError
+
+    def combine(self, x: Tensor, o1: Tensor, o2: Tensor) -> Tensor:
+        """The linear combination, which holds for two maps just as for two outputs."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, o1: Tensor, o2: Tensor, maps: bool = False) -> Tensor:
+        return self.combine(x, o1, o2).to(o1.dtype)
+
+
+class GainMix(Mix):
+    """`split` and `shared`: head = gain · (O1 + g·(O1 − O2)), with g and gain per head."""
+
+    def __init__(self, config: Any, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.g = _parameter(config.num_attention_heads)
+        self.gain = _parameter(config.num_attention_heads)
+
+    def reset(self, retrofit: bool) -> None:
+        init.constant_(self.g, self.lambda_init / (1 - self.lambda_init))
+        init.ones_(self.gain)
+
+    def lam(self, x: Tensor | None = None) -> Tensor:
+        return self.g / (1 + self.g)
+
+    def combine(self, x: Tensor, o1: Tensor, o2: Tensor) -> Tensor:
+        return self.gain[:, None] * subtract(o1, o2, self.g[:, None])
+
+
+class TokenMix(Mix):
+    """`v2`: head = 2 · (O1 − λ·O2), with λ = sigmoid(x·W) per token and head."""
+
+    tp_plan: ClassVar[dict[str, str]] = {**Mix.tp_plan, ".lambda_weight": "colwise"}
+
+    def __init__(self, config: Any, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.lambda_weight = _parameter(config.num_attention_heads, config.hidden_size)
+
+    def reset(self, retrofit: bool) -> None:
+        init.zeros_(self.lambda_weight)
+
+    def lam(self, x: Tensor | None = None) -> Tensor:
+        if x is None:
+            raise ValueError("λ of the v2 variant depends on the tokens.")
+        logits = nn.functional.linear(x, self.lambda_weight.to(x.dtype))
+        return logits.to(self.lambda_weight.dtype).sigmoid()
+
+    def combine(self, x: Tensor, o1: Tensor, o2: Tensor) -> Tensor:
+        return 2 * (o1 - self.lam(x)[..., None] * o2)
+
+
+class PaperLambda(nn.Module):
+    """exp(λq1·λk1) − exp(λq2·λk2). Its own module, because tensor parallelism must not cut these vectors."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.q1, self.k1, self.q2, self.k2 = (_parameter(size) for _ in range(4))
+
+    def forward(self) -> Tensor:
+        return (self.q1 * self.k1).sum(0, keepdim=True).exp() - (self.q2 * self.k2).sum(0, keepdim=True).exp()
+
+
+class PaperMix(Mix):
+    """`paper`: head = (1 − λ_init) · RMSNorm(O1 − λ·O2), with one λ per layer.
+
+    No pretrained model survives that norm, so `norm_blend` leads to it from the exact form: 0 after conversion,
+    1 when the norm is fully on.
+    """
+
+    tp_plan: ClassVar[dict[str, str]] = {**Mix.tp_plan, ".lambda_shift": "replicated_with_grad_allreduce"}
+    norm_blend: Tensor
+
+    def __init__(self, config: Any, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.eps: float = config.rms_norm_eps
+        self.lambda_shift = PaperLambda(head_size(config))
+        self.norm_weight = _parameter(config.num_attention_heads * head_size(config))
+        self.register_buffer("norm_blend", torch.empty(1, dtype=torch.float32))
+
+    def reset(self, retrofit: bool) -> None:
+        # Never zero, where these products have no gradient.
+        shift = self.lambda_shift
+        vectors = [shift.q1, shift.k1, shift.q2, shift.k2]
+        if retrofit:  # equal pairs start λ at exactly λ_init; the seed makes conversion repeatable
+            drawn = 0.1 * torch.randn(2, len(shift.q1), generator=torch.Generator().manual_seed(self.layer_idx))
+            for vector, values in zip(vectors, drawn.repeat(2, 1), strict=True):
+                init.copy_(vector, values)
+        else:
+            for vector in vectors:
+                init.normal_(vector, std=0.1)
+        init.ones_(self.norm_weight)
+        init.constant_(self.norm_blend, 0.0 if retrofit else 1.0)
+
+    def lam(self, x: Tensor | None = None) -> Tensor:
+        return self.lambda_shift() + self.lambda_init
+
+    def combine(self, x: Tensor, o1: Tensor, o2: Tensor) -> Tensor:
+        lam = self.lam().clamp(max=MAX_LAMBDA_FOR_G)
+        return subtract(o1, o2, lam / (1 - lam))
+
+    def normalized(self, o1: Tensor, o2: Tensor) -> Tensor:
+        """The paper's head before the norm's weight."""
+        difference = o1 - self.lam() * o2
+        return (1 - self.lambda_init) * difference * (difference.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+
+    def forward(self, x: Tensor, o1: Tensor, o2: Tensor, maps: bool = False) -> Tensor:
+        head = self.combine(x, o1, o2)
+        if not maps:
+            paper = self.norm_weight.view(-1, o1.shape[-1]) * self.normalized(o1, o2)
+            head = (1 - self.norm_blend) * head + self.norm_blend * paper
+        return head.to(o1.dtype)
+
+
+@dataclass(frozen=True)
+class Variant:
+    mix: type[Mix]
+    splits_keys: bool  # the second group has keys of its own, and not only queries
+    default_lambda_init: float | str | None  # None: the variant takes no such setting
+
+
+VARIANTS = {
+    "split": Variant(GainMix, splits_keys=True, default_lambda_init=0.5),
+    "shared": Variant(GainMix, splits_keys=False, default_lambda_init=0.5),
+    "v2": Variant(TokenMix, splits_keys=False, default_lambda_init=None),
+    "paper": Variant(PaperMix, splits_keys=True, default_lambda_init="paper"),
+}

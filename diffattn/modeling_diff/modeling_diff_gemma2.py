@@ -1,0 +1,44 @@
+"""Differential Gemma 2: soft caps, a query scale, and a sliding window by layer."""
+
+from typing import Any
+
+from transformers import Gemma2Config
+from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
+from transformers.models.gemma2 import modeling_gemma2 as stock
+
+from .diff_attention import DiffAttention
+from .diff_config import DiffConfig
+from .diff_model import DiffBackbone, DiffHead, declare_family
+
+
+class DiffAttnGemma2Config(DiffConfig, Gemma2Config):
+    model_type = "diffattn_gemma2"
+
+
+class DiffGemma2Attention(DiffAttention, stock.Gemma2Attention):
+    stock = stock
+
+    def backend_options(self) -> dict[str, Any]:
+        return {"sliding_window": self.sliding_window, "softcap": self.attn_logit_softcapping}
+
+
+class DiffGemma2Model(DiffBackbone, stock.Gemma2Model):
+    attention_class = DiffGemma2Attention
+
+
+class DiffGemma2ForCausalLM(DiffHead, stock.Gemma2ForCausalLM): ...
+
+
+class DiffGemma2ForSequenceClassification(DiffHead, GenericForSequenceClassification, stock.Gemma2PreTrainedModel): ...
+
+
+class DiffGemma2ForTokenClassification(DiffHead, GenericForTokenClassification, stock.Gemma2PreTrainedModel): ...
+
+
+declare_family(
+    DiffAttnGemma2Config,
+    DiffGemma2Model,
+    DiffGemma2ForCausalLM,
+    DiffGemma2ForSequenceClassification,
+    DiffGemma2ForTokenClassification,
+)

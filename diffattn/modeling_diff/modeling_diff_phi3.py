@@ -1,0 +1,45 @@
+"""Differential Phi-3: a fused QKV projection and partial RoPE."""
+
+from typing import Any
+
+from transformers import Phi3Config
+from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
+from transformers.models.phi3 import modeling_phi3 as stock
+
+from .diff_attention import DiffAttention
+from .diff_config import DiffConfig
+from .diff_model import DiffBackbone, DiffHead, declare_family
+
+
+class DiffAttnPhi3Config(DiffConfig, Phi3Config):
+    model_type = "diffattn_phi3"
+
+
+class DiffPhi3Attention(DiffAttention, stock.Phi3Attention):
+    stock = stock
+    fused_qkv = True
+
+    def backend_options(self) -> dict[str, Any]:
+        return {"sliding_window": self.config.sliding_window}
+
+
+class DiffPhi3Model(DiffBackbone, stock.Phi3Model):
+    attention_class = DiffPhi3Attention
+
+
+class DiffPhi3ForCausalLM(DiffHead, stock.Phi3ForCausalLM): ...
+
+
+class DiffPhi3ForSequenceClassification(DiffHead, GenericForSequenceClassification, stock.Phi3PreTrainedModel): ...
+
+
+class DiffPhi3ForTokenClassification(DiffHead, GenericForTokenClassification, stock.Phi3PreTrainedModel): ...
+
+
+declare_family(
+    DiffAttnPhi3Config,
+    DiffPhi3Model,
+    DiffPhi3ForCausalLM,
+    DiffPhi3ForSequenceClassification,
+    DiffPhi3ForTokenClassification,
+)

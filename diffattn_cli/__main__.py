@@ -1,0 +1,3 @@
+from diffattn_cli.app import app
+
+app(prog_name="diffattn")

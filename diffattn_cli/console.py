@@ -1,0 +1,61 @@
+"""What all commands share: common flags, messages, and the way they end."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Annotated
+
+import typer
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")]
+Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The folder to write.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub repo.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output of diffattn.")]
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Names and data are shown as text, so they must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str = "") -> None:
+    if _is_first_rank():
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def say_table(rows: dict[str, str]) -> None:
+    width = max(map(len, rows))
+    for label, value in rows.items():
+        say(f"  {label:<{width}}  {value}")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if _is_first_rank():
+            lead = "Warning: " if record.levelno >= logging.WARNING else ""
+            print(lead + printable(record.getMessage()), file=sys.stderr)
+
+
+@contextmanager
+def library() -> Iterator[ModuleType]:
+    """Import diffattn and show its notes. A user's mistake ends in one message and exit status 1."""
+    import diffattn
+
+    logger, notes = logging.getLogger("diffattn"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notes)
+    try:
+        yield diffattn
+    except diffattn.DiffAttnError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    finally:
+        logger.removeHandler(notes)

@@ -1,0 +1,106 @@
+"""`convert`, `export` and `inspect`."""
+
+import json
+import logging
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from diffattn_cli.console import Model, Output, Overwrite, Revision, library, say, say_table
+
+Variant = Annotated[str, typer.Option(help="split, shared, v2 or paper.")]
+Layers = Annotated[str | None, typer.Option(help="The layers to convert, from 0, as in 0,8-29. All by default.")]
+LambdaInit = Annotated[str | None, typer.Option(help="λ at the start: a number strictly between 0 and 1, or paper.")]
+
+
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A Hub id or a folder.")],
+    output: Output,
+    variant: Variant = "split",
+    layers: Layers = None,
+    lambda_init: LambdaInit = None,
+    revision: Revision = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the costs, and write nothing.")] = False,
+    verify: Annotated[bool, typer.Option(help="Compare the output with the source.")] = True,
+    overwrite: Overwrite = False,
+) -> None:
+    """Give a checkpoint differential attention. The result computes what the source did."""
+    with library() as diffattn:
+        options = {"variant": variant, "layers": layers, "lambda_init": lambda_init, "revision": revision}
+        result = diffattn.convert(source, output, **options, dry_run=dry_run, verify=verify, overwrite=overwrite)
+    say(f"{'Would write' if dry_run else 'Wrote'} {result.output}")
+    checked = "not verified" if result.logit_difference is None else f"{result.logit_difference:.2g} at most, in fp32"
+    say_table(_describe(result.summary) | ({} if dry_run else {"logit difference": checked}))
+
+
+def export(
+    model: Model,
+    output: Output,
+    to: Annotated[str, typer.Option(help="stock (for split and shared) or diffllama (for paper).")],
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. The model's own by default.")] = None,
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a converted model as a plain one, for vLLM, llama.cpp and other engines."""
+    with library() as diffattn:
+        result = diffattn.export(model, output, to=to, dtype=dtype, revision=revision, overwrite=overwrite)
+        before, after = result.before, result.after
+        source_parameters = before.parameters - before.added_parameters
+        rows = {
+            "family": after.family,
+            "parameters": f"{after.parameters:,} ({after.parameters / source_parameters:.2f}× the source's)",
+            "cache per token": _cache(after.cache_bytes_per_token, before.plain_cache_bytes_per_token),
+            "disk": _size(after.disk_bytes),
+            "logit difference": f"{result.logit_difference:.2g} at most, in fp32",
+        }
+        if result.rounding_after is not None:
+            rows[f"rounding in {after.dtype}"] = (
+                f"{result.rounding_after:.2g} nats a token ({result.rounding_before:.2g} before)"
+            )
+        say(f"Wrote {result.output}")
+        say_table(rows)
+        for warning in result.warnings:
+            logging.getLogger("diffattn").warning("%s", warning)
+
+
+def inspect(
+    model: Model,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    revision: Revision = None,
+) -> None:
+    """Show a model's variant, its costs, λ by layer and how far its groups have moved apart."""
+    with library() as diffattn:
+        summary = diffattn.inspect(model, revision=revision)
+    if as_json:
+        say(json.dumps(asdict(summary), indent=2))
+        return
+    say_table(_describe(summary))
+    if summary.layers:
+        say("\n  layer         λ  distance between the groups")
+    for layer in summary.layers:
+        lam = "by token" if layer.lambda_mean is None else f"{layer.lambda_mean:.3f}"
+        say(f"  {layer.layer:>5}  {lam:>8}  {layer.distance:.2%}")
+
+
+def _describe(summary: Any) -> dict[str, str]:
+    layers = f"{len(summary.differential_layers)} of {summary.total_layers} layers"
+    share = summary.added_parameters / (summary.parameters - summary.added_parameters)
+    return {
+        "family": f"{summary.family} ({summary.dtype})",
+        "variant": f"{summary.variant}, in {layers}" if summary.variant else "none: plain attention",
+        "parameters": f"{summary.parameters:,}",
+        "added parameters": f"{summary.added_parameters:,} (+{share:.1%})",
+        "cache per token": _cache(summary.cache_bytes_per_token, summary.plain_cache_bytes_per_token),
+        "disk": _size(summary.disk_bytes),
+    }
+
+
+def _cache(count: int, source: int) -> str:
+    return f"{count:,} bytes ({count / source:.2f}× the source's)"
+
+
+def _size(count: int) -> str:
+    from diffattn.checkpoint.output import format_bytes
+
+    return format_bytes(count)
