@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import transformers
@@ -57,3 +58,17 @@ def register() -> None:
         peft_constants.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(model_type, default_targets)
         if model_type in patterns:  # PEFT keeps a copy of this table, by which `all-linear` finds fused experts
             peft_conversion._MODEL_TO_CONVERSION_PATTERN[model_type] = patterns[model_type]
+    if hasattr(peft_conversion, "_convert_peft_config_moe"):
+        peft_conversion._convert_peft_config_moe = partial(
+            _keep_default_targets, peft_conversion._convert_peft_config_moe
+        )
+
+
+def _keep_default_targets(convert: Any, peft_config: Any, model: Any) -> None:
+    """For models with experts, PEFT 0.22 turns "no targets given" into "no targets", and `LoraConfig()` fails.
+
+    Only our own models take the detour.
+    """
+    uses_defaults = peft_config.target_modules is None and not peft_config.target_parameters
+    if not (uses_defaults and isinstance(model.config, DiffConfig)):
+        convert(peft_config, model)

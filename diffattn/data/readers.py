@@ -108,7 +108,7 @@ def _parquet_rows(path: Path) -> Rows:
         batches = pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(batch_size=64)
         for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
             yield f"{path}, row {number}", row
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise DataError(f"Cannot read {path} as Parquet: {error}") from error
 
 

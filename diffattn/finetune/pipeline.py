@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
@@ -155,7 +157,8 @@ def _write_result(start: Checkpoint, recipe: Any, hardware: Hardware, inputs: In
         "loss_before": losses[0],
         "loss_after": losses[-1],
         "recipe": recipe.model_dump(),
-        "processes": hardware.ranks,
+        "processes": PartialState().num_processes,
+        "sharding": hardware.sharding,
         "data": [
             {key: getattr(report, key) for key in ("fingerprint", "rows", "examples", "tokens")}
             for report in inputs.reports

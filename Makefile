@@ -1,0 +1,31 @@
+# Each target installs what it needs into a virtual environment, the first time and after a pin changes.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?= requirements/pinned.txt
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-oldest lint
+
+demo: $(VENV)/.package
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.package: pyproject.toml $(PINS)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("diffattn needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint $(PINS) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.package
+	$(BIN)/pip install --quiet --constraint $(PINS) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,40 @@
+import os
+import shutil
+
+import pytest
+import torch
+from transformers.utils import logging
+
+from tests.support.hub import Hub, serving
+from tests.support.tiny import Zoo
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and the workers run side by side
+logging.disable_progress_bar()
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture
+def source(zoo, tmp_path):
+    """A tiny Llama that the test may damage."""
+    return shutil.copytree(zoo.source("llama"), tmp_path / "source")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    with serving(Hub(), monkeypatch, tmp_path_factory.mktemp("hub-cache")) as running:
+        yield running

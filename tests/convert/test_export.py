@@ -1,0 +1,127 @@
+"""Folding a trained model into a class that Transformers ships."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import diffattn
+from diffattn.convert import folding
+from diffattn.convert.engines import engine_warnings
+from diffattn.families import FAMILIES
+from tests.support import tiny
+from tests.support.processes import cli, cli_error, run_python
+from tests.support.tiny import load, logits, token_ids
+from tests.support.tolerances import assert_differs, assert_same
+
+
+def prepared(tmp_path, family="llama", changes=None, blend=1.0, dtype=torch.float32, **options):
+    source = tiny.save(tiny.random_model(family, **changes or {}).to(dtype), tmp_path / "source")
+    return tiny.perturb(diffattn.convert(source, tmp_path / "converted", verify=False, **options).output, blend)
+
+
+def test_every_exportable_family_matches_without_diffattn(zoo, tmp_path):
+    cases = [(family, variant) for family in FAMILIES if family != "olmo2" for variant in ("split", "shared")]
+    results = [diffattn.export(zoo.perturbed(*case), tmp_path / "-".join(case), to="stock") for case in cases]
+    save_file({"ids": token_ids()}, tmp_path / "ids.safetensors")
+    code = """
+        import sys
+        from safetensors.torch import load_file, save_file
+        from transformers import AutoModelForCausalLM
+        ids, found = load_file("ids.safetensors")["ids"], {}
+        for folder in sys.argv[1:]:
+            model, report = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+            assert not any(report.values()), report
+            found[folder] = model(ids).logits.detach()
+        save_file(found, "logits.safetensors")
+    """
+    run_python(code, tmp_path, *(result.output for result in results))
+    found = load_file(tmp_path / "logits.safetensors")
+    for (family, variant), result in zip(cases, results, strict=True):
+        assert (found[str(result.output)] - logits(load(zoo.perturbed(family, variant)))).abs().max() < 1e-4
+        assert_differs(found[str(result.output)], logits(load(zoo.source(family))))
+        assert result.after.cache_bytes_per_token / result.before.plain_cache_bytes_per_token == 1 + (
+            variant == "split"
+        )
+        assert not list(result.output.glob("*.py"))
+
+
+@pytest.mark.parametrize("variant", ["split", "shared"])
+def test_plain_layers_get_heads_that_contribute_nothing(tmp_path, out, variant):
+    model = prepared(tmp_path, variant=variant, layers="1")
+    printed = cli("export", model, out, "--to", "stock")
+    assert "cache per token" in printed and "parameters" in printed
+    assert_same(logits(load(out)), logits(load(model)))
+
+
+def test_qwen2_is_written_as_a_llama_where_it_can_be(zoo, tmp_path, out):
+    model = prepared(tmp_path, "qwen2", {"use_sliding_window": False, "layer_types": None})
+    assert diffattn.export(model, out, to="stock").warnings == []
+    assert type(load(out)) is transformers.LlamaForCausalLM
+    assert_same(logits(load(out)), logits(load(model)))
+    assert "Warning: llama.cpp" in cli("export", zoo.perturbed("qwen2"), tmp_path / "windowed", "--to", "stock")
+
+
+@pytest.mark.parametrize(
+    ("family", "depth", "warned"),
+    [("phi3", 32, True), ("granite", 40, True), ("gemma2", 46, True), ("gemma3_text", 62, True), ("gemma2", 42, False)],
+)
+def test_engines_that_misread_a_fold_are_named(family, depth, warned):
+    assert bool(engine_warnings(transformers.AutoConfig.for_model(family, num_hidden_layers=depth))) == warned
+
+
+@pytest.mark.parametrize("lambda_init", ["paper", 0.3])
+def test_the_paper_variant_equals_the_built_in_diffllama(tmp_path, out, lambda_init):
+    model = prepared(tmp_path, variant="paper", lambda_init=lambda_init)
+    diffattn.export(model, out, to="diffllama")
+    assert type(load(out)) is transformers.DiffLlamaForCausalLM
+    assert_same(logits(load(out)), logits(load(model)))
+    assert_differs(logits(load(out)), logits(load(tmp_path / "source")))
+
+
+LONGROPE = {
+    "head_dim": 8,
+    **tiny.rope(
+        rope_type="longrope", short_factor=[1.0] * 4, long_factor=[2.0] * 4, original_max_position_embeddings=64
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("to", "options", "reason"),
+    [
+        ("stock", {"variant": "v2"}, "changes with each token"),
+        ("stock", {"variant": "paper"}, "--to diffllama"),
+        ("stock", {"family": "olmo2"}, "spans all heads"),
+        ("stock", {"family": "phi3", "changes": LONGROPE}, "short_factor"),
+        ("stock", {"changes": {"num_attention_heads": 24}}, "rejects 48 heads"),
+        ("diffllama", {}, "paper variant"),
+        ("diffllama", {"variant": "paper", "family": "qwen3"}, "takes a Llama"),
+        ("diffllama", {"variant": "paper", "blend": 0.4}, "at 40%"),
+        ("diffllama", {"variant": "paper", "layers": "0"}, "no plain layers"),
+        ("diffllama", {"variant": "paper", "changes": {"mlp_bias": True}}, "mlp_bias"),
+        ("gguf", {}, "--to must be"),
+    ],
+)
+def test_a_fold_that_cannot_be_exact_is_refused(tmp_path, out, to, options, reason):
+    assert reason in cli_error("export", prepared(tmp_path, **options), out, "--to", to)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_export_verifies_itself(tmp_path, out, monkeypatch, dtype):
+    model = prepared(tmp_path, dtype=dtype)
+    monkeypatch.setattr(folding, "_stock_factors", lambda *args, real=folding._stock_factors: real(*args) * 1.02)
+    assert "differs from its input" in cli_error("export", model, out, "--to", "stock")
+    assert not out.exists()
+
+
+def test_rounding_is_measured_and_warned_of_as_lambda_nears_one(tmp_path):
+    mild = diffattn.export(prepared(tmp_path, dtype=torch.bfloat16), tmp_path / "mild", to="stock")
+    assert mild.warnings == [] and 0 < mild.rounding_after < 0.01
+    steep = diffattn.convert(tmp_path / "source", tmp_path / "steep", lambda_init=0.99).output
+    result = diffattn.export(steep, tmp_path / "folded", to="stock")
+    assert result.rounding_after > 10 * result.rounding_before
+    assert "--dtype" in result.warnings[0]
+    cured = diffattn.export(steep, tmp_path / "folded", to="stock", dtype="float32", overwrite=True)
+    assert cured.warnings == [] and load(cured.output, dtype="auto").dtype == torch.float32

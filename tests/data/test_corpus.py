@@ -1,0 +1,133 @@
+"""The split, distractors, packing and the account of the rows."""
+
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from diffattn import DataError
+from diffattn.data.corpus import CorpusSettings, build_corpus
+from diffattn.data.distractors import DistractorPool
+from diffattn.data.encoding import Encoder
+from diffattn.data.forms import Chat, Passage, Question, Text
+from diffattn.data.generated import generated_questions
+from diffattn.data.packing import IGNORED, collate
+from diffattn.data.readers import read_records
+from diffattn.families import FAMILIES
+from tests.support import tiny
+from tests.support.tiny import load, logits
+from tests.support.tolerances import assert_differs, assert_same
+
+SETTINGS = CorpusSettings(seq_len=128, prompt="{context} {question}", distractors=0, pack=True, seed=0)
+
+
+def build(rows, folder, most_held_out=4, **changes):
+    records = ((f"line {number}", row) for number, row in enumerate(rows, 1))
+    return build_corpus("data", records, Encoder(tiny.tokenizer()), replace(SETTINGS, **changes), folder, most_held_out)
+
+
+def text_of(packs):
+    return "".join(tiny.tokenizer().decode(collate([packs[i]])["input_ids"][0]) for i in range(len(packs)))
+
+
+def test_held_out_passages_never_appear_in_training_not_even_as_distractors(out):
+    rows = [Question(f"Q{n}?", [Passage(f"[fact {n // 2}]", True)], [f"A{n}"]) for n in range(100)]
+    corpus = build(rows, out, distractors=3)
+    train, held_out = text_of(corpus.train), text_of(corpus.held_out)
+    assert corpus.report.held_out == 8  # 4 passages with 2 questions each
+    assert all((f"[fact {n}]" in train) != (f"[fact {n}]" in held_out) for n in range(50))
+    assert train.count("[fact") == 4 * 92
+
+
+def test_hard_distractors_share_rare_words_and_never_hold_the_answer():
+    texts = [f"The town number {n} is old." for n in range(40)] + ["The okapi lives in zoos.", "The okapi eats LEAVES."]
+    pool = DistractorPool(seed=0)
+    for text in texts:
+        pool.offer(Question("?", [Passage(text, True)], []))
+    row = Question("What does the okapi eat?", [Passage("It eats leaves.", True)], ["leaves"])
+    assert pool.hardest(row, 1) == [Passage("The okapi lives in zoos.", False)]
+    assert len(pool.hardest(row, 99)) == 41
+    assert {pool.add_to(row, 3).passages.index(row.passages[0]) for _ in range(60)} == {0, 1, 2, 3}
+
+
+def test_every_row_is_accounted_for(out):
+    def said(*contents):
+        return Chat([{"role": role, "content": c} for role, c in zip(("user", "assistant"), contents, strict=False)])
+
+    long = "x" * 200
+    rows = [
+        said("a", "b"),
+        said(long, "b"),
+        said("a"),
+        Question("?", [Passage("a", True), Passage(long, False)], ["a"]),
+    ]
+    report = build([*rows, Question("?", [Passage(long, True)], ["a"])], out, most_held_out=0).report
+    assert (report.rows, report.examples, report.cut, report.too_long, report.nothing_to_learn) == (5, 2, 1, 2, 1)
+    assert (report.first_dropped, report.supervised_tokens) == ("line 2", 4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([], "no rows"),
+        ([Chat([{"role": "user", "content": "a"}])], "needs an assistant turn"),
+        ([Question("?", [Passage("x" * 200, True)], ["a"])], "Raise --seq-len"),
+        ([Question("?", [Passage("x", True)], [])], "field named `answers`"),
+    ],
+)
+def test_data_with_nothing_to_learn_is_an_error(out, rows, message):
+    with pytest.raises(DataError, match=message):
+        build(rows, out)
+
+
+def test_packing_keeps_every_example_whole(tmp_path):
+    rows = [Text(f"{n}" + "x" * (n * 7 % 90)) for n in range(200)]
+    packed, single = (build(rows, tmp_path / str(pack), 0, pack=pack).train for pack in (True, False))
+    assert sorted(text_of(packed).split("<s>")) == sorted(text_of(single).split("<s>"))
+    assert len(single) == 200
+    assert packed.lengths.max() <= 128 and packed.lengths.mean() > 115
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_documents_do_not_see_each_other(zoo, tmp_path, family):
+    model = load(zoo.perturbed(family))
+
+    def run(first, name):
+        packs = build([Text(first), Text("qqqjjj"), Text("z" * 19)], tmp_path / name, 0, seq_len=24).train
+        batch = collate([packs[i] for i in range(2)])
+        assert (batch["labels"][batch["position_ids"] == 0] == IGNORED).all()
+        assert (batch["labels"] != IGNORED).sum() == 7 + 7 + 20
+        assert torch.equal(
+            collate([packs[0], packs[1]], flatten=True)["position_ids"][0, 21:], batch["position_ids"][1, :16]
+        )
+        isolated = logits(model, batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)
+        return isolated[1, 8:16], logits(model, batch["input_ids"])[1, 8:16]
+
+    (isolated, leaking), (isolated_edit, leaking_edit) = run("xxxxxx", "a"), run("kkkkkk", "b")
+    assert_same(isolated_edit, isolated)
+    assert_differs(leaking_edit, leaking)
+
+
+def test_generated_questions_have_one_right_answer():
+    rows = list(generated_questions(50, 512, seed=0))
+    assert rows == list(generated_questions(50, 512, seed=0)) != list(generated_questions(50, 512, seed=1))
+    for row in rows:
+        (gold,) = [passage.text for passage in row.passages if passage.gold]
+        assert len(row.passages) > 8
+        assert sum(p.text.startswith(gold.removesuffix(row.answers[0] + ".")) for p in row.passages) == 1
+
+
+def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path):
+    def peak(rows):
+        path, encoder = tmp_path / f"{rows}.jsonl", Encoder(tiny.tokenizer())
+        path.write_text("".join(f'{{"text": "{n} {"x" * 200}"}}\n' for n in range(rows)))
+        tracemalloc.start()
+        corpus = build_corpus("data", read_records(str(path)), encoder, SETTINGS, tmp_path / str(rows), 8)
+        assert np.sum(corpus.train.lengths) > 190 * rows
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(4000) < 1.25 * peak(400)

@@ -1,0 +1,210 @@
+"""The same data gives the same tokens, in every form and however it was saved."""
+
+import csv
+import gzip
+import io
+import json
+import random
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from diffattn import DataError
+from diffattn.data.encoding import Encoder
+from diffattn.data.files import MAX_ROW_CHARS
+from diffattn.data.forms import Passage, Question, Text
+from diffattn.data.prompts import DEFAULT_PROMPT, as_chat
+from diffattn.data.readers import read_records
+from tests.support import tiny
+
+QUESTIONS = [
+    Question('Who said "yes; no"?', [Passage("Zoë, of 東京, said it.\nTwice.", True)], ["Zoë"]),
+    Question("How many?", [Passage("There were 007 in all.", True)], ["007"]),
+]
+CHATS = [[turn["content"] for turn in as_chat(row, DEFAULT_PROMPT).messages] for row in QUESTIONS]
+FORMS = {
+    "messages": [{"messages": [{"role": "user", "content": u}, {"role": "assistant", "content": a}]} for u, a in CHATS],
+    "sharegpt": [{"conversations": [{"from": "human", "value": u}, {"from": "gpt", "value": a}]} for u, a in CHATS],
+    "alpaca": [dict(zip(("instruction", "input"), u.split("\n\n", 1), strict=True), output=a) for u, a in CHATS],
+    "alpaca without input": [{"instruction": u, "input": "", "output": a} for u, a in CHATS],
+    "completion": [{"Prompt": u, "COMPLETION ": a} for u, a in CHATS],
+    "rag": [{"question": q.question, "context": q.passages[0].text, "answers": q.answers} for q in QUESTIONS],
+    "rag lists": [
+        {"question": q.question, "passages": [q.passages[0].text], "answer": q.answers[0]} for q in QUESTIONS
+    ],
+}
+
+
+def table(rows, delimiter=",", above="", cell=json.dumps):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(rows[0])
+    writer.writerows([v if isinstance(v, str) else cell(v) for v in row.values()] for row in rows)
+    return above + text.getvalue() + delimiter * (len(rows[0]) - 1) + "\n\n"
+
+
+def jsonl(rows):
+    return "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+
+
+def parquet(rows):
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content)
+    return content.getvalue()
+
+
+FILES = {
+    "a.jsonl": lambda rows: jsonl(rows).encode(),
+    "windows.JSONL": lambda rows: jsonl(rows).replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell.jsonl": lambda rows: jsonl(rows).encode("utf-16"),
+    "a.jsonl.gz": lambda rows: gzip.compress(jsonl(rows).encode()),
+    "lines.json": lambda rows: jsonl(rows).encode(),
+    "array.json": lambda rows: json.dumps(rows, indent=2).encode(),
+    "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}).encode(),
+    "a.csv": lambda rows: table(rows).encode(),
+    "pandas.csv": lambda rows: table(rows, cell=repr).encode(),
+    "excel.csv": lambda rows: table(rows, ";", "sep=;\nMy data\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "old-mac.tsv": lambda rows: table(rows, "\t").replace("\n", "\r").encode(),
+    "a.parquet": parquet,
+}
+
+
+def records(path):
+    return [record for _, record in read_records(str(path))]
+
+
+def encoded(found):
+    encoder = Encoder(tiny.tokenizer())
+    return [encoder.chat(as_chat(r, DEFAULT_PROMPT) if isinstance(r, Question) else r) for r in found]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("form", FORMS)
+def test_the_same_chats_give_the_same_ids(tmp_path, form, name):
+    (tmp_path / name).write_bytes(FILES[name](FORMS[form]))
+    assert encoded(records(tmp_path / name)) == encoded(QUESTIONS)
+
+
+def test_a_folder_is_read_in_order_without_its_clutter(tmp_path):
+    (tmp_path / "b").mkdir()
+    (tmp_path / "a.jsonl").write_text(jsonl(FORMS["sharegpt"][:1]))
+    (tmp_path / "b/c.csv").write_text(table(FORMS["alpaca"][1:]))
+    for clutter in ("README.md", ".hidden.txt", "photo.png"):
+        (tmp_path / clutter).write_text("not data")
+    assert encoded(records(tmp_path)) == encoded(QUESTIONS)
+
+
+def test_a_hub_data_set_is_streamed(tmp_path, monkeypatch):
+    datasets, asked = pytest.importorskip("datasets"), []
+    (tmp_path / "rows.parquet").write_bytes(parquet(FORMS["messages"]))
+
+    def load_dataset(name, config, split, streaming):
+        asked.append((name, config, split, streaming))
+        if name != "acme/chats":
+            raise FileNotFoundError("no such data set")
+        return datasets.IterableDataset.from_parquet(str(tmp_path / "rows.parquet"))
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert encoded(records("acme/chats")) == encoded(records("acme/chats:small:dev")) == encoded(QUESTIONS)
+    assert asked == [("acme/chats", None, "train", True), ("acme/chats", "small", "dev", True)]
+    with pytest.raises(DataError, match="no file or folder acme/absent"):
+        records("acme/absent")
+
+
+@pytest.mark.parametrize(
+    "content", [b"One.\n\nTwo.", b"\xef\xbb\xbf\r\nOne.\r\n\r\nTwo.\r\n\r\n", "One.\n\nTwo.\n".encode("utf-16")]
+)
+def test_plain_text(tmp_path, content):
+    (tmp_path / "a.txt").write_bytes(content)
+    assert records(tmp_path / "a.txt") == [Text("One.\n\nTwo.")]
+
+
+def test_questions_squad_gold_passages_and_unanswerable_ones(tmp_path):
+    qas = [{"question": "Who?", "answers": [{"text": "Ann", "answer_start": 0}]}, {"question": "Why?", "answers": []}]
+    rows = [
+        {"data": [{"title": "t", "paragraphs": [{"context": "Ann ran.", "qas": qas}]}]},
+        {"question": "Who?", "contexts": ["Bo sat.", "ANN ran."], "answers": {"text": ["Ann"]}},
+        {"question": "Who?", "ctxs": [{"text": "Ann sat."}, {"text": "She ran.", "isgold": True}], "answers": ["Ann"]},
+    ]
+    (tmp_path / "a.jsonl").write_text(jsonl(rows))
+    assert records(tmp_path / "a.jsonl") == [
+        Question("Who?", [Passage("Ann ran.", True)], ["Ann"]),
+        Question("Why?", [Passage("Ann ran.", True)], []),
+        Question("Who?", [Passage("Bo sat.", False), Passage("ANN ran.", True)], ["Ann"]),
+        Question("Who?", [Passage("Ann sat.", False), Passage("She ran.", True)], ["Ann"]),
+    ]
+
+
+GOOD = b'{"text": "a"}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", GOOD + b'\n{"text": "b"\n' + GOOD, "line 3: this row is not valid JSON"),
+        ("a.jsonl", GOOD * 9000 + b"oops\n", "line 9001: this row is not valid JSON"),
+        ("a.jsonl", GOOD + b'{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
+        ("a.jsonl", GOOD + b'{"body": "b"}', "line 2: the fields body fit no known form"),
+        ("a.jsonl", GOOD + b'{"text": ["b"]}', "line 2: `text` must be text"),
+        ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', "line 2: `text` holds half of a surrogate"),
+        ("a.jsonl", b'{"messages": [{"role": "narrator", "content": "b"}]}', "line 1: a turn has the role 'narrator'"),
+        ("a.json", b"[\n" + GOOD, "line 3: the file ends inside its list"),
+        ("a.json", b"[" * 100_000, "line 1: this row is nested too deeply"),
+        ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under 2 columns"),
+        ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: broken quoting"),
+        ("a.csv", b"a,b\n1,2\n", "line 1: found no header"),
+        ("a.csv", b"text,Text\n1,2\n", "line 1: two columns are named 'text'"),
+        ("a.csv", b"question,context,answers\nq,c,['a' 'b']\n", "line 2: the list .* has no commas"),
+        ("a.txt", b"fine\n\0\0\0", "line 2: this is not UTF-8"),
+        ("a.txt.gz", gzip.compress(b"text " * 999)[:-9], "ended before"),
+        ("a.parquet", b"PAR1", "as Parquet"),
+        ("a.xlsx", b"PK", "must end in"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_error_names_file_and_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=f"{name}.*{message}"):
+        records(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", GOOD + b'{"text": "'), ("a.csv", b'text\n"'), ("a.txt", b"a\n")]
+)
+def test_an_endless_row_is_refused_without_being_read(tmp_path, name, start):
+    path = tmp_path / f"{name}.gz"
+    path.write_bytes(gzip.compress(start) + gzip.compress(b"a" * 10_000_000, 1) * 100)  # 1 GB unpacked
+    tracemalloc.start()
+    with pytest.raises(DataError, match=f"line 2: a row may have at most {MAX_ROW_CHARS:,}"):
+        records(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * MAX_ROW_CHARS
+
+
+def test_rows_that_straddle_the_readers_window(tmp_path):
+    rng = random.Random(0)
+    rows = [{"text": 'é\\"' * rng.choice([1, 50, 30_000]), "n": rng.random(), "ok": True} for _ in range(60)]
+    for name, content in (("a.jsonl", jsonl(rows)), ("a.json", json.dumps(rows, indent=1))):
+        (tmp_path / name).write_text(content)
+        assert records(tmp_path / name) == [Text(row["text"]) for row in rows]
+
+
+def test_mutated_files_never_end_in_a_traceback(tmp_path):
+    rng, refused = random.Random(0), 0
+    for _ in range(1500):
+        name = rng.choice(list(FILES))
+        content = bytearray(FILES[name](FORMS[rng.choice(list(FORMS))]))
+        position = rng.randrange(len(content))
+        content[position : position + rng.choice([0, 1, 20])] = rng.choice(
+            [b"", b'"', b"[", b"{", b",", b"\n", b"1", b"\xff"]
+        )
+        (tmp_path / name).write_bytes(content)
+        try:
+            records(tmp_path / name)
+        except DataError as error:
+            assert name in str(error)
+            refused += 1
+    assert refused > 500

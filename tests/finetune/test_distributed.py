@@ -1,0 +1,90 @@
+"""Several processes reach the result of one."""
+
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.support.processes import cli, cli_error, launcher, run, run_python
+from tests.support.runs import assert_same_update, last_step, update_distance
+
+
+def test_two_cpu_ranks_under_ddp_reach_the_weights_of_one(zoo, arguments, tune, out, tmp_path):
+    """The `paper` variant takes in the most: calibration, the ramp, and a teacher."""
+    start = zoo.converted("llama", "paper")
+    printed = run(
+        [*launcher(2), "-m", "diffattn_cli", *arguments(out, model=start)], tmp_path, ACCELERATE_USE_CPU="true"
+    )
+    single = tune("single", model=start)
+    assert printed.count("Wrote") == 1
+    assert last_step(out)["processes"] == 2
+    assert_same_update(out, single, start)
+    assert last_step(out)["loss_after"] == pytest.approx(last_step(single)["loss_after"], rel=1e-4)
+    assert update_distance(tune("half", "--batch-size", 2, model=start), single, start) > 0.1
+
+
+def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
+    code = """
+        import sys, torch, torch.distributed as dist
+        from pathlib import Path
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from diffattn.checkpoint.model import open_checkpoint
+        from diffattn.finetune.objective import attach_objective
+        from diffattn.finetune.recipe import Recipe
+        from diffattn.finetune.trainable import make_trainable
+        from tests.support.tiny import load, token_ids
+        from tests.support.tolerances import GRADIENT, assert_same
+
+        dist.init_process_group("gloo")
+        assert dist.get_world_size() == 2
+        mesh = init_device_mesh("cpu", (2,))
+
+        def build(folder):
+            torch.manual_seed(0)
+            model = load(folder)
+            attach_objective(model)
+            model = make_trainable(model, open_checkpoint(folder), Recipe(), None)
+            for name, parameter in model.named_parameters():
+                if "lora_B" in name:
+                    torch.nn.init.normal_(parameter, std=0.05)
+            return model
+
+        def loss(model, ids):
+            return model(input_ids=ids, labels=ids, position_ids=torch.arange(14)[None])["loss"] / len(ids)
+
+        for folder in map(Path, sys.argv[1:]):
+            whole, sharded = build(folder), build(folder)
+            for layer in sharded.get_base_model().model.layers:
+                fully_shard(layer, mesh=mesh)
+            fully_shard(sharded, mesh=mesh)
+            loss(whole, token_ids()).backward()
+            loss(sharded, token_ids()[dist.get_rank(), None]).backward()
+            trained = {name: p for name, p in sharded.named_parameters() if p.requires_grad}
+            assert any("diff_mix" in name for name in trained)
+            for name, parameter in trained.items():
+                assert parameter.to_local().numel() < parameter.numel()
+                assert_same(parameter.grad.full_tensor(), whole.get_parameter(name).grad, GRADIENT, name)
+    """
+    folders = [zoo.perturbed("llama", variant) for variant in ("split", "v2", "paper")]
+    run_python(code, tmp_path, *folders, package=True, ranks=2)
+
+
+def test_fsdp_on_a_cpu_is_refused_and_not_run_as_ddp(arguments, out, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    assert "FSDP needs GPUs" in cli_error(*arguments(out))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", ["one-gpu", "ddp", "fsdp2", "zero2", "zero3"])
+def test_each_preset_through_the_command(zoo, arguments, tune, out, tmp_path, preset):
+    ranks = 1 if preset == "one-gpu" else 2
+    if torch.cuda.device_count() < ranks or (preset.startswith("zero") and not find_spec("deepspeed")):
+        pytest.skip("needs two GPUs, and DeepSpeed for ZeRO")
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", cli("preset", preset).strip()]
+    run([*launch, "--num_processes", ranks, "-m", "diffattn_cli", *arguments(out)], tmp_path)
+    assert last_step(out)["processes"] == ranks
+    assert last_step(out)["sharding"] == {"fsdp2": "FSDP", "zero2": "DeepSpeed", "zero3": "DeepSpeed"}.get(preset)
+    assert last_step(out)["loss_after"] == pytest.approx(last_step(tune("single"))["loss_after"], rel=0.05)

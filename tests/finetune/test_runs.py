@@ -1,0 +1,215 @@
+"""What must not change a run's result, and what happens when a run ends early."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import TrainerCallback, integrations
+
+from diffattn.checkpoint.output import Output
+from diffattn.finetune import pipeline
+from diffattn.finetune.monitoring import lambda_by_layer
+from diffattn.finetune.trainer import DiffTrainer
+from tests.support import tiny
+from tests.support.processes import cli, cli_error, environment, listing
+from tests.support.runs import assert_same_update, changed, last_step, log, update_distance
+from tests.support.tiny import load, logits
+
+
+def at_step(monkeypatch, step, action):
+    """Run `action(trainer)` once, as the given step begins."""
+
+    def training_step(trainer, *args, real=DiffTrainer.training_step):
+        if trainer.state.global_step + 1 == step and not done:
+            done.append(True)
+            action(trainer)
+        return real(trainer, *args)
+
+    done = []
+    monkeypatch.setattr(DiffTrainer, "training_step", training_step)
+
+
+def saved_steps(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoints/checkpoint-*"))
+
+
+def test_accumulation_and_gradient_checkpointing_change_nothing(zoo, tune):
+    usual = tune("usual")
+    for flags in (["--micro-batch-size", 4], ["--micro-batch-size", 2], ["--set", "gradient_checkpointing=true"]):
+        other = tune("other", *flags, "--overwrite")
+        assert_same_update(other, usual, zoo.perturbed())
+        assert log(other)[1]["loss"] == pytest.approx(log(usual)[1]["loss"], rel=1e-5)
+    assert update_distance(tune("seed", "--seed", 1), usual, zoo.perturbed()) > 0.1
+
+
+def test_packing_changes_no_held_out_loss_which_is_the_models_own(zoo, tune, chats):
+    packed, single = (
+        tune(pack, "--eval-data", chats, "--max-steps", 1, "--set", f"pack={pack}") for pack in ("true", "false")
+    )
+    model, tokenizer, total, count = load(zoo.perturbed()), tiny.tokenizer(), 0, 0
+    for messages in (json.loads(line)["messages"] for line in chats.read_text().splitlines()):
+        prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, return_dict=False)
+        answer = tokenizer(messages[1]["content"] + "<|im_end|>", add_special_tokens=False).input_ids
+        predicted = logits(model, torch.tensor([prompt + answer]))[0, len(prompt) - 1 : -1]
+        total += torch.nn.functional.cross_entropy(predicted, torch.tensor(answer), reduction="sum").item()
+        count += len(answer)
+    assert [last_step(run)["loss_before"] for run in (packed, single)] == pytest.approx([total / count] * 2, rel=1e-5)
+
+
+def test_logs_reach_the_console_the_file_and_a_tracker(arguments, out, monkeypatch):
+    class Tracker(TrainerCallback):
+        def on_log(self, args, state, control, logs, **unused):
+            tracked.update(logs)
+
+    tracked = {}
+    monkeypatch.setitem(integrations.INTEGRATION_TO_CALLBACK, "tracker", Tracker)
+    printed = cli(*arguments(out, "--set", "report_to=tracker", "--set", "eval_every=2"))
+    assert all(words in printed for words in ("tokens/s", "held-out loss", "λ by layer", "step 4/4"))
+    assert {"eval_loss", "tokens_per_second", "lambda/layer_2"} <= tracked.keys()
+    assert [entry["step"] for entry in log(out) if "eval_loss" in entry] == [0, 2, 4]
+    expected = [layer.self_attn.diff_mix.lam().mean().item() for layer in load(out).model.layers]
+    assert list(lambda_by_layer(log(out)[-1]).values()) == pytest.approx(expected)
+    assert {"diffattn", "torch", "transformers", "peft"} == last_step(out)["versions"].keys()
+
+
+def test_without_data_it_says_so_and_needs_no_datasets(zoo, out, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    monkeypatch.setattr("datasets.load_dataset", None)
+    assert "No --data was given" in cli(
+        "finetune", zoo.converted(), out, "--max-steps", 2, "--set", "held_out_examples=2"
+    )
+    assert changed(out, zoo.converted())
+
+
+def test_dry_run_marks_the_supervised_tokens(arguments, out):
+    printed = cli(*arguments(out, "--dry-run"))
+    assert "Count to 1. Please.<|im_end|>\n<|im_start|>assistant\n⟦12<|im_end|>⟧" in printed
+    assert not list(out.parent.iterdir())
+
+
+def test_sources_mix_by_weight_and_the_longest_batch_goes_first(arguments, out, tmp_path, monkeypatch):
+    (tmp_path / "a=b.txt").write_text("z" * 949)
+    seen = []
+    at_step(monkeypatch, 1, lambda trainer: seen.extend(trainer.train_dataset[i] for i in range(16)))
+    cli(*arguments(out, "--data", f"{tmp_path}/a=b.txt=0.333333", "--set", "pack=false"))
+    assert [len(sequence) == 96 for sequence in seen] == [True] * 4 + [False] * 12
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "no file or folder"), (b"{oops", "line 1"), (b"\n", "no rows")]
+)
+def test_unreadable_data_leaves_nothing(arguments, tmp_path, content, message):
+    (tmp_path / "place").mkdir()
+    if content is not None:
+        (tmp_path / "bad.jsonl").write_bytes(content)
+    error = cli_error(*arguments(tmp_path / "place/out", "--data", tmp_path / "bad.jsonl"))
+    assert message in error and "bad.jsonl" in error
+    assert not list((tmp_path / "place").iterdir())
+
+
+LONGER = ["--max-steps", 12, "--set", "save_every=2", "--set", "lora_dropout=0.1"]  # an epoch has 6 steps or so
+
+
+@pytest.mark.parametrize(
+    ("number", "variant", "recipe"),
+    [(signal.SIGINT, "split", "lora"), (signal.SIGTERM, "paper", "lora"), (signal.SIGTERM, "paper", "full")],
+)
+def test_a_signal_saves_a_checkpoint_and_resuming_ends_as_an_unbroken_run(
+    zoo, arguments, tune, out, monkeypatch, number, variant, recipe
+):
+    options, flags = {"model": zoo.converted("llama", variant)}, [*LONGER, "--recipe", recipe]
+    unbroken = tune("unbroken", *flags, **options)
+    assert saved_steps(unbroken) == [10, 12]
+    at_step(monkeypatch, 3, lambda trainer: os.kill(os.getpid(), number))
+    assert "Stopped at step 3" in cli_error(*arguments(out, *flags, **options))
+    assert saved_steps(out) == [2, 3] and not (out / "config.json").exists()
+    assert "--resume" in cli_error(*arguments(out, *flags, **options))
+    assert "step 0/" not in cli(*arguments(out, *flags, "--resume", **options))
+    assert not changed(out, unbroken)
+    assert last_step(out) == last_step(unbroken)
+
+
+def test_a_run_killed_while_saving_resumes_as_an_unbroken_one(arguments, tune, out, tmp_path):
+    code = (
+        "import os, sys; from diffattn_cli.app import app\n"
+        "def watch(event, arguments):\n"
+        "    if event == 'open' and 'checkpoint-6/trainer_state' in str(arguments[0]): os.kill(os.getpid(), 9)\n"
+        "sys.addaudithook(watch); app()"
+    )
+    command = [sys.executable, "-c", code, *map(str, arguments(out, *LONGER))]
+    assert subprocess.run(command, env=environment(tmp_path), capture_output=True).returncode == -signal.SIGKILL
+    assert saved_steps(out) == [2, 4]
+    cli(*arguments(out, *LONGER, "--resume"))
+    assert not changed(out, tune("unbroken", *LONGER))
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_resume_refuses_other_data_settings_or_model(zoo, arguments, out, chats, tmp_path, monkeypatch):
+    at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+    cli_error(*arguments(out))
+    before = listing(out)
+    assert "`lr` was 0.003 and is now 0.1" in cli_error(*arguments(out, "--resume", "--lr", 0.1))
+    assert "the model changed" in cli_error(*arguments(out, "--resume", model=zoo.converted()))
+    (tmp_path / "edited.jsonl").write_text(chats.read_text().replace("Count to 5.", "Count to 6."))
+    swapped = [tmp_path / "edited.jsonl" if argument == chats else argument for argument in arguments(out, "--resume")]
+    assert "the data changed" in cli_error(*swapped)
+    assert listing(out) == before
+    shutil.copy(chats, tmp_path / "edited.jsonl")  # where the data lies does not matter
+    assert "step 4/4" in cli(*swapped, "--micro-batch-size", 2)
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_state_before(arguments, out, monkeypatch):
+    def poison(trainer):
+        trainer.model.get_base_model().model.norm.register_forward_hook(lambda module, args, output: output * torch.nan)
+
+    at_step(monkeypatch, 4, poison)
+    assert "not finite at step 4" in cli_error(*arguments(out, *LONGER))
+    assert saved_steps(out) == [2, 3]
+    assert all(
+        t.isfinite().all() for t in tiny.load_file(out / "checkpoints/checkpoint-3/adapter_model.safetensors").values()
+    )
+    assert not (out / "config.json").exists()
+
+
+def test_running_out_of_memory_names_the_flags(arguments, out, monkeypatch):
+    at_step(monkeypatch, 1, lambda trainer: torch.empty(1 << 50))
+    message = cli_error(*arguments(out, "--micro-batch-size", 2))
+    assert "--micro-batch-size" in message and "--seq-len" in message
+    assert not list(out.parent.iterdir())
+
+
+def fill_disk(*args, **kwargs):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_checkpoints_outlive_a_full_disk_and_a_failed_merge(arguments, tune, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        at_step(patch, 4, lambda trainer: patch.setattr(torch, "save", fill_disk))
+        assert "--resume" in cli_error(*arguments(out, *LONGER))
+    assert saved_steps(out) == [2]
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "write_model", fill_disk)
+        assert "disk filled up" in cli_error(*arguments(out, *LONGER, "--resume"))
+    assert saved_steps(out) == [10, 12] and not (out / "config.json").exists()
+    assert "Training" not in cli(*arguments(out, *LONGER, "--resume"))
+    assert not changed(out, tune("unbroken", *LONGER))
+
+
+def test_a_second_writer_and_an_output_inside_the_model_are_refused(zoo, arguments, out):
+    with Output.at(out).locked():
+        assert "Another process" in cli_error(*arguments(out))
+    assert "overlaps" in cli_error(*arguments(zoo.perturbed() / "tuned"))
+
+
+def test_overwrite_leaves_nothing_of_the_earlier_run(zoo, tune):
+    tune("out", "--max-steps", 6)
+    tuned = tune("out", "--recipe", "second-map", "--overwrite")
+    assert saved_steps(tuned) == [4] and not (tuned / "adapter").exists()
+    cli("convert", zoo.source("llama"), tuned, "--overwrite")
+    assert listing(tuned) == listing(zoo.converted())

@@ -1,0 +1,39 @@
+"""Reads and compares what `finetune` wrote."""
+
+import json
+
+import torch
+from safetensors.torch import load_file
+
+from tests.support.tolerances import UPDATE
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def last_step(folder):
+    return json.loads((folder / "diffattn.json").read_text())["steps"][-1]
+
+
+def log(folder):
+    return [json.loads(line) for line in (folder / "training_log.jsonl").read_text().splitlines()]
+
+
+def changed(folder, start):
+    before, after = weights(start), weights(folder)
+    assert before.keys() == after.keys()
+    return {name for name in before if not torch.equal(before[name].float(), after[name].float())}
+
+
+def update_distance(first, second, start):
+    """How far two runs ended apart, as a share of how far they moved. Calibration's large step is left out."""
+    a, b, origin = (
+        torch.cat([t.flatten().float() for n, t in sorted(weights(f).items()) if "norm_" not in n])
+        for f in (first, second, start)
+    )
+    return ((a - b).norm() / (a - origin).norm()).item()
+
+
+def assert_same_update(first, second, start):
+    assert update_distance(first, second, start) < UPDATE

@@ -1,0 +1,178 @@
+"""Tiny random models whose awkward settings bite: odd head counts, short windows, low caps, no zeros or ones."""
+
+import json
+import shutil
+from functools import cache
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import diffattn
+from diffattn.data.prompts import DEFAULT_PROMPT
+from diffattn.families import FAMILIES
+from diffattn.modeling_diff.diff_mix import VARIANTS
+
+ALL = [(family, variant) for family in FAMILIES for variant in VARIANTS]
+VOCABULARY = 384
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def rope(**parameters):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, **parameters}}
+
+
+COMMON = {
+    **{"vocab_size": VOCABULARY, "hidden_size": 72, "intermediate_size": 64, "num_hidden_layers": 3},
+    **{"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16, "max_position_embeddings": 256},
+    **{"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2, "rms_norm_eps": 1e-3},
+    **rope(),
+}
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+TRAITS = {
+    "llama": {"attention_bias": True, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, **MIXED},
+    "qwen3": {"use_sliding_window": True, "attention_bias": True, **MIXED},
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0, "query_pre_attn_scalar": 7, **MIXED},
+    "gemma3_text": {
+        "query_pre_attn_scalar": 7,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
+        },
+        **MIXED,
+    },
+    "phi3": {"sliding_window": 5, **rope(partial_rotary_factor=0.5)},
+    "smollm3": {"no_rope_layers": [1, 0, 1], "use_sliding_window": True, **MIXED},
+    "olmo2": {"attention_bias": True},
+    "granite": {
+        "attention_multiplier": 0.4,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 3.0,
+    },
+    "mixtral": {"sliding_window": 5, "num_local_experts": 3, "num_experts_per_tok": 2, "router_jitter_noise": 0.0},
+    "qwen3_moe": {
+        **{"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]},
+        **{"use_sliding_window": True, "sliding_window": 5},
+    },
+}
+
+
+def settings(family, **changes):
+    return json.loads(json.dumps(COMMON | TRAITS.get(family, {}) | changes))
+
+
+@cache
+def _vocabulary():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8,
+        special_tokens=["<s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(
+        [DEFAULT_PROMPT, "user\nassistant\nsystem 12345 12345 was born in works as a"] * 3, trainer
+    )
+    return backend.to_str()
+
+
+def tokenizer(template=CHATML):
+    """With one token for padding and for the end of a turn, and a BOS that the template writes too."""
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_vocabulary()),
+        chat_template=template,
+        **{"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>", "add_bos_token": True},
+    )
+
+
+def random_model(family, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings(family, **changes)))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * (parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2)
+    return model.eval()
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    """`change` gets the dict of tensors, and alters it in place."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def perturb(folder, blend=0.4):
+    """Move every new tensor, since a fresh conversion hides a broken second map."""
+    generator = torch.Generator().manual_seed(1)
+
+    def change(tensors):
+        for name, tensor in sorted(tensors.items()):
+            if name.endswith("norm_blend"):
+                tensor.fill_(blend)
+            elif ".twin." in name or ".diff_mix." in name:
+                scale = 0.2 if tensor.ndim == 1 and "lambda_shift" not in name else 0.06
+                tensor += (torch.randn(tensor.shape, generator=generator) * scale).to(tensor.dtype)
+
+    edit_weights(folder, change)
+    return folder
+
+
+class Zoo:
+    """Folders that are built once and shared, so tests must not change them."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def _folder(self, name, build):
+        if not (self.root / name).exists():
+            build(self.root / name)
+        return self.root / name
+
+    def source(self, family):
+        return self._folder(family, lambda folder: save(random_model(family), folder))
+
+    def converted(self, family="llama", variant="split"):
+        return self._folder(
+            f"{family}-{variant}",
+            lambda folder: diffattn.convert(self.source(family), folder, variant=variant, verify=False),
+        )
+
+    def perturbed(self, family="llama", variant="split"):
+        return self._folder(
+            f"{family}-{variant}-perturbed",
+            lambda folder: perturb(shutil.copytree(self.converted(family, variant), folder)),
+        )
+
+
+def load(folder, backend=None, dtype=torch.float32, **options):
+    """By default with the eager backend where `sdpa` would ignore a soft cap, as it does in older Transformers."""
+    if backend is None and json.loads((folder / "config.json").read_text()).get("attn_logit_softcapping"):
+        backend = "eager"
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation=backend, dtype=dtype, **options)
+
+
+def token_ids(rows=2, length=14, seed=2):
+    return torch.randint(4, VOCABULARY - 8, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+@torch.no_grad()
+def logits(model, ids=None, **options):
+    return model(token_ids().to(model.device) if ids is None else ids, **options).logits

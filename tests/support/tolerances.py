@@ -1,0 +1,23 @@
+"""Every tolerance of the suite, as a share of the largest value compared."""
+
+EXACT = 0.0
+FP32 = 2e-5  # another order of summation; the largest seen on tiny models is under 5e-6
+GRADIENT = 2e-4  # fp32 gradients against float64
+UPDATE = 1e-3  # the change in the weights after a few Adam steps, by norm
+FP16 = 1e-2  # a whole model in fp16 against fp32
+BF16 = 8e-2
+DIFFERENT = 1e-2  # the least by which a control must differ
+
+
+def distance(found, expected):
+    assert found.shape == expected.shape
+    found, expected = found.detach().double().cpu(), expected.detach().double().cpu()
+    return ((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()
+
+
+def assert_same(found, expected, tolerance=FP32, name=""):
+    assert distance(found, expected) <= tolerance, f"{name} differs by {distance(found, expected):.2e}"
+
+
+def assert_differs(found, expected, least=DIFFERENT):
+    assert distance(found, expected) > least, f"the control differs by only {distance(found, expected):.2e}"
