@@ -11,7 +11,8 @@ from diffattn_cli.console import Model, Output, Overwrite, Revision, library, sa
 Data = Annotated[
     list[str] | None,
     typer.Option(
-        help="A file, folder or Hub data set, with an optional =WEIGHT. Repeat it to mix. Generated examples by default."
+        help="A file, folder or Hub data set, with an optional =WEIGHT. Repeat it to mix. "
+        "Generated examples by default."
     ),
 ]
 EvalData = Annotated[str | None, typer.Option(help="Held-out data. By default a part of --data.")]

@@ -60,7 +60,8 @@ def test_fine_tuning_parts_the_groups_and_the_result_loads_anywhere(converted, t
         from safetensors.torch import load_file, save_file
         from transformers import AutoModelForCausalLM
         ids = load_file("ids.safetensors")["ids"]
-        start, end = (AutoModelForCausalLM.from_pretrained(f, trust_remote_code=True, dtype=torch.float32) for f in sys.argv[1:])
+        options = {"trust_remote_code": True, "dtype": torch.float32}
+        start, end = (AutoModelForCausalLM.from_pretrained(folder, **options) for folder in sys.argv[1:])
         found = {"start": start(ids).logits.detach(), "end": end(ids).logits.detach()}
         found["adapter"] = PeftModel.from_pretrained(start, sys.argv[2] + "/adapter")(ids).logits.detach()
         save_file(found, "logits.safetensors")

@@ -89,7 +89,8 @@ def export(
         )
     before = summarize(checkpoint.config, checkpoint.tensors, checkpoint.dtype)
     after = summarize(config, tensors, stored)
-    return ExportResult(target.path, before, after, difference, *(rounding or (None, None)), warnings)
+    rounding_before, rounding_after = rounding or (None, None)
+    return ExportResult(target.path, before, after, difference, rounding_before, rounding_after, warnings)
 
 
 def _accepted_config(raw_config: dict[str, Any]) -> Any:

@@ -38,7 +38,8 @@ def fold_to_stock(checkpoint: Checkpoint) -> Fold:
         )
     if family.attention.qk_norm == "all":
         raise CheckpointError(
-            f"{checkpoint.family} cannot be folded: its QK norm spans all heads, so added heads would change the others."
+            f"{checkpoint.family} cannot be folded: its QK norm spans all heads, so added heads would change the "
+            "others."
         )
     raw_config = _doubled_config(checkpoint, checkpoint.family, family.causal_lm.__name__.removeprefix("Diff"))
     tensors, scaled = _outside_projections(checkpoint), {}
@@ -79,7 +80,8 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
     config = checkpoint.config
     if checkpoint.family != "llama" or config.variant.mix is not PaperMix:
         raise CheckpointError(
-            f"--to diffllama takes a Llama of the paper variant, not a {checkpoint.family} of the {config.diff_variant} variant."
+            f"--to diffllama takes a Llama of the paper variant, not a {checkpoint.family} of the "
+            f"{config.diff_variant} variant."
         )
     if len(config.differential_layers) < config.num_hidden_layers:
         raise CheckpointError("diffllama has no plain layers, and this model was converted with --layers.")

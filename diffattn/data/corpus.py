@@ -167,7 +167,8 @@ class _Builder:
         if not report.examples:
             cure = "Raise --seq-len." if report.too_long else "Each chat needs an assistant turn with content."
             raise DataError(
-                f"No row of {report.source} is usable: {report.too_long} are longer than {self.settings.seq_len} tokens "
+                f"No row of {report.source} is usable: {report.too_long} are longer than {self.settings.seq_len} "
+                "tokens "
                 f"and {report.nothing_to_learn} have nothing to learn from (first at {report.first_dropped}). {cure}"
             )
         if self._questions and not self._answered:

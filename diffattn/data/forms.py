@@ -6,7 +6,7 @@ Faults are `ValueError`s here; the reader adds the file and line.
 import ast
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,9 +96,7 @@ def records_of(row: Any) -> Iterator[Record]:
     elif form is None and filled:
         raise ValueError(f"the fields {', '.join(fields)[:200]} fit no known form. {EXPECTED_FIELDS}")
     elif form is not None and any(key in filled for group in _FORMS[form] for key in group):
-        yield {"chat": _chat, "question": _question, "alpaca": _alpaca, "completion": _completion, "text": _text}[form](
-            fields
-        )
+        yield _BUILDERS[form](fields)
 
 
 def _text(fields: dict[str, Any]) -> Text:
@@ -190,6 +188,15 @@ def _answers(value: Any) -> list[str]:
     if isinstance(value, list):
         return [answer for item in value for answer in _answers(item)]
     return [] if _is_empty(value) else [_string(value, "answers").strip()]
+
+
+_BUILDERS: dict[str, Callable[[dict[str, Any]], Record]] = {
+    "chat": _chat,
+    "question": _question,
+    "alpaca": _alpaca,
+    "completion": _completion,
+    "text": _text,
+}
 
 
 def contains_answer(text: str, answers: list[str]) -> bool:

@@ -73,7 +73,8 @@ def _table_rows(stream: TextIO, path: Path) -> Rows:
                 continue  # an empty row, or the header again where files were joined
             if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
                 raise DataError(
-                    f"{where}: {len(cells)} cells under {len(header)} columns. Quote each cell that holds {delimiter!r} "
+                    f"{where}: {len(cells)} cells under {len(header)} columns. "
+                    f"Quote each cell that holds {delimiter!r} "
                     "or a line break."
                 )
             yield where, dict(zip(header, cells, strict=False))
@@ -120,6 +121,7 @@ def _hub_rows(name: str, config: str | None, split: str) -> Rows:
             yield f"{name}, row {number}", row
     except Exception as error:  # the network, the Hub and every format's reader raise their own
         raise DataError(
-            f"There is no file or folder {name}, and it could not be read as a Hub data set: {' '.join(str(error).split())} "
+            f"There is no file or folder {name}, and it could not be read as a Hub data set: "
+            f"{' '.join(str(error).split())} "
             "Write a data set as owner/name[:config[:split]]; for a private one, log in with `hf auth login`."
         ) from error

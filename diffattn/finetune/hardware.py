@@ -67,7 +67,8 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
         )
     if filled.batch_size % per_pass:
         raise SettingsError(
-            f"--batch-size ({filled.batch_size}) counts the sequences of a step on all devices, so it must be a multiple "
+            f"--batch-size ({filled.batch_size}) counts the sequences of a step on all devices, so it must be a "
+            "multiple "
             f"of --micro-batch-size ({filled.micro_batch_size}) times the number of processes ({hardware.ranks})."
         )
     if filled.precision == "bf16" and not (hardware.bf16 or hardware.on_cpu):

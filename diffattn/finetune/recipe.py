@@ -113,7 +113,7 @@ def _read(path: Path) -> dict[str, Any]:
         node, settings = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if settings is None:
+    if node is None or settings is None:
         return {}
     if not isinstance(settings, dict):
         raise SettingsError(f"{path} must hold lines of the form `setting: value`.")

@@ -59,7 +59,8 @@ class RunFolder:
         changes = changes or [f"the {key} changed" for key in saved if saved[key] != now.get(key)]
         if changes:
             raise SettingsError(
-                f"Cannot resume the run in {self.output.path}: {'; '.join(changes)}. Restore that, or start again with --overwrite."
+                f"Cannot resume the run in {self.output.path}: {'; '.join(changes)}. "
+                "Restore that, or start again with --overwrite."
             )
         shutil.rmtree(self.partial, ignore_errors=True)
 

@@ -21,7 +21,8 @@ def scaled_module(family: str) -> str:
     attention = FAMILIES[family].attention
     if attention.qk_norm == "head":
         raise SettingsError(
-            f"The temperature recipe does not work for {family}: its heads share one query norm, which leaves no weight "
+            f"The temperature recipe does not work for {family}: its heads share one query norm, which leaves no "
+            "weight "
             "in which a scale per head could be saved. Use --match for a LoRA control."
         )
     return "q_norm" if attention.qk_norm else "qkv_proj" if attention.fused_qkv else "q_proj"

@@ -83,7 +83,8 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe, budget: int | None) -> L
         for name, module in skeleton.named_modules()
         if isinstance(module, torch.nn.Linear) and within in name
     }
-    rank, raised = recipe.lora_rank, []
+    rank = recipe.lora_rank
+    raised: list[str] = []
     if budget is not None:
         budget -= sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
         rank, raised = _ranks_for(budget, per_rank)

@@ -33,7 +33,9 @@ class DiffTrainer(Trainer):
             True  # so that it counts a step's supervised tokens, and leaves the scaling to us
         )
         # PEFT keeps a frozen original beside each copy that it trains.
-        self.mixes = [m for m in self.model.modules() if isinstance(m, Mix) and next(m.parameters()).requires_grad]
+        self.mixes: list[Any] = [
+            m for m in self.model.modules() if isinstance(m, Mix) and next(m.parameters()).requires_grad
+        ]
         self._trained = {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
         self._lambdas: dict[int, Tensor] = {}
         for mix in self.mixes:  # read during the call, when sharded weights are whole and v2's λ has its tokens

@@ -2,7 +2,7 @@
 
 import inspect
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from .diff_mix import head_size
+
+if TYPE_CHECKING:
+    from transformers.models.llama.modeling_llama import LlamaAttention as AttentionBase
+else:
+    AttentionBase = nn.Module
 
 # Transformers renamed the argument. Before that, `cache` meant something else, so only one name may be read.
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaAttention.forward).parameters else "past_key_values"
@@ -25,7 +30,7 @@ class Twin(nn.Module):
             self.k_proj = nn.Linear(config.hidden_size, config.num_key_value_heads * head_size(config), bias)
 
 
-class DiffAttention(nn.Module):
+class DiffAttention(AttentionBase):
     """Mixin that goes before a family's own attention class, which supplies the first group and its settings.
 
     Shapes: B batch, T new tokens, S cached and new tokens, H query heads, G key/value heads, d head size.

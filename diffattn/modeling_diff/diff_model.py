@@ -28,7 +28,7 @@ class DiffPreTrained(ModelBase):
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
         # Transformers answers by reading the source file of the class, and the experts are in the family's.
-        stock = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
+        stock: Any = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
         return stock._can_set_experts_implementation()
 
     def _get_static_cache_init_shape(self) -> Any:

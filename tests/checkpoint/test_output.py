@@ -103,9 +103,9 @@ def killed_at(point, work, under):
 
         def watch(event, arguments):
             writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            if writes or event in ("os.rename", "os.mkdir", "os.link", "os.rmdir", "shutil.rmtree"):
-                if str(under) in str(arguments) and next(changes) == point:
-                    os.kill(os.getpid(), signal.SIGKILL)
+            is_change = writes or event in ("os.rename", "os.mkdir", "os.link", "os.rmdir", "shutil.rmtree")
+            if is_change and str(under) in str(arguments) and next(changes) == point:
+                os.kill(os.getpid(), signal.SIGKILL)
 
         try:
             sys.addaudithook(watch)

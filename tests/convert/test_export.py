@@ -30,7 +30,8 @@ def test_every_exportable_family_matches_without_diffattn(zoo, tmp_path):
         from transformers import AutoModelForCausalLM
         ids, found = load_file("ids.safetensors")["ids"], {}
         for folder in sys.argv[1:]:
-            model, report = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+            options = {"attn_implementation": "eager", "output_loading_info": True}
+            model, report = AutoModelForCausalLM.from_pretrained(folder, **options)
             assert not any(report.values()), report
             found[folder] = model(ids).logits.detach()
         save_file(found, "logits.safetensors")

@@ -90,7 +90,8 @@ def test_without_the_package(zoo, tmp_path):
         del sys.modules["diffattn"]
         import diffattn
         for trust in (True, False):
-            assert type(t.AutoModelForCausalLM.from_pretrained(llama, trust_remote_code=trust)) is diffattn.DiffLlamaForCausalLM
+            model = t.AutoModelForCausalLM.from_pretrained(llama, trust_remote_code=trust)
+            assert type(model) is diffattn.DiffLlamaForCausalLM
         assert type(t.AutoModelForSequenceClassification.from_pretrained(llama).model) is diffattn.DiffLlamaModel
     """
     run_python(code, tmp_path, zoo.perturbed("mixtral"), zoo.perturbed())
