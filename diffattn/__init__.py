@@ -19,6 +19,7 @@ from diffattn.errors import (
     TrainingError,
     VerificationError,
 )
+from diffattn.evaluate.pipeline import evaluate
 from diffattn.finetune.pipeline import finetune
 from diffattn.modeling_diff.diff_config import architecture_alias as _alias
 from diffattn.version import __version__
@@ -37,6 +38,7 @@ __all__ = [
     "VerificationError",
     "__version__",
     "convert",
+    "evaluate",
     "export",
     "finetune",
     "inspect",

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from diffattn_cli.convert import convert, export, inspect
+from diffattn_cli.evaluate import evaluate
 from diffattn_cli.finetune import finetune, preset
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (convert, finetune, export, inspect, preset):
+for command in (convert, finetune, evaluate, export, inspect, preset):
     app.command()(command)
 
 convert_app = typer.Typer(pretty_exceptions_enable=False)

@@ -64,17 +64,21 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        stored = read_tensors(self.location, self.raw_config.get("transformers_weights"), self.download)
+        stored = self._read()
         # Old checkpoints store RoPE's frequencies, which Transformers ignores. A bare backbone has no prefix.
         prefix = "model." if "embed_tokens.weight" in stored else ""
         tensors = {prefix + name: t for name, t in stored.items() if not name.endswith("rotary_emb.inv_freq")}
         self._check_tensors(tensors)
         return tensors
 
+    def _read(self) -> Tensors:
+        return read_tensors(self.location, self.raw_config.get("transformers_weights"), self.download)
+
     def fingerprint(self) -> str:
         """Tells models apart by their config and the first row of every tensor, which is quick at any size."""
         digest = hashlib.sha256(json.dumps(self.raw_config, sort_keys=True).encode())
-        for _, tensor in sorted(self.tensors.items()):
+        known_layout = self.family in FAMILIES and "quantization_config" not in self.raw_config
+        for _, tensor in sorted((self.tensors if known_layout else self._read()).items()):
             sample = tensor.rows(0, 1) if len(tensor.shape) > 1 else tensor
             digest.update(sample.load().float().numpy().tobytes())
         return digest.hexdigest()
@@ -106,7 +110,7 @@ class Checkpoint:
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, *, download: bool = True, any_family: bool = False
 ) -> Checkpoint:
-    """Open a Hub id or a folder. None of its code is run."""
+    """Open a Hub id or a folder. None of its code is run. `any_family` admits all that Transformers can load."""
     location = locate(model, revision)
     raw = read_object(location.folder / CONFIG_FILE)
     if ADAPTER_CONFIG_FILE in location.files:
@@ -114,7 +118,7 @@ def open_checkpoint(
             f"{location.name} holds an adapter, which Transformers would apply on loading. "
             "Merge it first (`merge_and_unload`), or move it away."
         )
-    if raw.get("quantization_config") or raw.get("quantization"):
+    if not any_family and (raw.get("quantization_config") or raw.get("quantization")):
         raise CheckpointError(_QUANTIZED.format(location.name, "its config says so"))
 
     model_type = raw.get("model_type")

@@ -13,6 +13,8 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
+from diffattn.checkpoint.loading import default_attention
+
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
@@ -21,7 +23,11 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Parameters take no memory. Buffers, such as RoPE's frequencies, are real."""
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, experts_implementation="eager", trust_remote_code=False
+            copy.deepcopy(config),
+            dtype=dtype,
+            attn_implementation=default_attention(config),
+            experts_implementation="eager",
+            trust_remote_code=False,
         )
     return model.eval()
 

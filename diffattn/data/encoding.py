@@ -65,7 +65,7 @@ class Encoder:
         supervised = [any(a < end and max(b, a + 1) > start for start, end in spans) for a, b in encoded.offset_mapping]
         if spans and marks[-1] is None:  # the template ends a turn with plain text, and the model must learn to stop
             ids, supervised = ids + self.eos, supervised + [True] * len(self.eos)
-        lead = self._lead()
+        lead = self.lead
         return Example(lead + ids, [False, *([False] * len(lead) + supervised)[1:]])
 
     def question(self, row: Question, prompt: str, seq_len: int) -> tuple[Example, bool]:
@@ -82,15 +82,21 @@ class Encoder:
 
     def prompt(self, messages: list[dict[str, Any]]) -> list[int]:
         """The ids from which the model generates the next answer."""
-        return self._lead() + self.tokens(self._render(Chat(messages), add_generation_prompt=True))
+        return self.lead + self.tokens(self.prompt_text(messages))
+
+    def prompt_text(self, messages: list[dict[str, Any]]) -> str:
+        # Qwen3 and SmolLM3 would otherwise think before they answer, which training examples do not.
+        return self._render(Chat(messages), add_generation_prompt=True, enable_thinking=False)
 
     def decode_runs(self, example: Example) -> list[tuple[str, bool]]:
         """The example as text, in runs that are supervised or not."""
         runs = groupby(zip(example.ids, example.supervised, strict=True), key=lambda pair: pair[1])
         return [(self.tokenizer.decode([token for token, _ in run]), supervised) for supervised, run in runs]
 
-    def _lead(self) -> list[int]:
-        return self.bos if self._template else []  # a model's own template writes its BOS
+    @property
+    def lead(self) -> list[int]:
+        """What goes before a rendered chat. A model's own template writes its BOS."""
+        return self.bos if self._template else []
 
     def _render(self, record: Chat, **options: Any) -> str:
         try:

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
-from transformers.utils import is_bitsandbytes_available, is_flash_attn_2_available, is_flash_attn_3_available
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
+from diffattn.checkpoint.loading import default_attention, has_bf16, require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.errors import DiffAttnError, SettingsError
 from diffattn.finetune.recipe import Recipe
@@ -36,7 +37,7 @@ class Hardware:
             return os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() in ("1", "true")
 
         on_cpu = asked("cpu") or not torch.accelerator.is_available()
-        bf16 = not on_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        bf16 = not on_cpu and has_bf16()
         sharding = next((name for name in ("FSDP", "DeepSpeed") if asked(name)), None)
         return cls(on_cpu, bf16, int(os.environ.get("WORLD_SIZE", "1")), sharding)
 
@@ -49,12 +50,13 @@ def ramps_norm(checkpoint: Checkpoint) -> bool:
 def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generated: bool) -> Recipe:
     config = checkpoint.config
     per_pass = recipe.micro_batch_size * hardware.ranks
+    flash = _flash_attention() if hardware.bf16 and recipe.precision != "fp32" else None
     defaults = {
         "seq_len": min(512 if hardware.on_cpu else 2048, config.max_position_embeddings),
         "batch_size": per_pass * math.ceil((2 if hardware.on_cpu else 8) / per_pass),
         "gradient_checkpointing": not hardware.on_cpu,
         "precision": "bf16" if hardware.bf16 else "fp32",
-        "attn_implementation": _flash_attention() if hardware.bf16 and recipe.precision != "fp32" else None,
+        "attn_implementation": flash or default_attention(config),
         "lambda_lr": _LAMBDA_LR.get(getattr(config, "diff_variant", ""), 1e-2),
         "kl_weight": 1.0 if ramps_norm(checkpoint) else 0.0,
         "max_steps": GENERATED_STEPS if generated else None,
@@ -96,8 +98,8 @@ def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint) -> None:
         scaled_module(checkpoint.family)
     if recipe.load_in_4bit and recipe.trains != "lora":
         raise SettingsError("`load_in_4bit` freezes the weights, so it needs `trains: lora`.")
-    if recipe.load_in_4bit and not is_bitsandbytes_available():
-        raise SettingsError("The qlora recipe needs bitsandbytes: `pip install bitsandbytes`.")
+    if recipe.load_in_4bit:
+        require_bitsandbytes()
 
 
 def _flash_attention() -> str | None:

@@ -13,14 +13,9 @@ import torch
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from diffattn.checkpoint.training_log import lambda_by_layer
+
 logger = logging.getLogger(__name__)
-
-LAMBDA_PREFIX = "lambda/layer_"
-
-
-def lambda_by_layer(entry: dict[str, Any]) -> dict[int, float]:
-    layers = sorted(int(key.removeprefix(LAMBDA_PREFIX)) for key in entry if key.startswith(LAMBDA_PREFIX))
-    return {layer: entry[f"{LAMBDA_PREFIX}{layer}"] for layer in layers}
 
 
 class Progress(TrainerCallback):

@@ -18,18 +18,17 @@ from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.tensors import total_bytes
+from diffattn.checkpoint.training_log import LOG_FILE, lambda_by_layer
 from diffattn.data.corpus import DataReport
 from diffattn.errors import CheckpointError, SettingsError, TrainingError
 from diffattn.finetune.hardware import Hardware, check_recipe_fits, complete, on_first_rank
 from diffattn.finetune.inputs import Inputs, prepare_inputs
 from diffattn.finetune.merging import ADAPTER_WEIGHTS, merged_tensors, trained_tensors
-from diffattn.finetune.monitoring import lambda_by_layer
 from diffattn.finetune.recipe import load_recipe
 from diffattn.finetune.run_folder import RunFolder, step_of
 from diffattn.hub_configs.folder import new_record, write_model
 
 PathLike = str | os.PathLike[str]
-LOG_FILE = "training_log.jsonl"
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ def _trained_parameters_of(model: PathLike) -> int:
 
 def _identity(checkpoint: Checkpoint, recipe: Any, inputs: Inputs, budget: int | None) -> dict[str, Any]:
     return {
-        "recipe": recipe.outcome_settings(),
+        "settings": recipe.outcome_settings(),
         "model": checkpoint.fingerprint(),
         "data": [report.fingerprint for report in inputs.reports],
         "data weights": inputs.weights,

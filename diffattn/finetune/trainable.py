@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM
 
+from diffattn.checkpoint.loading import four_bit_options, keep_4bit_layout
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
 from diffattn.errors import SettingsError
@@ -29,16 +30,7 @@ def is_small(name: str) -> bool:
 
 def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> Any:
     dtype = recipe.dtype
-    options: dict[str, Any] = {}
-    if recipe.load_in_4bit:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-            bnb_4bit_quant_storage=dtype if device.type != "cpu" else torch.uint8,  # FSDP shards only floats
-        )
-        options["device_map"] = {"": device}
+    options = four_bit_options(dtype) | {"device_map": {"": device}} if recipe.load_in_4bit else {}
     try:
         with no_progress_bars():
             model = AutoModelForCausalLM.from_pretrained(
@@ -52,9 +44,7 @@ def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> 
         if not (options or recipe.attn_implementation):
             raise
         raise SettingsError(f"The model does not load with this recipe: {' '.join(str(error).split())}") from error
-    for module in model.modules():  # on some CPUs, bitsandbytes would repack the weights for inference, for good
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    keep_4bit_layout(model)
     # PEFT records this as the adapter's base.
     model.name_or_path = checkpoint.location.repo_id or str(checkpoint.location.folder.resolve())
     return model

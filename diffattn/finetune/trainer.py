@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import SequentialSampler
 from transformers import Trainer
 
+from diffattn.checkpoint.training_log import LAMBDA_PREFIX
 from diffattn.data.packing import IGNORED
 from diffattn.errors import TrainingError
-from diffattn.finetune.monitoring import LAMBDA_PREFIX
 from diffattn.finetune.recipe import Recipe
 from diffattn.finetune.run_folder import RunFolder
 from diffattn.finetune.trainable import is_small

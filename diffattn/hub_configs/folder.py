@@ -1,13 +1,13 @@
 """Writes a whole model folder from tensors and a config, carrying the rest over from the model it came from."""
 
 import shutil
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from diffattn.checkpoint.json_files import write_object
+from diffattn.checkpoint.loading import library_versions
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, config_from_dict
 from diffattn.checkpoint.side_files import copy_side_files
@@ -15,7 +15,6 @@ from diffattn.checkpoint.tensors import Tensors
 from diffattn.checkpoint.writing import write_tensors
 from diffattn.hub_configs.card import write_card
 from diffattn.modeling_diff.diff_config import DiffConfig
-from diffattn.version import __version__
 
 # Fields that describe the folder which a config was read from.
 _NOT_CARRIED = ("auto_map", "_name_or_path", "transformers_weights")
@@ -24,10 +23,9 @@ _NOT_CARRIED = ("auto_map", "_name_or_path", "transformers_weights")
 def new_record(parent: Checkpoint, command: str, details: dict[str, Any]) -> dict[str, Any]:
     """The history for `diffattn.json`. It is uploaded with the model, so it names Hub repos and never paths."""
     origin = {"repo_id": parent.location.repo_id, "revision": parent.location.commit}
-    versions = {"diffattn": __version__} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
     return {
         "source": parent.record.get("source", origin),
-        "steps": [*parent.record.get("steps", []), {"command": command, **details, "versions": versions}],
+        "steps": [*parent.record.get("steps", []), {"command": command, **details, "versions": library_versions()}],
     }
 
 

@@ -100,14 +100,14 @@ class TokenMix(Mix):
 
 
 class PaperLambda(nn.Module):
-    """exp(λq1·λk1) − exp(λq2·λk2). Its own module, because tensor parallelism must not cut these vectors."""
+    """λ = exp(λq1·λk1) − exp(λq2·λk2) + λ_init. Its own module, since tensor parallelism must not cut the vectors."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.q1, self.k1, self.q2, self.k2 = (_parameter(size) for _ in range(4))
 
-    def forward(self) -> Tensor:
-        return (self.q1 * self.k1).sum(0, keepdim=True).exp() - (self.q2 * self.k2).sum(0, keepdim=True).exp()
+    def forward(self, lambda_init: Tensor) -> Tensor:
+        return (self.q1 * self.k1).sum().exp() - (self.q2 * self.k2).sum().exp() + lambda_init
 
 
 class PaperMix(Mix):
@@ -142,7 +142,9 @@ class PaperMix(Mix):
         init.constant_(self.norm_blend, 0.0 if retrofit else 1.0)
 
     def lam(self, x: Tensor | None = None) -> Tensor:
-        return self.lambda_shift() + self.lambda_init
+        # Under tensor parallelism, Transformers 5.17 sums a module's gradients over the ranks only if one of its
+        # inputs has a gradient too. The zero gives it one.
+        return self.lambda_shift(0 * self.norm_weight[:1] + self.lambda_init)
 
     def combine(self, x: Tensor, o1: Tensor, o2: Tensor) -> Tensor:
         lam = self.lam().clamp(max=MAX_LAMBDA_FOR_G)

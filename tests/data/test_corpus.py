@@ -130,4 +130,4 @@ def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path):
         tracemalloc.stop()
         return size
 
-    assert peak(4000) < 1.25 * peak(400)
+    assert peak(4000) - peak(400) < 200_000  # the text grows by 750,000 bytes, and its tokens by 3 MB

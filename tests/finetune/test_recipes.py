@@ -72,8 +72,6 @@ def test_every_family_trains_and_merges(zoo, tune, trainers, family):
             recipe,
             "--max-steps",
             2,
-            "--set",
-            "attn_implementation=eager",
             model=zoo.perturbed(family),
         )
         assert {name for name in weights(tuned) if is_new(name) and "bias" not in name} <= changed(

@@ -13,8 +13,8 @@ import torch
 from transformers import TrainerCallback, integrations
 
 from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.training_log import lambda_by_layer
 from diffattn.finetune import pipeline
-from diffattn.finetune.monitoring import lambda_by_layer
 from diffattn.finetune.trainer import DiffTrainer
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, environment, listing

@@ -95,7 +95,7 @@ def test_lambda_starts_where_it_was_asked_to(zoo, out, variant, setting, expecte
 def test_the_paper_variant_stays_finite_when_lambda_reaches_one(zoo):
     model = load(zoo.perturbed("llama", "paper"))
     mix = model.model.layers[0].self_attn.diff_mix
-    mix.lambda_init = 1 - mix.lambda_shift().item()
+    mix.lambda_init += 1 - mix.lam().item()
     assert logits(model).isfinite().all()
 
 

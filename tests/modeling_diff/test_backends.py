@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
 from tests.support.flash import FlashStandIn
+from tests.support.shapes import Shapes
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import FP16, assert_differs, assert_same
 
@@ -102,24 +102,13 @@ def test_flex_attention_compiled(zoo):
     assert_same(logits(load(folder, "flex_attention")), logits(load(folder, "eager")))
 
 
-class Shapes(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        output = function(*args, **(kwargs or {}))
-        self.seen |= {t.shape[-2:] for t in torch.utils._pytree.tree_leaves(output) if torch.is_tensor(t)}
-        return output
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_sdpa_builds_no_map_forward_or_backward(zoo, variant):
     def builds_a_map(backend):
         model, ids = load(zoo.perturbed("llama", variant), backend), token_ids(1, 101)
         with Shapes() as shapes:
             model(ids, labels=ids).loss.backward()
-        return (101, 101) in shapes.seen
+        return any(shape[-2:] == (101, 101) for shape in shapes.seen)
 
     assert not builds_a_map("sdpa")
     assert builds_a_map("eager")

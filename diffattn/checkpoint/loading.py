@@ -1,0 +1,47 @@
+"""What fine-tuning and evaluation share when they load a whole model."""
+
+from importlib import metadata
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+from transformers.utils import is_bitsandbytes_available
+
+from diffattn.errors import SettingsError
+from diffattn.version import __version__
+
+
+def has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def default_attention(config: Any) -> str | None:
+    """`sdpa` refuses a soft cap, and in older versions of Transformers ignores it."""
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
+def require_bitsandbytes() -> None:
+    if not is_bitsandbytes_available():
+        raise SettingsError("4-bit weights need bitsandbytes: `pip install bitsandbytes`.")
+
+
+def four_bit_options(dtype: torch.dtype) -> dict[str, Any]:
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_quant_storage=dtype if torch.cuda.is_available() else torch.uint8,  # FSDP shards only floats
+    )
+    return {"quantization_config": config}
+
+
+def keep_4bit_layout(model: Any) -> None:
+    """On some CPUs, bitsandbytes repacks weights at the first pass without gradients, and cannot train after."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
+def library_versions() -> dict[str, str]:
+    return {"diffattn": __version__} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}

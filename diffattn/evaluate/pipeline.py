@@ -1,0 +1,198 @@
+"""Evaluation from end to end: plan, measure one model at a time, compare, report."""
+
+import gc
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.json_files import write_object
+from diffattn.checkpoint.loading import library_versions
+from diffattn.checkpoint.location import CONFIG_FILE
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.run_state import RunState
+from diffattn.errors import OutputError, SettingsError
+from diffattn.evaluate.costs import describe
+from diffattn.evaluate.planning import PathLike, Plan, make_plan
+from diffattn.evaluate.probe import NotProbeable
+from diffattn.evaluate.report import render_report
+from diffattn.evaluate.results import Arm, assemble, finite_or_null
+from diffattn.evaluate.settings import Outcome, Task
+from diffattn.evaluate.subject import Subject
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvaluationResult:
+    report: Path
+    verdicts: list[str]  # a sentence for each comparison
+    results: dict[str, Any]  # as in results.json
+
+
+def evaluate(
+    models: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    tasks: str | Sequence[str] | None = None,
+    text: PathLike | None = None,
+    qa: PathLike | None = None,
+    lengths: str | Sequence[int] | None = None,
+    distractors: str | Sequence[int] | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    prompt: str | None = None,
+    baseline: PathLike | None = None,
+    batch_size: int | None = None,
+    load_in_4bit: bool = False,
+    ablation: bool = True,
+    overwrite: bool = False,
+) -> EvaluationResult:
+    """Measure causal models on identical examples, and write `results.json` and `report.html`.
+
+    The same call again goes on after an interruption.
+
+    Args:
+        models: Hub ids or folders.
+        out: The folder to write.
+        tasks: Some of perplexity, needles, qa, attention, outliers, quantization and icl. All by default.
+        text: Plain text for perplexity, outliers and quantization. A short packaged text by default.
+        qa: SQuAD JSON, or rows with question, context and answers. Generated questions by default.
+        lengths: Context lengths in tokens.
+        distractors: The numbers of distractor passages for `qa`.
+        samples: Examples in each cell of a task.
+        seed: Seeds the examples.
+        prompt: The prompt for `qa`. By default the one that the models were fine-tuned with.
+        baseline: The model that the others are compared with. The first by default.
+        batch_size: Sequences at once. It changes no result.
+        load_in_4bit: Hold the weights in 4 bits, with bitsandbytes.
+        ablation: Also measure each differential model with its second map off.
+        overwrite: Replace an earlier evaluation.
+    """
+    given = [os.fspath(model) for model in ([models] if isinstance(models, str | os.PathLike) else models)]
+    given = [os.fspath(baseline), *given] if baseline is not None else given
+    distinct: dict[str, str] = {}
+    for name in given:
+        distinct.setdefault(os.path.realpath(name) if os.path.exists(name) else name, name)
+    if not distinct:
+        raise SettingsError("Give at least one model.")
+    checkpoints = [open_checkpoint(name, any_family=True) for name in distinct.values()]
+    plan = make_plan(
+        checkpoints,
+        tasks=tasks,
+        text=text,
+        qa=qa,
+        lengths=lengths,
+        distractors=distractors,
+        samples=samples,
+        seed=seed,
+        prompt=prompt,
+        batch_size=batch_size,
+        load_in_4bit=load_in_4bit,
+        ablation=ablation,
+    )
+    return run_plan(plan, dict(zip(_short_names(checkpoints), checkpoints, strict=True)), Output.at(out), overwrite)
+
+
+def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """Folders go by as few of their last parts as tell them apart, since results get shared."""
+    parts = [(c.name,) if c.location.repo_id else c.location.folder.absolute().parts for c in checkpoints]
+    for depth in range(1, max(map(len, parts)) + 1):
+        if len(set(names := ["/".join(path[-depth:]) for path in parts])) == len(parts):
+            break
+    return names
+
+
+def run_plan(
+    plan: Plan,
+    models: dict[str, Checkpoint],
+    target: Output,
+    overwrite: bool,
+    extra_pairs: Sequence[tuple[str, str]] = (),
+) -> EvaluationResult:
+    """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report."""
+    state, names = RunState(target, "evaluate"), list(models)
+    if (target.path / CONFIG_FILE).exists():
+        raise OutputError(f"{target.path} holds a model. Give the report a folder of its own.")
+    target.check(overwrite or state.exists())
+    inputs = {"settings": plan.record(), "examples": plan.fingerprints()}
+    identity = inputs | {"models": [[name, c.fingerprint()] for name, c in models.items()]}
+    arms = []
+    for index, (name, checkpoint) in enumerate(models.items()):
+        arms.append(Arm(name, index, False, names[0] if index else None))
+        if plan.ablation and checkpoint.is_differential and any(task.ablated for task in plan.tasks):
+            arms.append(Arm(f"{name}, second map off", index, True, name))
+
+    with target.locked():
+        if state.exists() and not overwrite:
+            state.resume(identity)
+        else:
+            state.start(identity)
+        outcomes: dict[str, dict[str, Any]] = {}
+        descriptions = {}
+        for index, (name, checkpoint) in enumerate(models.items()):
+            descriptions[name] = _measure(
+                plan, checkpoint, [arm for arm in arms if arm.model == index], state, outcomes
+            )
+            gc.collect()  # before the next model is loaded
+            if torch.accelerator.is_available():
+                torch.accelerator.empty_cache()
+
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+        context = inputs | {"device": device, "versions": library_versions(), "models": descriptions}
+        results = finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context)
+        with target.staged({}, keep_run=True) as folder:
+            write_object(folder / "results.json", results)
+            (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
+    return EvaluationResult(target.path / "report.html", [c["verdict"] for c in results["comparisons"]], results)
+
+
+@torch.no_grad()
+def _measure(
+    plan: Plan, checkpoint: Checkpoint, arms: list[Arm], state: RunState, outcomes: dict[str, dict[str, Any]]
+) -> dict[str, Any]:
+    """Fill in the outcomes of one model's arms, and describe it. It is loaded only if something is left to do."""
+    subject = cache(partial(Subject.load, checkpoint, plan.dtype, plan.load_in_4bit, plan.batch_size))
+
+    def run(task: Task, arm: Arm) -> dict[str, Any]:
+        started = time.perf_counter()
+        try:
+            with subject().second_map_off() if arm.ablated else nullcontext():
+                outcome = task.run(subject())
+        except NotProbeable as reason:
+            outcome = Outcome(note=f"Not measured: {reason}.")
+        logger.info("%s: %s took %.0f s. %s", arm.name, task.name, time.perf_counter() - started, outcome.note or "")
+        return asdict(outcome)
+
+    try:
+        for arm in arms:
+            outcomes[arm.name] = {
+                task.name: _kept(
+                    state.path / f"{arm.model}-{task.name}{'-off' * arm.ablated}.json", partial(run, task, arm)
+                )
+                for task in plan.tasks
+                if task.ablated or not arm.ablated
+            }
+        path = state.path / f"{arms[0].model}-costs.json"
+        return _kept(path, lambda: describe(subject(), checkpoint, min(plan.settings.lengths)))
+    except torch.OutOfMemoryError as error:
+        raise SettingsError(
+            f"Out of memory with {checkpoint.name}. Lower --batch-size, which keeps the finished tasks; "
+            "or lower --lengths, or add --load-in-4bit."
+        ) from error
+
+
+def _kept(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    if not path.exists():
+        write_object(path.with_suffix(".partial"), compute())
+        path.with_suffix(".partial").rename(path)
+    return json.loads(path.read_text(encoding="utf-8"))

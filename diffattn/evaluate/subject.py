@@ -1,0 +1,102 @@
+"""A loaded model, and the few ways in which tasks use it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from diffattn.checkpoint.loading import default_attention, four_bit_options, keep_4bit_layout
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.skeleton import no_progress_bars
+from diffattn.data.encoding import Encoder
+from diffattn.errors import CheckpointError
+from diffattn.modeling_diff.diff_mix import Mix
+
+
+@dataclass(frozen=True)
+class Scored:
+    """For each token but the first, or for the last few."""
+
+    losses: Tensor
+    is_greedy: Tensor
+
+
+@dataclass
+class Subject:
+    model: Any
+    encoder: Encoder
+    batch_size: int = 1
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool, batch_size: int) -> "Subject":
+        options: dict[str, Any] = {"device_map": "auto"} if torch.accelerator.is_available() else {}
+        with no_progress_bars():
+            model, report = AutoModelForCausalLM.from_pretrained(
+                checkpoint.location.folder,
+                dtype=dtype,
+                attn_implementation=default_attention(checkpoint.config),
+                trust_remote_code=False,
+                output_loading_info=True,
+                **options,
+                **(four_bit_options(dtype) if four_bit else {}),
+            )
+        if report["missing_keys"]:
+            raise CheckpointError(f"{checkpoint.name} lacks {min(report['missing_keys'])}, which would be random.")
+        keep_4bit_layout(model)
+        encoder = Encoder(checkpoint.tokenizer)
+        stops = model.generation_config.eos_token_id
+        stops = sorted({*encoder.eos, *(stops if isinstance(stops, list) else [] if stops is None else [stops])})
+        # Plain greedy decoding for all, whatever penalties the model's own settings ask for.
+        model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=(stops or [0])[0])
+        return cls(model, encoder, batch_size)
+
+    @property
+    def mixes(self) -> list[Mix]:
+        return [module for module in self.model.modules() if isinstance(module, Mix)]
+
+    @contextmanager
+    def second_map_off(self) -> Iterator[None]:
+        """The first map stands in for the second, so nothing is cancelled and each head keeps its scale."""
+        with ExitStack() as hooks:
+            for mix in self.mixes:
+                hooks.enter_context(mix.register_forward_pre_hook(lambda mix, args: (args[0], args[1], args[1])))
+            yield
+
+    def tensor(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(rows, device=self.model.device)
+
+    def _batches(self, items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+        for start in tqdm(range(0, len(items), size), unit="batch", disable=None, leave=False):
+            yield items[start : start + size]
+
+    def score(self, sequences: Sequence[list[int]], last: int | None = None) -> list[Scored]:
+        """With `last`, at least that many tokens at the end of each sequence. Padding follows, so it needs no mask."""
+        scored = []
+        for batch in self._batches(sequences, self.batch_size):
+            width = max(map(len, batch))
+            first = 0 if last is None else max(min(map(len, batch)) - last - 1, 0)
+            ids = self.tensor([row + [0] * (width - len(row)) for row in batch])
+            logits = self.model(ids, use_cache=False, logits_to_keep=width - first).logits[:, first - width :]
+            for row, row_ids, row_logits in zip(batch, ids, logits, strict=True):
+                targets = row_ids[first + 1 : len(row)].to(logits.device)
+                predicted = row_logits[: len(targets)].float()
+                losses = torch.nn.functional.cross_entropy(predicted, targets, reduction="none")
+                scored.append(Scored(losses.cpu(), (predicted.argmax(-1) == targets).cpu()))
+        return scored
+
+    def complete(self, prompts: Sequence[list[int]], max_new_tokens: int) -> list[str]:
+        texts = []
+        stops = self.model.generation_config.eos_token_id or []
+        for batch in self._batches(prompts, self.batch_size):
+            width = max(map(len, batch))
+            ids = self.tensor([[0] * (width - len(row)) + row for row in batch])
+            mask = self.tensor([[0] * (width - len(row)) + [1] * len(row) for row in batch])
+            for row in self.model.generate(ids, attention_mask=mask, max_new_tokens=max_new_tokens)[:, width:].tolist():
+                end = next((index for index, token in enumerate(row) if token in stops), len(row))
+                texts.append(self.encoder.tokenizer.decode(row[:end], skip_special_tokens=True))
+        return texts
