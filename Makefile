@@ -7,7 +7,10 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-oldest lint
 
 demo: $(VENV)/.package
-	$(BIN)/python examples/quickstart.py
+	$(BIN)/diffattn retrofit HuggingFaceTB/SmolLM2-135M-Instruct demo --control --overwrite \
+		--max-steps 30 --seq-len 256 --set held_out_examples=24 --tasks needles,attention --lengths 384 --samples 2
+	$(BIN)/diffattn inspect demo/model
+	$(BIN)/python examples/ask.py demo/model
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)

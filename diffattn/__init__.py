@@ -14,6 +14,7 @@ from diffattn.errors import (
     CheckpointError,
     DataError,
     DiffAttnError,
+    HubError,
     OutputError,
     SettingsError,
     TrainingError,
@@ -21,7 +22,9 @@ from diffattn.errors import (
 )
 from diffattn.evaluate.pipeline import evaluate
 from diffattn.finetune.pipeline import finetune
+from diffattn.hub_configs.upload import push
 from diffattn.modeling_diff.diff_config import architecture_alias as _alias
+from diffattn.retrofit import retrofit
 from diffattn.version import __version__
 
 _families.register()
@@ -32,6 +35,7 @@ __all__ = [
     "CheckpointError",
     "DataError",
     "DiffAttnError",
+    "HubError",
     "OutputError",
     "SettingsError",
     "TrainingError",
@@ -42,6 +46,8 @@ __all__ = [
     "export",
     "finetune",
     "inspect",
+    "push",
+    "retrofit",
 ]
 __all__.extend(_CLASSES)
 globals().update(_CLASSES)

@@ -25,5 +25,9 @@ class VerificationError(DiffAttnError):
     """A written model does not compute what it should, so it was discarded."""
 
 
+class HubError(DiffAttnError):
+    """An upload cannot be made."""
+
+
 class TrainingError(DiffAttnError):
     """Training stopped before its end."""

@@ -8,9 +8,10 @@ import typer
 from diffattn_cli.convert import convert, export, inspect
 from diffattn_cli.evaluate import evaluate
 from diffattn_cli.finetune import finetune, preset
+from diffattn_cli.publish import push, retrofit
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (convert, finetune, evaluate, export, inspect, preset):
+for command in (retrofit, convert, finetune, evaluate, export, push, inspect, preset):
     app.command()(command)
 
 convert_app = typer.Typer(pretty_exceptions_enable=False)

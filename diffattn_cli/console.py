@@ -14,6 +14,10 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folde
 Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The folder to write.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub repo.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output of diffattn.")]
+PushToHub = Annotated[
+    str | None, typer.Option(metavar="REPO", help="Upload the model to owner/name or owner/name@branch.")
+]
+Private = Annotated[bool, typer.Option("--private", help="Create the Hub repo private.")]
 
 
 def _is_first_rank() -> bool:
@@ -29,6 +33,11 @@ def say(text: str = "") -> None:
     if _is_first_rank():
         encoding = sys.stdout.encoding or "utf-8"
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def say_pushed(url: str | None) -> None:
+    if url:
+        say(f"Pushed {url}")
 
 
 def say_table(rows: dict[str, str]) -> None:

@@ -7,31 +7,47 @@ from typing import Annotated, Any
 
 import typer
 
-from diffattn_cli.console import Model, Output, Overwrite, Revision, library, say, say_table
+from diffattn_cli.console import (
+    Model,
+    Output,
+    Overwrite,
+    Private,
+    PushToHub,
+    Revision,
+    library,
+    say,
+    say_pushed,
+    say_table,
+)
 
+Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A Hub id or a folder.")]
+Verify = Annotated[bool, typer.Option(help="Compare the output with the source.")]
 Variant = Annotated[str, typer.Option(help="split, shared, v2 or paper.")]
 Layers = Annotated[str | None, typer.Option(help="The layers to convert, from 0, as in 0,8-29. All by default.")]
 LambdaInit = Annotated[str | None, typer.Option(help="λ at the start: a number strictly between 0 and 1, or paper.")]
 
 
 def convert(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A Hub id or a folder.")],
+    source: Source,
     output: Output,
     variant: Variant = "split",
     layers: Layers = None,
     lambda_init: LambdaInit = None,
     revision: Revision = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the costs, and write nothing.")] = False,
-    verify: Annotated[bool, typer.Option(help="Compare the output with the source.")] = True,
+    verify: Verify = True,
+    push_to_hub: PushToHub = None,
+    private: Private = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Give a checkpoint differential attention. The result computes what the source did."""
+    options = dict(locals())  # the function takes the same arguments
     with library() as diffattn:
-        options = {"variant": variant, "layers": layers, "lambda_init": lambda_init, "revision": revision}
-        result = diffattn.convert(source, output, **options, dry_run=dry_run, verify=verify, overwrite=overwrite)
+        result = diffattn.convert(**options)
     say(f"{'Would write' if dry_run else 'Wrote'} {result.output}")
     checked = "not verified" if result.logit_difference is None else f"{result.logit_difference:.2g} at most, in fp32"
     say_table(_describe(result.summary) | ({} if dry_run else {"logit difference": checked}))
+    say_pushed(result.commit_url)
 
 
 def export(
@@ -40,11 +56,14 @@ def export(
     to: Annotated[str, typer.Option(help="stock (for split and shared) or diffllama (for paper).")],
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. The model's own by default.")] = None,
     revision: Revision = None,
+    push_to_hub: PushToHub = None,
+    private: Private = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a converted model as a plain one, for vLLM, llama.cpp and other engines."""
+    options = dict(locals())  # the function takes the same arguments
     with library() as diffattn:
-        result = diffattn.export(model, output, to=to, dtype=dtype, revision=revision, overwrite=overwrite)
+        result = diffattn.export(**options)
         before, after = result.before, result.after
         source_parameters = before.parameters - before.added_parameters
         rows = {
@@ -60,6 +79,7 @@ def export(
             )
         say(f"Wrote {result.output}")
         say_table(rows)
+        say_pushed(result.commit_url)
         for warning in result.warnings:
             logging.getLogger("diffattn").warning("%s", warning)
 

@@ -6,7 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from diffattn_cli.console import Model, Output, Overwrite, Revision, library, say, say_table
+from diffattn_cli.console import (
+    Model,
+    Output,
+    Overwrite,
+    Private,
+    PushToHub,
+    Revision,
+    library,
+    say,
+    say_pushed,
+    say_table,
+)
 
 Data = Annotated[
     list[str] | None,
@@ -55,36 +66,33 @@ def finetune(
     revision: Revision = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the latest checkpoint in OUTPUT.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the first examples, and write nothing.")] = False,
+    push_to_hub: PushToHub = None,
+    private: Private = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Fine-tune a converted model, or a plain one as a control."""
-    flags = {
-        **{"max_steps": max_steps, "seq_len": seq_len, "lr": lr, "batch_size": batch_size, "seed": seed},
-        **{"micro_batch_size": micro_batch_size, "lora_rank": lora_rank, "kl_weight": kl_weight},
-        **{"distractors": distractors, "prompt": prompt},
-    }
-    options = {"data": data, "eval_data": eval_data, "recipe": recipe, "match": match, "revision": revision}
-    options |= {"resume": resume, "dry_run": dry_run, "overwrite": overwrite}  # type: ignore[dict-item]
-    overrides = merge_settings(settings, flags, reserved={"model", "output", *options})
+    options = dict(locals())  # the function takes the same arguments
     with library() as diffattn:
-        result = diffattn.finetune(model, output, **options, **overrides)
+        result = diffattn.finetune(**with_settings(options))
     if dry_run:
         _show_examples(result)
     else:
         show_training(result)
 
 
-def merge_settings(settings: list[str] | None, flags: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
-    merged = {}
-    for setting in settings or []:
+def with_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """The options with each `--set KEY=VALUE` as one more. A flag of its own wins."""
+    from diffattn.finetune.recipe import Recipe
+
+    options = dict(options)
+    added = {}
+    for setting in options.pop("settings") or []:
         key, equals, value = setting.partition("=")
         key = key.strip().replace("-", "_")
-        if not equals or key in reserved:
-            raise typer.BadParameter(
-                f"{setting!r} is not a recipe's setting in the form KEY=VALUE.", param_hint="--set"
-            )
-        merged[key] = value
-    return merged | {key: value for key, value in flags.items() if value is not None}
+        if not equals or (key in options and key not in Recipe.model_fields):
+            raise typer.BadParameter(f"{setting!r} is not a recipe's setting as KEY=VALUE.", param_hint="--set")
+        added[key] = value
+    return options | {key: value for key, value in added.items() if options.get(key) is None}
 
 
 def show_training(result: Any) -> None:
@@ -95,6 +103,7 @@ def show_training(result: Any) -> None:
         rows["λ by layer"] = " ".join(f"{layer}:{value:.3f}" for layer, value in result.lambda_by_layer.items())
     say(f"Wrote {result.output}")
     say_table(rows)
+    say_pushed(result.commit_url)
 
 
 def _show_examples(result: Any) -> None:

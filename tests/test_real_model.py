@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import diffattn
+from diffattn.evaluate.settings import SAMPLE_TEXT
 from tests.support.processes import run, run_python
-from tests.support.tiny import load, logits
+from tests.support.tiny import edit_weights, load, logits
 from tests.support.tolerances import assert_differs, assert_same
 
 pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("real model")]
@@ -72,6 +73,16 @@ def test_fine_tuning_parts_the_groups_and_the_result_loads_anywhere(converted, t
     assert_same(found["end"], expected)
     assert_same(found["adapter"], expected)
     assert_differs(found["start"], expected)
+
+
+def test_a_model_broken_on_purpose_loses(converted, tmp_path):
+    broken = shutil.copytree(converted, tmp_path / "broken")
+    edit_weights(broken, lambda tensors: [t.neg_() for name, t in tensors.items() if "twin.k_proj" in name])
+    options = {"tasks": "perplexity,needles", "lengths": [128], "samples": 3, "ablation": False, "batch_size": 4}
+    (tmp_path / "text.txt").write_text(SAMPLE_TEXT.read_text()[:2000])
+    results = diffattn.evaluate([SOURCE, broken], tmp_path / "out", text=tmp_path / "text.txt", **options).results
+    verdicts = {key: found["verdict"] for key, found in results["comparisons"][0]["measures"].items()}
+    assert verdicts["perplexity.loss"] == verdicts["needles.easy"] == "worse"
 
 
 def test_llama_cpp_runs_the_export(tuned, ids, tmp_path):

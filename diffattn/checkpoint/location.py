@@ -15,7 +15,7 @@ from diffattn.checkpoint.tensors import WeightFile
 from diffattn.errors import CheckpointError
 
 CONFIG_FILE = "config.json"
-ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_FOLDER, ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS = "adapter", "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,17 @@ def _files_in(folder: Path) -> frozenset[str]:
     return frozenset(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
 
 
-def _locate_on_hub(name: str, revision: str | None) -> Location:
+def is_repo_id(name: object) -> bool:
     try:
-        validate_repo_id(name)
+        validate_repo_id(str(name))
     except errors.HFValidationError:
-        raise CheckpointError(f"There is no folder {name}, and that is not a Hub id. Check the path.") from None
+        return False
+    return isinstance(name, str)
+
+
+def _locate_on_hub(name: str, revision: str | None) -> Location:
+    if not is_repo_id(name):
+        raise CheckpointError(f"There is no folder {name}, and that is not a Hub id. Check the path.")
     with _hub_errors(name, revision):
         try:
             folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision)).parent

@@ -44,6 +44,15 @@ class Checkpoint:
         return isinstance(self.config, DiffConfig)
 
     @property
+    def variant(self) -> str | None:
+        return self.config.diff_variant if self.is_differential else None
+
+    @property
+    def source_repo(self) -> str | None:
+        """The Hub repo that this model was first made from."""
+        return self.record.get("source", {}).get("repo_id") if "source" in self.record else self.location.repo_id
+
+    @property
     def family(self) -> str:
         return self.config.model_type.removeprefix(MODEL_TYPE_PREFIX)
 

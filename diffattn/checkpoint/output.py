@@ -31,9 +31,13 @@ def read_record(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD_FILE).is_file():
         return {}
     record = read_object(folder / RECORD_FILE)
-    if record.get("format") != RECORD_FORMAT or not isinstance(record.get("files"), list):
-        raise CheckpointError(f"{folder / RECORD_FILE} is damaged, or its `format` needs a later diffattn.")
-    return record
+    filled: dict[str, Any] = {"source": {}, "steps": []} | record
+    match filled:
+        case {"format": version, "files": list(), "source": dict(), "steps": list(steps)} if (
+            version == RECORD_FORMAT and all(isinstance(step, dict) and "command" in step for step in steps)
+        ):
+            return record
+    raise CheckpointError(f"{folder / RECORD_FILE} is damaged, or its `format` needs a later diffattn.")
 
 
 def format_bytes(count: float) -> str:
@@ -125,6 +129,16 @@ class Output:
             self._replace_with(staging, keep_run)
         else:
             staging.rename(self.path)
+
+    def clear(self) -> None:
+        """Remove what diffattn wrote here, config first, and the folder if nothing else is in it."""
+        if not self.path.is_dir():
+            return
+        ours = set(map(str, read_record(self.path).get("files", [])))
+        for name in sorted(ours & set(_files_under(self.path)), key=lambda name: name != "config.json"):
+            (self.path / name).unlink()
+        if set(_files_under(self.path)) <= {RECORD_FILE}:
+            shutil.rmtree(self.path.rename(self.scratch() / "cleared"))
 
     def scratch(self) -> Path:
         """A folder on OUTPUT's disk that goes away with the lock. Use inside `locked`."""

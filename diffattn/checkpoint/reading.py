@@ -24,16 +24,20 @@ WEIGHT_ENTRIES = (
 _CURE = "Copy or download it again."
 
 
-def read_tensors(location: Location, entry: str | None = None, download: bool = True) -> Tensors:
-    """The tensors that `from_pretrained` would read. `entry` is a weights file that the config names."""
+def weight_layout(location: Location, entry: str | None) -> tuple[str, list[str], dict[str, str]]:
+    """The file that `from_pretrained` would open first, the shards, and the index. A config may name the `entry`."""
     entry = _inside(entry, "config.json") if entry else next((e for e in WEIGHT_ENTRIES if e in location.files), None)
     if entry is None:
         raise CheckpointError(f"{location.name} has no weights: none of {', '.join(WEIGHT_ENTRIES)} is there.")
-    weight_map: dict[str, str] = {}
-    if entry.endswith(".index.json"):
-        location.fetch([entry])
-        weight_map = _read_index(location.folder / entry)
-    shards = sorted(set(weight_map.values())) or [entry]
+    if not entry.endswith(".index.json"):
+        return entry, [entry], {}
+    location.fetch([entry])
+    weight_map = _read_index(location.folder / entry)
+    return entry, sorted(set(weight_map.values())), weight_map
+
+
+def read_tensors(location: Location, entry: str | None = None, download: bool = True) -> Tensors:
+    entry, shards, weight_map = weight_layout(location, entry)
     if download:
         location.fetch(shards)
 

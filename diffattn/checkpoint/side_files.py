@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,24 @@ from diffattn.errors import CheckpointError
 
 CARD_FILE = "README.md"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
-_PATTERNS = (
+_TOKENIZER = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json"),
-    *("*licen[cs]e*", "notice*", "copying*", "use_policy*"),
 )
+_LICENCES = ("licen[cs]e*", "*[-_]licen[cs]e*", "notice", "notice.*", "copying*", "use_policy*")
 
 
 def side_files(location: Location) -> list[str]:
     """By a list of what belongs, since folders also hold optimizer states, other formats and private notes."""
-    return sorted(name for name in location.files if _matches(name, _PATTERNS) and not name.endswith(".py"))
+    return sorted(
+        name for name in location.files if _matches(name, _TOKENIZER + _LICENCES) and not name.endswith(".py")
+    )
+
+
+def tokenizer_files(names: Iterable[str]) -> set[str]:
+    """With the chat templates and the generation config."""
+    return {name for name in names if _matches(name, _TOKENIZER)}
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

@@ -18,6 +18,7 @@ from diffattn.convert.verification import probe_inputs, require_same, require_sa
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.families import FAMILIES
 from diffattn.hub_configs.folder import new_record, write_model
+from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.modeling_diff.diff_config import FORMAT_VERSION, architecture_alias
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 
@@ -31,6 +32,7 @@ class ConversionResult:
     output: Path
     summary: Summary
     logit_difference: float | None  # the largest, in fp32; None if nothing was verified
+    commit_url: str | None = None
 
 
 def convert(
@@ -43,6 +45,8 @@ def convert(
     revision: str | None = None,
     dry_run: bool = False,
     verify: bool = True,
+    push_to_hub: str | None = None,
+    private: bool = False,
     overwrite: bool = False,
 ) -> ConversionResult:
     """Write a differential copy of `source` that gives the same logits. Tensors are streamed, never all in memory.
@@ -56,17 +60,15 @@ def convert(
         revision: A branch, tag or commit of a Hub repo.
         dry_run: Read only the config and the headers, and write nothing.
         verify: Compare the output with the source, a layer at a time, before it is put in place.
+        push_to_hub: Upload the result to this repo, written as `owner/name` or `owner/name@branch`.
+        private: Create that repo private.
         overwrite: Replace an earlier output of diffattn.
     """
     checkpoint = open_checkpoint(source, revision, download=not dry_run)
-    if checkpoint.is_differential:
-        raise CheckpointError(
-            f"{checkpoint.name} is already converted. Give its source, or go on to `diffattn finetune`."
-        )
-    raw_config, config = _differential_config(checkpoint, variant, layers, lambda_init)
     target = Output.at(output)
     target.check(overwrite, [checkpoint.location.folder])
-    tensors = checkpoint.tensors | _new_tensors(checkpoint, config)
+    planned = plan_conversion(checkpoint, variant, layers, lambda_init)
+    config, tensors = planned.config, planned.tensors
     summary = summarize(config, tensors, checkpoint.dtype)
     if dry_run:
         target.require_space(summary.disk_bytes)
@@ -76,13 +78,25 @@ def convert(
         logger.warning("%s has no tokenizer files, so the output has none either.", checkpoint.name)
     settings = {"variant": variant, "layers": config.diff_layers, "lambda_init": config.diff_lambda_init}
     record = new_record(checkpoint, "convert", settings)
+    destination = prepare_push(push_to_hub, private, checkpoint)
     with target.locked():
         target.check(overwrite)
         target.require_space(summary.disk_bytes)
         with target.staged(record) as folder:
-            write_model(folder, checkpoint, raw_config, tensors, record)
+            write_model(folder, checkpoint, planned.raw_config, tensors, record)
             difference = _verify(checkpoint, open_checkpoint(folder)) if verify else None
-    return ConversionResult(target.path, summary, difference)
+    return ConversionResult(target.path, summary, difference, finish_push(target.path, destination))
+
+
+def plan_conversion(
+    source: Checkpoint, variant: str, layers: str | Sequence[int] | None, lambda_init: float | str | None
+) -> Checkpoint:
+    """The converted model, with its tensors still in the source's files."""
+    if source.is_differential:
+        raise CheckpointError(f"{source.name} is already converted. Give its source, or go on to `diffattn finetune`.")
+    planned = Checkpoint(source.location, *_differential_config(source, variant, layers, lambda_init))
+    planned.tensors = source.tensors | _new_tensors(source, planned.config)
+    return planned
 
 
 def _differential_config(

@@ -17,6 +17,7 @@ from diffattn.convert.streaming import Trace, run_streamed
 from diffattn.convert.verification import probe_inputs, require_same, require_same_tokens
 from diffattn.errors import CheckpointError, SettingsError, VerificationError
 from diffattn.hub_configs.folder import new_record, write_model
+from diffattn.hub_configs.upload import finish_push, prepare_push
 
 _FOLDS = {"stock": fold_to_stock, "diffllama": fold_to_diffllama}
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -34,6 +35,7 @@ class ExportResult:
     rounding_before: float | None
     rounding_after: float | None
     warnings: list[str]
+    commit_url: str | None
 
 
 def export(
@@ -43,6 +45,8 @@ def export(
     to: str,
     dtype: str | None = None,
     revision: str | None = None,
+    push_to_hub: str | None = None,
+    private: bool = False,
     overwrite: bool = False,
 ) -> ExportResult:
     """Write a converted model as a plain Transformers model with twice the query heads, and verify it.
@@ -53,6 +57,8 @@ def export(
         to: `"stock"` for the source's family (`split` and `shared`), or `"diffllama"` (`paper`).
         dtype: `"float32"`, `"bfloat16"` or `"float16"`. The model's own by default.
         revision: A branch, tag or commit of a Hub repo.
+        push_to_hub: Upload the result to this repo, written as `owner/name` or `owner/name@branch`.
+        private: Create that repo private.
         overwrite: Replace an earlier output of diffattn.
     """
     if to not in _FOLDS:
@@ -73,6 +79,7 @@ def export(
     tensors = {name: tensor.to(stored) for name, tensor in (fold.tensors | fold.scaled).items()}
 
     record = new_record(checkpoint, "export", {"model_type": config.model_type})
+    destination = prepare_push(push_to_hub, private, checkpoint)
     with target.locked():
         target.check(overwrite)
         target.require_space(total_bytes(tensors))
@@ -90,7 +97,8 @@ def export(
     before = summarize(checkpoint.config, checkpoint.tensors, checkpoint.dtype)
     after = summarize(config, tensors, stored)
     rounding_before, rounding_after = rounding or (None, None)
-    return ExportResult(target.path, before, after, difference, rounding_before, rounding_after, warnings)
+    url = finish_push(target.path, destination)
+    return ExportResult(target.path, before, after, difference, rounding_before, rounding_after, warnings, url)
 
 
 def _accepted_config(raw_config: dict[str, Any]) -> Any:

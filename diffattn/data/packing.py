@@ -1,5 +1,6 @@
 """Examples packed into sequences on disk, so that a corpus need not fit in memory."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -68,6 +69,11 @@ class Packs:
     def __getitem__(self, index: int) -> np.ndarray:
         start, end = self._bounds[index], self._bounds[index + 1]
         return np.fromfile(self.path, np.int32, count=end - start, offset=4 * start)
+
+    def examples(self) -> Iterator[Example]:
+        for sequence in (self[index] for index in range(len(self))):
+            for tokens in np.split(sequence, np.flatnonzero(sequence & _STARTS_EXAMPLE)[1:]):
+                yield Example((tokens & (_STARTS_EXAMPLE - 1)).tolist(), (tokens & _SUPERVISED != 0).tolist())
 
 
 def collate(sequences: list[Any], flatten: bool = False) -> dict[str, torch.Tensor]:

@@ -43,7 +43,7 @@ def describe(subject: Subject, checkpoint: Checkpoint, length: int) -> dict[str,
     steps = [timed(ids[-1:], prefills[-1][1])[0] for _ in range(_DECODED)]
     return {
         "model_type": checkpoint.config.model_type,
-        "variant": getattr(checkpoint.config, "diff_variant", None),
+        "variant": checkpoint.variant,
         "parameters": model.num_parameters(),
         "cache_bytes_per_token": sum(tensor.nbytes for tensor in held) // 2,
         "prefill_tokens_per_second": len(ids) / median(seconds for seconds, _ in prefills),

@@ -30,6 +30,10 @@ class Inputs:
     reports: list[DataReport]
 
 
+def as_sources(data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None) -> list[str]:
+    return [os.fspath(entry) for entry in ([data] if isinstance(data, str | os.PathLike) else data or [])]
+
+
 def split_weights(data: Sequence[str]) -> tuple[list[str], list[float] | None]:
     """`SOURCE=WEIGHT`. Where only some have a weight, the others count 1."""
     sources, weights = [], []
@@ -55,14 +59,12 @@ def prepare_inputs(data: Sequence[str], eval_data: str | None, tokenizer: Any, r
     def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int) -> None:
         rows = islice(records, recipe.max_rows)
         corpora.append(build_corpus(name, rows, encoder, settings, folder / str(len(corpora)), most_held_out))
-        _log(corpora[-1].report, recipe.seq_len)
 
     sources, weights = split_weights(data)
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
     for source in sources:
         add(source, read_records(source), most_held_out)
     if not sources:
-        logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
         add(
             GENERATED,
@@ -73,9 +75,16 @@ def prepare_inputs(data: Sequence[str], eval_data: str | None, tokenizer: Any, r
     if eval_data:
         add(eval_data, read_records(eval_data), 0)
     held_out = [corpora[-1].train] if eval_data else [corpus.held_out for corpus in corpora if corpus.report.held_out]
-    if not held_out and recipe.held_out_examples:
-        logger.warning("There is too little data to hold any out, so no held-out loss will be shown.")
     return Inputs(train, weights, held_out, [corpus.report for corpus in corpora])
+
+
+def log_inputs(inputs: Inputs, recipe: Any) -> None:
+    if inputs.reports[0].source == GENERATED:
+        logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
+    for report in inputs.reports:
+        _log(report, recipe.seq_len)
+    if not inputs.held_out and recipe.held_out_examples:
+        logger.warning("There is too little data to hold any out, so no held-out loss will be shown.")
 
 
 def _log(report: DataReport, seq_len: int) -> None:

@@ -8,6 +8,7 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
+from diffattn.checkpoint.location import ADAPTER_WEIGHTS
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.reading import read_file
 from diffattn.checkpoint.skeleton import EMBEDDING, HEAD, build_skeleton
@@ -15,8 +16,6 @@ from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, Tensors, Wei
 from diffattn.finetune.recipe import Recipe
 from diffattn.finetune.temperature import fold_temperatures
 from diffattn.finetune.trainable import is_small
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def trained_tensors(saved: Path, recipe: Recipe) -> Tensors:

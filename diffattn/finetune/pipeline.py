@@ -7,26 +7,28 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 
 from diffattn.checkpoint.json_files import read_object
-from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE
+from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
-from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.output import Output, read_record
 from diffattn.checkpoint.tensors import total_bytes
 from diffattn.checkpoint.training_log import LOG_FILE, lambda_by_layer
 from diffattn.data.corpus import DataReport
 from diffattn.errors import CheckpointError, SettingsError, TrainingError
 from diffattn.finetune.hardware import Hardware, check_recipe_fits, complete, on_first_rank
-from diffattn.finetune.inputs import Inputs, prepare_inputs
-from diffattn.finetune.merging import ADAPTER_WEIGHTS, merged_tensors, trained_tensors
+from diffattn.finetune.inputs import GENERATED, Inputs, as_sources, log_inputs, prepare_inputs
+from diffattn.finetune.merging import merged_tensors, trained_tensors
 from diffattn.finetune.recipe import load_recipe
 from diffattn.finetune.run_folder import RunFolder, step_of
+from diffattn.finetune.sizing import disk_needed
 from diffattn.hub_configs.folder import new_record, write_model
+from diffattn.hub_configs.upload import finish_push, prepare_push
 
 PathLike = str | os.PathLike[str]
 
@@ -41,6 +43,7 @@ class FinetuneResult:
     loss_before: float | None = None  # held-out, per supervised token
     loss_after: float | None = None
     lambda_by_layer: dict[int, float] = field(default_factory=dict)
+    commit_url: str | None = None
 
 
 def finetune(
@@ -54,6 +57,8 @@ def finetune(
     revision: str | None = None,
     resume: bool = False,
     dry_run: bool = False,
+    push_to_hub: str | None = None,
+    private: bool = False,
     overwrite: bool = False,
     **settings: Any,
 ) -> FinetuneResult:
@@ -69,10 +74,12 @@ def finetune(
         revision: A branch, tag or commit of a Hub repo.
         resume: Go on from the latest checkpoint in `output`, if there is one.
         dry_run: Read and tokenize the data, and write nothing.
+        push_to_hub: Upload the result to this repo, written as `owner/name` or `owner/name@branch`.
+        private: Create that repo private.
         overwrite: Replace an earlier output of diffattn.
         **settings: Any setting of the recipe, such as `max_steps`, `seq_len`, `lr`, `batch_size`, `lora_rank`, `seed`.
     """
-    sources = [os.fspath(entry) for entry in ([data] if isinstance(data, str | os.PathLike) else data or [])]
+    sources = as_sources(data)
     held_out = None if eval_data is None else os.fspath(eval_data)
     chosen = load_recipe(recipe, settings)
     if resume and overwrite:
@@ -93,23 +100,26 @@ def finetune(
     if dry_run:
         with tempfile.TemporaryDirectory() as scratch:
             inputs = prepare_inputs(sources, held_out, checkpoint.tokenizer, chosen, Path(scratch))
+            log_inputs(inputs, chosen)
             return FinetuneResult(target.path, _with_steps(chosen, inputs).model_dump(), inputs.reports)
 
     # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
     from diffattn.finetune.training import train, training_arguments
 
     arguments = training_arguments(chosen, hardware, run)
+    destination = on_first_rank(lambda: prepare_push(push_to_hub, private, checkpoint))
     with ExitStack() as cleanup:
 
         def begin() -> Inputs:
             cleanup.enter_context(target.locked())
             target.check(overwrite or (resume and run.exists()))
             inputs = prepare_inputs(sources, held_out, checkpoint.tokenizer, chosen, target.scratch())
+            log_inputs(inputs, chosen)
             identity = _identity(checkpoint, _with_steps(chosen, inputs), inputs, budget)
-            target.require_space(total_bytes(checkpoint.tensors))
             if resume and run.exists():
                 run.resume(identity)
             else:
+                target.require_space(disk_needed(checkpoint, chosen, budget))
                 run.start(identity)
             cleanup.callback(run.discard_if_unused)
             return inputs
@@ -118,7 +128,8 @@ def finetune(
         final = _with_steps(chosen, inputs)
         if final.max_steps not in map(step_of, run.checkpoints()):  # else only the merge is left to do
             train(checkpoint, final, arguments, inputs, run, budget)
-        return on_first_rank(lambda: _write_result(checkpoint, final, hardware, inputs, run))
+        result = on_first_rank(lambda: _write_result(checkpoint, final, hardware, inputs, run))
+    return replace(result, commit_url=on_first_rank(lambda: finish_push(target.path, destination)))
 
 
 def _with_steps(recipe: Any, inputs: Inputs) -> Any:
@@ -163,23 +174,22 @@ def _write_result(start: Checkpoint, recipe: Any, hardware: Hardware, inputs: In
             for report in inputs.reports
         ],
         "data_weights": inputs.weights,
+        "generated_data": inputs.reports[0].source == GENERATED,
     }
     record = new_record(start, "finetune", details)
+    output, lambdas = run.output.path, lambda_by_layer(history[-1])
+    result = FinetuneResult(
+        output, recipe.model_dump(), inputs.reports, details["trained_parameters"], losses[0], losses[-1], lambdas
+    )
+    if (output / CONFIG_FILE).exists() and read_record(output).get("steps") == record["steps"]:
+        return result  # a finished run was resumed
     tensors = merged_tensors(start, trained, recipe)
     run.output.require_space(total_bytes(tensors))
     with run.output.staged(record, keep_run=True) as folder:
         write_model(folder, start, start.raw_config, tensors, record)
         (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
         if recipe.trains == "lora":
-            (folder / "adapter").mkdir()
+            (folder / ADAPTER_FOLDER).mkdir()
             for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
-                shutil.copyfile(saved / name, folder / "adapter" / name)
-    return FinetuneResult(
-        run.output.path,
-        recipe.model_dump(),
-        inputs.reports,
-        details["trained_parameters"],
-        losses[0],
-        losses[-1],
-        lambda_by_layer(history[-1]),
-    )
+                shutil.copyfile(saved / name, folder / ADAPTER_FOLDER / name)
+    return result

@@ -35,30 +35,30 @@ class Recipe(BaseModel):
     load_in_4bit: bool = False
     lora_rank: PositiveInt = 16
     lora_scale: PositiveFloat = 2.0  # alpha / rank
-    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
     lora_targets: Literal["all", "attention"] = "all"
 
     # Optimisation
     lr: PositiveFloat = 2e-4
     lambda_lr: PositiveFloat | None = None
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     scheduler: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
-    warmup: float = Field(0.05, ge=0, lt=1)
+    warmup: float = Field(default=0.05, ge=0, lt=1)
     max_grad_norm: PositiveFloat = 1.0
     kl_weight: Annotated[float, Field(ge=0)] | None = None
-    norm_ramp: float = Field(0.3, ge=0, le=1)
+    norm_ramp: float = Field(default=0.3, ge=0, le=1)
     epochs: PositiveFloat = 1.0
     max_steps: PositiveInt | None = None
     batch_size: PositiveInt | None = None
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
 
     # Data
     seq_len: Annotated[int, Field(ge=8)] | None = None
     pack: bool = True
     prompt: Annotated[str, AfterValidator(check_prompt)] = DEFAULT_PROMPT
-    distractors: int = Field(0, ge=0)
+    distractors: int = Field(default=0, ge=0)
     max_rows: PositiveInt | None = None
-    held_out_examples: int = Field(64, ge=0)
+    held_out_examples: int = Field(default=64, ge=0)
 
     # How it runs
     precision: Literal["fp32", "bf16"] | None = None

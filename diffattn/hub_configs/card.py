@@ -1,70 +1,121 @@
-"""The model card. It states what was done and what was measured, and nothing else."""
+"""The model card. It states what was done and what was measured, and nothing else.
 
+A record may come from anyone's repo, so every value in it is escaped.
+"""
+
+import json
 import logging
+import math
+import re
 from pathlib import Path
 from typing import Any
 
+import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.location import is_repo_id
 from diffattn.checkpoint.side_files import CARD_FILE
-from diffattn.modeling_diff.diff_config import DiffConfig
 
 logger = logging.getLogger(__name__)
 
 _CARRIED = ("license", "license_name", "license_link", "language")
+_LOCAL_NAME = 'name = "."  # this folder, or its Hub id'
 
 
-def write_card(folder: Path, parent: Checkpoint, config: Any, record: dict[str, Any]) -> None:
-    differential = isinstance(config, DiffConfig)
-    source = record["source"]["repo_id"]
-    data = ModelCardData(
-        **_inherited(parent),
-        base_model=source,
-        library_name="transformers",
-        pipeline_tag="text-generation",
-        tags=["diffattn", *(["differential-attention"] if differential else [])],
-    )
-    origin = f"[`{source}`](https://huggingface.co/{source})" if source else "a local checkpoint"
-    lines = [f"This model was made from {origin} with diffattn. The licence of that model applies.", ""]
-    lines += [f"{number}. {_describe(step)}" for number, step in enumerate(record["steps"], 1)]
-    trust = ", trust_remote_code=True" if differential else ""
-    lines += [
-        "",
-        "```python",
-        "from transformers import AutoModelForCausalLM, AutoTokenizer",
-        "",
-        'name = "."  # this folder, or its Hub id',
+def model_card(parent_folder: Path, variant: str | None, record: dict[str, Any]) -> str:
+    """`parent_folder` holds the card whose licence is carried over."""
+    trust = ", trust_remote_code=True" if variant else ""
+    snippet = [
+        "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
+        _LOCAL_NAME,
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
         f"model = AutoModelForCausalLM.from_pretrained(name{trust})",
-        "```",
     ]
-    ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n".join(lines) + "\n").save(folder / CARD_FILE)
+    data = {"base_model": _source(record), "library_name": "transformers"}
+    return _card(parent_folder, variant, record, data, "This model", snippet)
 
 
-def _inherited(parent: Checkpoint) -> dict[str, Any]:
+def adapter_card(model_folder: Path, variant: str | None, record: dict[str, Any], base: str) -> str:
+    snippet = [
+        "from peft import AutoPeftModelForCausalLM\n",
+        _LOCAL_NAME,
+        f"model = AutoPeftModelForCausalLM.from_pretrained(name{', trust_remote_code=True' if variant else ''})",
+    ]
+    data = {"base_model": base, "library_name": "peft"}
+    return _card(model_folder, variant, record, data, f"This adapter for {_link(base)}", snippet)
+
+
+def for_repo(card: str, repo_id: str) -> str:
+    """The card as it is uploaded: the snippet names the repo, and `base_model` is no local path."""
+    parsed = ModelCard(card.replace(_LOCAL_NAME, f"name = {json.dumps(repo_id)}"), ignore_metadata_errors=True)
+    bases = parsed.data.get("base_model")
+    if not all(
+        is_repo_id(base) and not Path(base).exists() for base in (bases if isinstance(bases, list) else [bases])
+    ):
+        parsed.data["base_model"] = None
+    return parsed.content
+
+
+def _card(
+    folder: Path, variant: str | None, record: dict[str, Any], data: dict[str, Any], subject: str, snippet: list[str]
+) -> str:
+    tags = ["diffattn", *(["differential-attention"] if variant else [])]
+    metadata = ModelCardData(**_inherited(folder), **data, pipeline_tag="text-generation", tags=tags)
+    source, steps = _source(record), record.get("steps", [])
+    parts = [
+        f"{subject} was made with diffattn from {_link(source) if source else 'a local checkpoint'}, whose "
+        "licence applies.",
+        *([f"It has differential attention (arXiv 2410.05258), variant {_text(variant)}."] if variant else []),
+        _fenced("python", "\n".join(snippet)),
+    ]
+    if steps:
+        parts += ["## History", "\n".join(f"{number}. {_describe(step)}" for number, step in enumerate(steps, 1))]
+    if record.get("evaluation"):
+        parts += ["## Measured results", "\n".join(f"- {_text(verdict)}" for verdict in record["evaluation"])]
+    if recipes := [step["recipe"] for step in steps if "recipe" in step]:
+        parts += ["## Recipe", _fenced("yaml", yaml.safe_dump(recipes[-1], sort_keys=False, width=math.inf).strip())]
+    return ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n").content
+
+
+def _inherited(folder: Path) -> dict[str, Any]:
     """Many repos state their licence only in the card's metadata."""
-    path = parent.location.folder / CARD_FILE
-    if not path.is_file():
+    if not (folder / CARD_FILE).is_file():
         return {}
     try:
-        data = ModelCard(path.read_text(encoding="utf-8-sig", errors="replace"), ignore_metadata_errors=True).data
+        content = (folder / CARD_FILE).read_text(encoding="utf-8-sig", errors="replace")
+        data: Any = ModelCard(content, ignore_metadata_errors=True).data if content.lstrip().startswith("---") else {}
     except Exception as error:  # any YAML fault
-        logger.warning(
-            "The card of %s is unreadable, so add its licence to the new card yourself: %s", parent.name, error
-        )
+        logger.warning("%s is unreadable, so add its licence to the new card yourself: %s", folder / CARD_FILE, error)
         return {}
-    return {key: data[key] for key in _CARRIED if data.get(key)}
+    return {key: data.get(key) for key in _CARRIED if data.get(key)}
 
 
 def _describe(step: dict[str, Any]) -> str:
-    match step["command"]:
-        case "convert":
-            return f"Converted to differential attention (arXiv 2410.05258), variant `{step['variant']}`."
-        case "export":
-            return f"Exported as a `{step['model_type']}` model, which needs no custom code."
+    match step:
+        case {"command": "convert", "variant": variant}:
+            return f"Converted to the {_text(variant)} variant."
+        case {"command": "export", "model_type": model_type}:
+            return f"Exported as a {_text(model_type)} model, which needs no custom code."
+        case {"command": "finetune", "steps": int(steps), "loss_before": float(before), "loss_after": float(after)}:
+            data = "generated retrieval examples" if step.get("generated_data") else "its author's data"
+            return f"Fine-tuned for {steps} steps on {data}. Held-out loss went from {before:.3f} to {after:.3f}."
         case _:
-            text = f"Fine-tuned for {step['steps']} steps."
-            if step["loss_after"] is not None:
-                text += f" Held-out loss went from {step['loss_before']:.3f} to {step['loss_after']:.3f}."
-            return text
+            return f"Processed with diffattn {_text(step.get('command'))}."
+
+
+def _source(record: dict[str, Any]) -> str | None:
+    repo_id = record.get("source", {}).get("repo_id")
+    return repo_id if is_repo_id(repo_id) else None
+
+
+def _link(repo_id: str) -> str:
+    return f"[{_text(repo_id)}](https://huggingface.co/{repo_id})"
+
+
+def _text(value: Any) -> str:
+    return re.sub(r"([\\`*_\[\]<>&#|~$!])", r"\\\1", " ".join(str(value).split()))
+
+
+def _fenced(language: str, code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}\n{fence}"

@@ -10,10 +10,11 @@ from diffattn.checkpoint.json_files import write_object
 from diffattn.checkpoint.loading import library_versions
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, config_from_dict
-from diffattn.checkpoint.side_files import copy_side_files
+from diffattn.checkpoint.output import RECORD_FILE
+from diffattn.checkpoint.side_files import CARD_FILE, copy_side_files
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.checkpoint.writing import write_tensors
-from diffattn.hub_configs.card import write_card
+from diffattn.hub_configs.card import model_card
 from diffattn.modeling_diff.diff_config import DiffConfig
 
 # Fields that describe the folder which a config was read from.
@@ -29,6 +30,25 @@ def new_record(parent: Checkpoint, command: str, details: dict[str, Any]) -> dic
     }
 
 
+def remote_code(config: Any) -> list[Path]:
+    """The modeling files with which a model of this config loads without the package."""
+    if not isinstance(config, DiffConfig):
+        return []
+    return sorted(map(Path, {config.source_file(), *get_relative_import_files(config.source_file())}))
+
+
+def note_evaluation(model: Checkpoint, verdicts: list[str]) -> None:
+    """Add measured results to a finished model's card and record."""
+    folder, record = model.location.folder, model.record | {"evaluation": verdicts}
+    if record == model.record:
+        return  # and the user may have edited the card since
+    partial = folder / ".partial"
+    partial.write_text(model_card(folder, model.variant, record), encoding="utf-8")
+    partial.replace(folder / CARD_FILE)
+    write_object(partial, record)
+    partial.replace(folder / RECORD_FILE)
+
+
 def write_model(
     folder: Path, parent: Checkpoint, raw_config: dict[str, Any], tensors: Tensors, record: dict[str, Any]
 ) -> None:
@@ -37,8 +57,9 @@ def write_model(
     copy_side_files(parent.location, parent.tokenizer, folder)
     if isinstance(config, DiffConfig):
         raw_config["auto_map"] = config.remote_auto_map()
-        for path in {config.source_file(), *get_relative_import_files(config.source_file())}:
-            shutil.copyfile(path, folder / Path(path).name)
-    write_card(folder, parent, config, record)
+    for path in remote_code(config):
+        shutil.copyfile(path, folder / path.name)
+    card = model_card(parent.location.folder, getattr(config, "diff_variant", None), record)
+    (folder / CARD_FILE).write_text(card, encoding="utf-8")
     write_tensors(tensors, folder)
     write_object(folder / CONFIG_FILE, dict(sorted(raw_config.items())))  # last: without it, nothing loads the folder

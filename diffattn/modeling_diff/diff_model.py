@@ -7,6 +7,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from .diff_attention import DiffAttention
 from .diff_config import MODEL_TYPE_PREFIX, DiffConfig
+from .diff_hub import ReplacesWeightsOnPush
 from .diff_mix import MIX_NAME, Mix
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ else:
     ModelBase = object
 
 
-class DiffPreTrained(ModelBase):
+class DiffPreTrained(ReplacesWeightsOnPush, ModelBase):
     """What every differential model class changes in its family's."""
 
     _keep_in_fp32_modules_strict: ClassVar[list[str]] = [MIX_NAME]

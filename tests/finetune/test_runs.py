@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -17,7 +16,7 @@ from diffattn.checkpoint.training_log import lambda_by_layer
 from diffattn.finetune import pipeline
 from diffattn.finetune.trainer import DiffTrainer
 from tests.support import tiny
-from tests.support.processes import cli, cli_error, environment, listing
+from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.runs import assert_same_update, changed, last_step, log, update_distance
 from tests.support.tiny import load, logits
 
@@ -136,14 +135,7 @@ def test_a_signal_saves_a_checkpoint_and_resuming_ends_as_an_unbroken_run(
 
 
 def test_a_run_killed_while_saving_resumes_as_an_unbroken_one(arguments, tune, out, tmp_path):
-    code = (
-        "import os, sys; from diffattn_cli.app import app\n"
-        "def watch(event, arguments):\n"
-        "    if event == 'open' and 'checkpoint-6/trainer_state' in str(arguments[0]): os.kill(os.getpid(), 9)\n"
-        "sys.addaudithook(watch); app()"
-    )
-    command = [sys.executable, "-c", code, *map(str, arguments(out, *LONGER))]
-    assert subprocess.run(command, env=environment(tmp_path), capture_output=True).returncode == -signal.SIGKILL
+    cli_killed("checkpoint-6/trainer_state", *arguments(out, *LONGER))
     assert saved_steps(out) == [2, 4]
     cli(*arguments(out, *LONGER, "--resume"))
     assert not changed(out, tune("unbroken", *LONGER))

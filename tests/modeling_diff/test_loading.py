@@ -110,13 +110,18 @@ def test_two_ranks_load_the_remote_code_at_once(zoo, tmp_path):
     assert run_python(code, tmp_path, zoo.perturbed(), ranks=2).count("DiffLlamaForCausalLM") == 2
 
 
-def test_the_modeling_files_import_only_torch_and_transformers():
+def test_the_modeling_files_import_only_what_transformers_brings():
     for path in Path(diffattn.modeling_diff.__file__).parent.rglob("*.py"):
         assert path.parent.name == "modeling_diff"
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and node.level == 0):
                 name = getattr(node, "module", None) or node.names[0].name
-                assert name.partition(".")[0] in {"torch", "transformers", *sys.stdlib_module_names}, path
+                assert name.partition(".")[0] in {
+                    "torch",
+                    "transformers",
+                    "huggingface_hub",
+                    *sys.stdlib_module_names,
+                }, path
 
 
 def test_the_built_in_diffllama_still_works(zoo, tmp_path):

@@ -4,11 +4,13 @@ import hashlib
 import json
 import re
 import threading
+from base64 import b64decode
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import HfFileSystem, constants, hf_api
+from transformers.utils.hub import hf_api as transformers_hf_api
 
 
 class Refusal(Exception):
@@ -22,6 +24,9 @@ class Hub:
         self.commits = {}  # commit -> path -> content
         self.gated = set()
         self.sent = {}  # path -> bytes served
+        self.private = set()
+        self.objects = {}  # sha256 -> content, uploaded but perhaps never committed
+        self.faults = []  # (part of a path, status or "drop", how many times)
 
     def add(self, repo, files, branch="main"):
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
@@ -37,18 +42,87 @@ class Hub:
             raise Refusal(404, "RevisionNotFound")
         return commit, self.commits[commit]
 
+    def files(self, repo, branch="main"):
+        return self.resolve(repo, branch)[1]
+
+    def fault_for(self, path):
+        for index, (part, fault, times) in enumerate(self.faults):
+            if part in path and times:
+                self.faults[index] = (part, fault, times - 1)
+                return fault
+        return None
+
     def answer(self, method, path, headers, body):
-        """Status, headers and body."""
+        """Status, headers and body. Only the token "writer" may write, and only under acme/."""
+        token = headers.get("Authorization", "").removeprefix("Bearer ")
+        if token not in ("writer", "reader") and any(f"/{repo}/" in path + "/" for repo in self.private):
+            raise Refusal(401, "RepoNotFound")
+        if path == "/api/validate-yaml":
+            return 200, {}, {}
+        if path.startswith("/lfs/"):
+            assert path.endswith(hashlib.sha256(body).hexdigest())
+            self.objects[path.removeprefix("/lfs/")] = body
+            return 200, {}, {}
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            return self._write(token, f"{request['organization'] or 'acme'}/{request['name']}", "create", None, request)
+        if match := re.fullmatch(r"/([^/]+/[^/]+)\.git/info/lfs/objects/batch", path):
+            return self._write(token, match[1], "batch", None, json.loads(body))
+        if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)/(auth-check|branch|preupload|commit)/(.+)", path):
+            lines = [json.loads(line) for line in body.splitlines()]
+            return self._write(token, match[1], match[2], unquote(match[3]), lines)
         if match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
             return self._file(method, *map(unquote, match.groups()), headers.get("Range"))
         if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?", path):
             repo, verb, revision, _ = match.groups()
             commit, files = self.resolve(repo, revision and unquote(revision))
             if verb in (None, "revision"):
-                return 200, {}, {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+                return (
+                    200,
+                    {},
+                    {
+                        "id": repo,
+                        "sha": commit,
+                        "private": repo in self.private,
+                        "siblings": [{"rfilename": name} for name in files],
+                    },
+                )
             names = files if verb == "tree" else [n for n in parse_qs(body.decode()).get("paths", []) if n in files]
             return 200, {}, [{"type": "file", "path": n, "size": len(files[n]), "oid": _oid(files[n])} for n in names]
         raise Refusal(404)
+
+    def _write(self, token, repo, verb, branch, request):
+        if token != "writer" or not repo.startswith("acme/"):
+            raise Refusal(403 if token in ("writer", "reader") else 401)
+        if verb == "create":
+            if repo in self.refs:
+                return 409, {}, {"url": f"{self.url}/{repo}", "error": "exists"}
+            self.add(repo, {".gitattributes": b""})
+            self.private |= {repo} if request.get("private") or request.get("visibility") == "private" else set()
+            return 200, {}, {"url": f"{self.url}/{repo}"}
+        if verb == "branch":
+            self.refs[repo].setdefault(branch, self.refs[repo]["main"])
+        if verb == "preupload":
+            modes = {f["path"]: "lfs" if f["path"].endswith(".safetensors") else "regular" for f in request[0]["files"]}
+            return 200, {}, {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}
+        if verb == "batch":
+            for wanted in (item for item in request["objects"] if item["oid"] not in self.objects):
+                wanted["actions"] = {"upload": {"href": f"{self.url}/lfs/{wanted['oid']}"}}
+            return 200, {}, {"objects": request["objects"]}
+        return 200, {}, self._commit(repo, branch, request) if verb == "commit" else {}
+
+    def _commit(self, repo, branch, lines):
+        head, files = self.resolve(repo, branch)
+        if lines[0]["value"].get("parentCommit", head) != head:
+            raise Refusal(412)
+        files = dict(files)
+        for kind, value in ((line["key"], line["value"]) for line in lines[1:]):
+            if kind == "deletedFile":
+                del files[value["path"]]
+            else:
+                files[value["path"]] = self.objects[value["oid"]] if kind == "lfsFile" else b64decode(value["content"])
+        commit = self.add(repo, files, branch)
+        return {"commitUrl": f"{self.url}/{repo}/commit/{commit}", "commitOid": commit}
 
     def _file(self, method, repo, revision, name, byte_range):
         commit, files = self.resolve(repo, revision)
@@ -72,8 +146,13 @@ def _oid(content):
 
 class Handler(BaseHTTPRequestHandler):
     def respond(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        size, fault = int(self.headers.get("Content-Length", 0)), self.server.hub.fault_for(self.path)
+        body = self.rfile.read(size // 2 if fault == "drop" else size)
+        if fault == "drop":
+            return
         try:
+            if fault:
+                raise Refusal(fault)
             status, headers, content = self.server.hub.answer(
                 self.command, urlsplit(self.path).path, self.headers, body
             )
@@ -99,6 +178,8 @@ def serving(hub, monkeypatch, cache):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.hub, hub.url = hub, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        for client in (hf_api.api, transformers_hf_api()):  # both are made once, and keep their endpoint
+            monkeypatch.setattr(client, "endpoint", hub.url)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -108,7 +189,6 @@ def serving(hub, monkeypatch, cache):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(cache / "token"))
         monkeypatch.delenv("HF_TOKEN", raising=False)
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
         try:
             yield hub
         finally:

@@ -1,11 +1,14 @@
 """Runs code and commands as a user would, in a process of their own."""
 
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import torch
 from typer.testing import CliRunner
 
 from diffattn_cli.app import app
@@ -54,6 +57,26 @@ def cli_error(*arguments):
     assert result.exit_code == 1, result.output
     (message,) = [line for line in result.stderr.splitlines() if line.startswith("Error: ")]
     return message
+
+
+def cli_killed(on_opening, *arguments):
+    """Run a command in another process, which gets SIGKILL as it opens a file whose path contains `on_opening`."""
+    context = multiprocessing.get_context("forkserver")  # imports once, for all the kills of a session
+    context.set_forkserver_preload(["diffattn.finetune.training"])
+    process = context.Process(target=_run_until_opening, args=(on_opening, arguments))
+    process.start()
+    process.join(120)
+    assert process.exitcode == -signal.SIGKILL, on_opening
+
+
+def _run_until_opening(name, arguments):
+    def watch(event, details):
+        if event == "open" and name in str(details[0]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.set_num_threads(1)
+    sys.addaudithook(watch)
+    cli(*arguments)
 
 
 def listing(folder):

@@ -1,0 +1,22 @@
+"""What a run will take, worked out before any weight is loaded."""
+
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.skeleton import HEAD, build_skeleton
+from diffattn.finetune.recipe import Recipe
+from diffattn.finetune.trainable import make_trainable
+
+# A checkpoint holds each trained weight and Adam's two moments, in fp32.
+_CHECKPOINT_BYTES_PER_PARAMETER = 12
+
+
+def count_trained(checkpoint: Checkpoint, recipe: Recipe, budget: int | None = None) -> int:
+    model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, budget)
+    tied = HEAD if checkpoint.config.tie_word_embeddings else None  # a skeleton keeps it apart
+    return sum(p.numel() for name, p in model.named_parameters() if p.requires_grad and name != tied)
+
+
+def disk_needed(checkpoint: Checkpoint, recipe: Recipe, budget: int | None = None) -> int:
+    """At most: the merged model, the checkpoints that are kept, and one being written."""
+    merged = sum(t.nbytes * max(1, recipe.dtype.itemsize // t.dtype.itemsize) for t in checkpoint.tensors.values())
+    saved = (recipe.keep_checkpoints + 1) * _CHECKPOINT_BYTES_PER_PARAMETER * count_trained(checkpoint, recipe, budget)
+    return merged + saved

@@ -1,0 +1,133 @@
+"""Chooses what goes to the Hub: by a list of what a model needs, so that nothing else can slip in."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from diffattn.checkpoint.json_files import read_object
+from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE, is_repo_id
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.output import RECORD_FILE
+from diffattn.checkpoint.reading import weight_layout
+from diffattn.checkpoint.side_files import CARD_FILE, side_files, tokenizer_files
+from diffattn.checkpoint.training_log import LOG_FILE
+from diffattn.errors import CheckpointError, HubError
+from diffattn.hub_configs.card import adapter_card, for_repo, model_card
+from diffattn.hub_configs.destination import Destination
+from diffattn.hub_configs.folder import remote_code
+from diffattn.modeling_diff.diff_hub import weight_files
+
+
+def push(
+    model: str | os.PathLike[str],
+    repo: str,
+    *,
+    private: bool = False,
+    revision: str | None = None,
+    adapter: bool = False,
+    base: str | None = None,
+) -> str:
+    """Upload a model in one commit, and return the commit's URL. The token is found as `huggingface_hub` finds it.
+
+    Args:
+        model: A folder, or a Hub id to copy.
+        repo: The repo, as `owner/name`. It is created if need be.
+        private: Create it private, and refuse if it exists and is public.
+        revision: The branch to write. `main` by default.
+        adapter: Upload only the model's LoRA adapter.
+        base: For an adapter, the Hub id of the model that it was trained on.
+    """
+    if base is not None and not adapter:
+        raise HubError("--base names an adapter's base model, so it needs --adapter.")
+    checkpoint = open_checkpoint(model, any_family=True)
+    checkpoint.fingerprint()  # a damaged model is refused before the repo is touched
+    base_model = _base_of_adapter(checkpoint, base) if adapter else None
+    target = f"{repo}@{revision}" if revision else repo
+    destination = Destination.prepare(target, private, checkpoint.source_repo)
+    if base_model is None:
+        return upload_model(checkpoint, destination)
+    return _upload_adapter(checkpoint, base_model, destination)
+
+
+def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
+    location = checkpoint.location
+    entry, shards, _ = weight_layout(location, checkpoint.raw_config.get("transformers_weights"))
+    code = {path.name: path for path in remote_code(checkpoint.config)}
+    optional = {CARD_FILE, RECORD_FILE, LOG_FILE, *code} & location.files
+    names = sorted({CONFIG_FILE, entry, *shards, *side_files(location), *optional})
+    location.fetch(names)
+    files: dict[str, Any] = code | {name: location.folder / name for name in names}
+    for name in {CONFIG_FILE, "tokenizer_config.json", "generation_config.json"} & files.keys():
+        files[name] = _without_local_paths(files[name])
+    if CARD_FILE in files:
+        card = files[CARD_FILE].read_text(encoding="utf-8-sig", errors="replace")
+    else:
+        card = model_card(location.folder, checkpoint.variant, checkpoint.record)
+    try:
+        files[CARD_FILE] = for_repo(card, destination.repo_id).encode()
+    except Exception as error:  # any YAML fault
+        raise CheckpointError(f"The metadata of {location.folder / CARD_FILE} is invalid: {error}") from error
+
+    def stale(others: set[str]) -> set[str]:
+        ours = {name for name in others if name.startswith(("diff_", "modeling_diff_")) and name.endswith(".py")}
+        return weight_files(others) | tokenizer_files(others) | ours | (others & {RECORD_FILE, LOG_FILE})
+
+    return destination.commit(files, stale)
+
+
+def _without_local_paths(path: Path) -> Path | bytes:
+    """Some versions of Transformers note where a file was loaded from."""
+    content = read_object(path)
+    kept = {k: v for k, v in content.items() if not (k.endswith(("name_or_path", "_file")) and isinstance(v, str))}
+    return path if kept == content else json.dumps(kept, indent=2).encode()
+
+
+def _base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
+    path = checkpoint.location.folder / ADAPTER_FOLDER / ADAPTER_CONFIG_FILE
+    if not path.is_file():
+        raise CheckpointError(f"{checkpoint.name} has no {ADAPTER_FOLDER}/. Only the lora and qlora recipes write one.")
+    config = read_object(path)
+    name, revision = (base, None) if base else (config.get("base_model_name_or_path"), config.get("revision"))
+    if not is_repo_id(name) or os.path.exists(str(name)):
+        raise HubError("An adapter must name its base on the Hub. Push the converted model, and give its id as --base.")
+    found = open_checkpoint(str(name), revision, download=False)
+    history, source = checkpoint.record.get("steps", [])[:-1], checkpoint.record.get("source")
+    same_history = found.record.get("steps", []) == history and found.record.get("source", source) == source
+    if not same_history or found.config.model_type != checkpoint.config.model_type:
+        raise HubError(
+            f"{name} is not the model that this adapter was trained on. Push that one, and give it as --base."
+        )
+    return found
+
+
+def _upload_adapter(checkpoint: Checkpoint, base: Checkpoint, destination: Destination) -> str:
+    folder = checkpoint.location.folder
+    config = read_object(folder / ADAPTER_FOLDER / ADAPTER_CONFIG_FILE)
+    config |= {"base_model_name_or_path": base.name, "revision": base.location.commit}
+    card = for_repo(adapter_card(folder, checkpoint.variant, checkpoint.record, base.name), destination.repo_id)
+    licences = set(side_files(checkpoint.location)) - tokenizer_files(checkpoint.location.files)
+    files: dict[str, Path | bytes] = {
+        ADAPTER_CONFIG_FILE: json.dumps(config, indent=2).encode(),
+        ADAPTER_WEIGHTS: folder / ADAPTER_FOLDER / ADAPTER_WEIGHTS,
+        CARD_FILE: card.encode(),
+        **{name: folder / name for name in licences},
+    }
+
+    def stale(others: set[str]) -> set[str]:
+        if CONFIG_FILE in others:
+            raise HubError(f"{destination.repo_id} holds a whole model. Give the adapter a repo of its own.")
+        return weight_files(others)
+
+    return destination.commit(files, stale)
+
+
+def prepare_push(repo: str | None, private: bool, parent: Checkpoint) -> Destination | None:
+    """For `--push-to-hub`, before the work on `parent` begins."""
+    if repo is None and private:
+        raise HubError("--private applies to --push-to-hub, which was not given.")
+    return None if repo is None else Destination.prepare(repo, private, parent.source_repo)
+
+
+def finish_push(folder: Path, destination: Destination | None) -> str | None:
+    return None if destination is None else upload_model(open_checkpoint(folder, any_family=True), destination)

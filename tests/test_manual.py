@@ -1,0 +1,107 @@
+"""The examples and the README's snippets run, and the docs name only what exists."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+
+import pytest
+import typer
+
+import diffattn
+from diffattn.finetune.recipe import Recipe
+from diffattn_cli.app import app
+from tests.support import tiny
+from tests.support.processes import ROOT, cli
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_python_api_then_a_question_then_an_export(zoo, example, tmp_path):
+    assert "tuned against control" in example("python_api.py", zoo.source("llama"), tmp_path, 2)
+    assert "DiffLlamaForCausalLM: " in example("ask.py", tmp_path / "tuned")
+    odd = tmp_path / "it's $(here)"
+    assert shlex.split(example("serve_export.py", tmp_path / "tuned", odd).splitlines()[1]) == [
+        "vllm",
+        "serve",
+        str(odd),
+    ]
+
+
+def test_a_users_own_trl_run(zoo, example, out):
+    pytest.importorskip("trl")
+    example("trl_sft.py", zoo.converted(), out)
+    assert all(layer.distance > 0 and layer.lambda_mean != 0.5 for layer in diffattn.inspect(out).layers)
+
+
+def test_training_from_scratch(example, out):
+    assert "[10, 11, 12, 13, 14, 15]" in example("from_scratch.py", out)
+    assert diffattn.export(out, out.with_name("exported"), to="diffllama").logit_difference < 1e-4
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
+    words = [shlex.split(line.replace("convert-to-diff", "diffattn convert"), comments=True) for line in lines]
+    return [line[1:] for line in words if line[:1] == ["diffattn"]]
+
+
+def test_the_readme_runs_from_top_to_bottom(hub, tmp_path, monkeypatch):
+    """With a tiny model in the source's place, and little data."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_TOKEN", "writer")
+    tiny.save(tiny.random_model("llama", max_position_embeddings=2048), tmp_path / "tiny")
+    (tmp_path / "train.jsonl").write_text("".join(f'{{"prompt": "{n}?", "completion": "{n}!"}}\n' for n in range(40)))
+    swaps = {SOURCE: "tiny", "YOUR_NAME/smollm2-diff": "acme/tiny"}
+    for command in commands(PAGES[0]):
+        quick = ["--tasks", "perplexity"] if command[0] in ("retrofit", "evaluate") else []
+        cli(*(swaps.get(word, word) for word in command), *quick)
+    assert "model.safetensors" in hub.files("acme/tiny")
+    names = {}
+    for block in blocks(PAGES[0], "python"):
+        exec(block, names)
+    assert type(names["model"]) is diffattn.DiffLlamaForCausalLM
+
+
+def test_the_docs_use_only_real_flags_and_links():
+    group = typer.main.get_command(app)
+    for page in PAGES:
+        for name, *words in commands(page):
+            if not name.startswith("--"):
+                flags = {flag for option in group.commands[name].params for flag in option.opts + option.secondary_opts}
+                assert {word for word in words if word.startswith("--")} <= flags | {"--help"}, page
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page} links to {target}"
+
+
+def test_the_reference_lists_every_flag_setting_and_function():
+    reference = (ROOT / "docs/reference.md").read_text()
+    for command in typer.main.get_command(app).commands.values():
+        for flags in (option.opts + option.secondary_opts for option in command.params):
+            assert not flags[0].startswith("--") or any(flag in reference for flag in flags), flags
+    assert not [name for name in Recipe.model_fields if f"`{name}`" not in reference]
+    assert not [
+        name for name in diffattn.__all__ if not re.match("Diff.*(Config|Model|For)|_", name) and name not in reference
+    ]
+
+
+def test_version_and_completion(monkeypatch):
+    assert cli("--version") == f"diffattn {diffattn.__version__}\n"
+    monkeypatch.setenv("_TYPER_COMPLETE_TEST_DISABLE_SHELL_DETECTION", "1")
+    monkeypatch.setattr("shellingham.detect_shell", lambda: ("bash", shutil.which("bash")))
+    assert "complete -o default" in cli("--show-completion", "bash")
