@@ -71,6 +71,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
 def require_text(text: str, path: Path, first_line: int) -> str:
     if found := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
+        if found[0] == "\0":
+            raise DataError(f"{path}, line {line}: a NUL character. Remove it, or if this is UTF-16, save it as UTF-8.")
         raise DataError(
             f"{path}, line {line}: this is not UTF-8 text, and its encoding cannot be told. Save it as UTF-8."
         )

@@ -26,7 +26,7 @@ RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes"
 
 
 class Recipe(BaseModel):
-    """`None` leaves the choice to the hardware and the model. docs/finetune.md describes each setting."""
+    """`None` leaves the choice to the hardware and the model. docs/reference.md describes each setting."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -113,9 +113,7 @@ def _read(path: Path) -> dict[str, Any]:
         node, settings = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if node is None or settings is None:
-        return {}
-    if not isinstance(settings, dict):
+    if node is None or not isinstance(settings, dict):
         raise SettingsError(f"{path} must hold lines of the form `setting: value`.")
     keys = [str(key.value).replace("-", "_") for key, _ in node.value]
     if twice := next((key for key in keys if keys.count(key) > 1), None):  # YAML would silently take the last

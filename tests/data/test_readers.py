@@ -157,7 +157,7 @@ GOOD = b'{"text": "a"}\n'
         ("a.csv", b"a,b\n1,2\n", "line 1: found no header"),
         ("a.csv", b"text,Text\n1,2\n", "line 1: two columns are named 'text'"),
         ("a.csv", b"question,context,answers\nq,c,['a' 'b']\n", "line 2: the list .* has no commas"),
-        ("a.txt", b"fine\n\0\0\0", "line 2: this is not UTF-8"),
+        ("a.txt", b"fine\n\0\0\0", "line 2: a NUL"),
         ("a.txt.gz", gzip.compress(b"text " * 999)[:-9], "ended before"),
         ("a.parquet", b"PAR1", "as Parquet"),
         ("a.xlsx", b"PK", "must end in"),

@@ -205,6 +205,7 @@ def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
         ("seed: 1\nseed: 2", "`seed` twice"),
         ("prompt: no slots", "must contain {context} and {question}"),
         ("extends: other", "`extends`"),
+        ("", "setting: value"),
         ("- lora", "setting: value"),
         ("lr: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],

@@ -4,6 +4,7 @@ EXACT = 0.0
 FP32 = 2e-5  # another order of summation; the largest seen on tiny models is under 5e-6
 GRADIENT = 2e-4  # fp32 gradients against float64
 UPDATE = 1e-3  # the change in the weights after a few Adam steps, by norm
+STORED = 2e-4  # against values from another machine or library version
 FP16 = 1e-2  # a whole model in fp16 against fp32
 BF16 = 8e-2
 DIFFERENT = 1e-2  # the least by which a control must differ
