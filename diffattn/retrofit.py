@@ -62,6 +62,7 @@ def retrofit(
     qa: PathLike | None = None,
     lengths: str | Sequence[int] | None = None,
     samples: int | None = None,
+    ablation: bool = True,
     push_to_hub: str | None = None,
     private: bool = False,
     overwrite: bool = False,
@@ -99,6 +100,7 @@ def retrofit(
         qa=qa,
         lengths=lengths,
         samples=samples,
+        ablation=ablation,
         seed=chosen.seed,
         prompt=chosen.prompt,
         load_in_4bit=chosen.load_in_4bit,
@@ -120,12 +122,10 @@ def retrofit(
         "layers": planned.config.diff_layers,
         "lambda_init": planned.config.diff_lambda_init,
     }
-    measured = {f"evaluation {key}": value for key, value in plan.record().items()}
     identity = {
-        "settings": conversion | chosen.outcome_settings() | {"control": control} | measured,
+        "settings": conversion | chosen.outcome_settings() | {"control": control},
         "source": start.fingerprint(),
         "data": [[report.fingerprint for report in inputs.reports], inputs.weights],
-        "evaluation examples": plan.fingerprints(),
     }
     destination = prepare_push(push_to_hub, private, start)
 
@@ -162,7 +162,8 @@ def retrofit(
         models = {"source": start, "retrofit": open_checkpoint(tuned.output)}
         models |= {"control": open_checkpoint(matched.output)} if matched else {}
         restart = not RunState(stages["report"], "evaluate").exists()
-        evaluation = run_plan(plan, models, stages["report"], restart, [("retrofit", "control")] if control else [])
+        pairs = [("retrofit", "control")] if control else []
+        evaluation = run_plan(plan, models, stages["report"], restart, pairs, restart_if_changed=True)
         note_evaluation(models["retrofit"], evaluation.verdicts)
     return RetrofitResult(tuned, matched, evaluation, finish_push(tuned.output, destination))
 

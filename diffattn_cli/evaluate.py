@@ -12,6 +12,7 @@ Tasks = Annotated[
 Text = Annotated[str | None, typer.Option(help="Plain text for perplexity. A short packaged text by default.")]
 Questions = Annotated[str | None, typer.Option(help="SQuAD JSON or question rows. Generated questions by default.")]
 Lengths = Annotated[str | None, typer.Option(help="Context lengths in tokens, as in 1024,4096.")]
+Ablation = Annotated[bool, typer.Option(help="Also measure with the second map off.")]
 Samples = Annotated[int | None, typer.Option(help="Examples in each cell of a task.")]
 
 
@@ -33,7 +34,7 @@ def evaluate(
     ] = None,
     batch_size: Annotated[int | None, typer.Option(help="Sequences at once. It changes no result.")] = None,
     load_in_4bit: Annotated[bool, typer.Option("--load-in-4bit", help="Hold the weights in 4 bits.")] = False,
-    ablation: Annotated[bool, typer.Option(help="Also measure with the second map off.")] = True,
+    ablation: Ablation = True,
     overwrite: Overwrite = False,
 ) -> None:
     """Put models side by side on identical examples. Run it again to go on after an interruption."""

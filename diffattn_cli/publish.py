@@ -38,6 +38,7 @@ def retrofit(
     qa: evaluate.Questions = None,
     lengths: evaluate.Lengths = None,
     samples: evaluate.Samples = None,
+    ablation: evaluate.Ablation = True,
     push_to_hub: PushToHub = None,
     private: Private = False,
     overwrite: Overwrite = False,

@@ -1,6 +1,7 @@
 """The three stages in a row."""
 
 import json
+import shutil
 
 import pytest
 
@@ -71,13 +72,20 @@ def test_killed_in_each_stage_and_rerun_it_gives_the_unbroken_result(zoo, unbrok
     [
         (["--variant", "shared"], "`variant` was 'split' and is now 'shared'"),
         (["--lr", 0.1], "`lr`"),
-        (["--samples", 2], "`evaluation samples`"),
     ],
 )
 def test_a_rerun_with_other_settings_says_so(zoo, unbroken, flags, message):
     before = listing(unbroken[0])
     assert message in cli_error("retrofit", zoo.source("llama"), unbroken[0], *FLAGS, *flags)
     assert listing(unbroken[0]) == before
+
+
+def test_other_evaluation_settings_redo_only_the_report(zoo, unbroken, out):
+    shutil.copytree(unbroken[0], out)
+    printed = cli("retrofit", zoo.source("llama"), out, *FLAGS, "--tasks", "outliers")
+    assert "Evaluating again from the start: `tasks` was" in printed and "tokens/s" not in printed
+    assert outcome(out)[0]["retrofit"].keys() == {"held_out", "outliers"}
+    assert "loss on text" not in (out / "model/README.md").read_text()
 
 
 def test_overwrite_mixes_nothing_and_keeps_the_users_files(zoo, unbroken, out):

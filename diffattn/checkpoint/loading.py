@@ -1,5 +1,6 @@
 """What fine-tuning and evaluation share when they load a whole model."""
 
+import gc
 from importlib import metadata
 from typing import Any
 
@@ -41,6 +42,13 @@ def keep_4bit_layout(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+
+
+def free_memory() -> None:
+    """After the last use of a model, which its hooks keep alive in cycles, and before the next is loaded."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
 
 
 def library_versions() -> dict[str, str]:

@@ -39,7 +39,8 @@ class RunState:
         self.output.path.mkdir(exist_ok=True)
         fresh.rename(self.path)
 
-    def resume(self, identity: dict[str, Any]) -> None:
+    def changes(self, identity: dict[str, Any]) -> str:
+        """How `identity` differs from the saved run's, in words. Empty if it does not."""
         saved = read_object(self.output.path / RUN_FILE)
         if saved.pop("format", None) != RUN_FORMAT:
             raise OutputError(f"The `format` of {self.output.path / RUN_FILE} needs a later diffattn.")
@@ -52,10 +53,13 @@ class RunState:
             for key, value in saved["settings"].items()
             if now["settings"].get(key) != value
         ]
-        changes = changes or [f"the {key} changed" for key in saved if key != "settings" and saved[key] != now.get(key)]
-        if changes:
+        others = [f"the {key} changed" for key in saved if key != "settings" and saved[key] != now.get(key)]
+        return "; ".join(changes or others)
+
+    def resume(self, identity: dict[str, Any]) -> None:
+        if changes := self.changes(identity):
             raise SettingsError(
-                f"Cannot go on with the run in {self.output.path}: {'; '.join(changes)}. "
+                f"Cannot go on with the run in {self.output.path}: {changes}. "
                 "Restore that, or start again with --overwrite."
             )
 

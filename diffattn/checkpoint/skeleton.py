@@ -10,6 +10,7 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.integrations import deepspeed
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
@@ -21,7 +22,7 @@ HEAD = "lm_head.weight"
 
 def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Parameters take no memory. Buffers, such as RoPE's frequencies, are real."""
-    with init_empty_weights(include_buffers=False):
+    with _without_zero3(), init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
             dtype=dtype,
@@ -30,6 +31,16 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
             trust_remote_code=False,
         )
     return model.eval()
+
+
+@contextmanager
+def _without_zero3() -> Iterator[None]:
+    """Under ZeRO-3, building any model is a collective act, and skeletons are built on one rank."""
+    active, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = active
 
 
 def load_into(model: Any, state: dict[str, torch.Tensor], device: str = "cpu") -> Any:

@@ -4,8 +4,9 @@ import hashlib
 import json
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,15 +72,15 @@ def build_corpus(
     folder.mkdir()
     builder = _Builder(DataReport(name), encoder, settings)
     with tempfile.TemporaryFile("w+", encoding="utf-8", dir=folder) as spool:
-        smallest: set[str] = set()
+        smallest: Counter[str] = Counter()
         count = 0
         for key, unit in builder.units(records):
             spool.write(json.dumps([key, unit]) + "\n")
-            smallest.add(key)
+            smallest[key] += 1
             count += 1
             if len(smallest) > 2 * most_held_out + 2:
-                smallest = set(sorted(smallest)[: most_held_out + 1])
-        held_out = set(sorted(smallest)[:-1][: min(most_held_out, math.ceil(HELD_OUT_SHARE * count))])
+                smallest = Counter(dict(sorted(smallest.items())[: most_held_out + 1]))
+        held_out = _first_keys(smallest, min(most_held_out, math.ceil(HELD_OUT_SHARE * count)))
 
         def replay() -> Iterator[tuple[bool, dict[str, Any]]]:
             spool.seek(0)
@@ -99,8 +100,18 @@ def build_corpus(
     return Corpus(Packs(paths[0]), Packs(paths[1]), builder.close())
 
 
+def _first_keys(counts: Counter[str], quota: int) -> set[str]:
+    """As many as it takes to reach `quota` examples, and never all."""
+    chosen = set()
+    for key in sorted(counts)[:-1]:
+        if quota > 0:
+            chosen.add(key)
+            quota -= counts[key]
+    return chosen
+
+
 def _question(unit: dict[str, Any]) -> Question:
-    return Question(unit["question"], [Passage(**passage) for passage in unit["passages"]], unit["answers"])
+    return replace(Question(**unit), passages=[Passage(**passage) for passage in unit["passages"]])
 
 
 def _key(content: Any) -> str:
@@ -140,7 +151,7 @@ class _Builder:
             return self.encoder.text(record, self.settings.seq_len)
         if isinstance(record, Chat):
             return [self.encoder.chat(record)]
-        shortest = Question(record.question, [passage for passage in record.passages if passage.gold], record.answers)
+        shortest = replace(record, passages=[passage for passage in record.passages if passage.gold])
         return [self.encoder.question(shortest, self.settings.prompt, self.settings.seq_len)[0]]
 
     def finish(self, unit: dict[str, Any], pool: DistractorPool, held_out: bool) -> Example:

@@ -1,20 +1,24 @@
 """Turns records into token ids, and marks the tokens to learn."""
 
+import json
 import re
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
 from diffattn.data.forms import Chat, Question, Text
 from diffattn.data.prompts import as_chat
+from diffattn.errors import CheckpointError
 
 # For a base model that has no template of its own.
 _PLAIN_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
     "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-    "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
+# Some templates write the date. A fixed one keeps the tokens the same when a run is resumed a day later.
+_TODAY, _DATE_CALL = datetime(2025, 1, 1), re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _STAND_IN = "\U000f0000"  # a private-use character
 
 
@@ -24,8 +28,16 @@ class Example:
     supervised: list[bool]
 
 
+def _thinks(record: Chat) -> bool:
+    return any("reasoning_content" in turn or "</think>" in turn["content"] for turn in record.messages)
+
+
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise CheckpointError(
+                "This model's tokenizer cannot tell where its tokens stand. It needs a tokenizer.json."
+            )
         self.tokenizer = tokenizer
         self._template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
         starts_with_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
@@ -51,7 +63,7 @@ class Encoder:
 
     def chat(self, record: Chat) -> Example:
         """Only the assistant's words and its end of turn are supervised."""
-        text = self._render(record)
+        text = self._render(record, _thinks(record))
         turns = [i for i, turn in enumerate(record.messages) if turn["role"] == "assistant"]
         spans = [self._span(record, i, text) for i in turns if i >= record.first_supervised]
         spans = [(start, end) for start, end in spans if start < end]
@@ -85,8 +97,9 @@ class Encoder:
         return self.lead + self.tokens(self.prompt_text(messages))
 
     def prompt_text(self, messages: list[dict[str, Any]]) -> str:
-        # Qwen3 and SmolLM3 would otherwise think before they answer, which training examples do not.
-        return self._render(Chat(messages), add_generation_prompt=True, enable_thinking=False)
+        """All that stands before the answer in training. A template's own generation prompt may open a thought."""
+        text = self._render(Chat([*messages, {"role": "assistant", "content": _STAND_IN}]))
+        return text.rpartition(_STAND_IN)[0].rstrip(" ")  # a space belongs to the answer's first token
 
     def decode_runs(self, example: Example) -> list[tuple[str, bool]]:
         """The example as text, in runs that are supervised or not."""
@@ -98,10 +111,12 @@ class Encoder:
         """What goes before a rendered chat. A model's own template writes its BOS."""
         return self.bos if self._template else []
 
-    def _render(self, record: Chat, **options: Any) -> str:
+    def _render(self, record: Chat, thinks: bool = False) -> str:
         try:
+            template = self.tokenizer.get_chat_template(self._template, record.tools)
+            template = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
             return self.tokenizer.apply_chat_template(
-                record.messages, tools=record.tools, chat_template=self._template, tokenize=False, **options
+                record.messages, tools=record.tools, chat_template=template, tokenize=False, enable_thinking=thinks
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the model's chat template rejects this chat: {error}") from error
@@ -114,6 +129,6 @@ class Encoder:
         """
         messages = list(record.messages)
         messages[turn] = {"role": "assistant", "content": _STAND_IN}
-        other = self._render(replace(record, messages=messages))
+        other = self._render(replace(record, messages=messages), _thinks(record))
         start = len(commonprefix([text, other]))
         return start, len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))

@@ -36,6 +36,7 @@ class Question:
     question: str
     passages: list[Passage]
     answers: list[str]  # none: the passages do not answer it
+    system: str = ""
 
 
 Record = Text | Chat | Question
@@ -46,6 +47,7 @@ _PASSAGES = ("passages", "contexts", "ctxs", "documents", "context", "passage")
 _ANSWERS = ("answers", "answer")
 _REPLY = ("completion", "output", "response", "answer")
 _PROMPT = ("prompt", "question", "input")
+_SYSTEM = ("system", "system_prompt")
 _GOLD_FLAGS = ("gold", "is_gold", "isgold", "is_supporting")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -108,13 +110,12 @@ def _chat(fields: dict[str, Any]) -> Chat:
 
 
 def _alpaca(fields: dict[str, Any]) -> Chat:
-    parts = (_string(fields["instruction"], "instruction"), _string(_first(fields, ("input", "context")), "input"))
     history = [
         {"role": role, "content": _string(content, "history")}
         for pair in ([] if _is_empty(fields.get("history")) else _list(fields["history"], "history"))
         for role, content in zip(("user", "assistant"), _list(pair, "history"), strict=True)
     ]
-    user = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
+    user = {"role": "user", "content": _joined(fields)}
     return _with_system(
         fields, [*history, user, {"role": "assistant", "content": _string(_first(fields, _REPLY), "output")}]
     )
@@ -126,15 +127,22 @@ def _completion(fields: dict[str, Any]) -> Chat:
         turns = _decoded(value)
         if isinstance(turns, list) and turns and all(isinstance(turn, dict) and "role" in turn for turn in turns):
             return _turns(turns, keys[0])
-        return [{"role": role, "content": _string(value, keys[0])}]
+        return [{"role": role, "content": _joined(fields) if role == "user" else _string(value, keys[0])}]
 
     prompt, completion = side(_PROMPT, "user"), side(_REPLY, "assistant")
     chat = _with_system(fields, prompt + completion)
     return Chat(chat.messages, chat.tools, first_supervised=len(chat.messages) - len(completion))
 
 
+def _joined(fields: dict[str, Any]) -> str:
+    """The user's turn, from every field that holds a part of it."""
+    parts = {key: _string(fields.get(key), key) for key in ("instruction", "prompt", "context", "question", "input")}
+    # A ready-made `prompt` often holds the other fields already.
+    return "\n\n".join(part for key, part in parts.items() if part and (key == "prompt" or part not in parts["prompt"]))
+
+
 def _with_system(fields: dict[str, Any], messages: list[dict[str, Any]]) -> Chat:
-    system = _first(fields, ("system", "system_prompt"))
+    system = _first(fields, _SYSTEM)
     if system is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": _string(system, "system")}, *messages]
     return Chat(messages, None if _is_empty(fields.get("tools")) else _list(fields["tools"], "tools"))
@@ -159,8 +167,10 @@ def _turns(value: Any, name: str) -> list[dict[str, Any]]:
 
 
 def _question(fields: dict[str, Any]) -> Question:
-    answers = _answers(_first(fields, _ANSWERS))
-    given = _first(fields, _PASSAGES)
+    answers = _answers(
+        _decoded(fields["answers"]) if _first(fields, _ANSWERS[:1]) is not None else fields.get("answer")
+    )
+    system, given = _string(_first(fields, _SYSTEM), "system"), _first(fields, _PASSAGES)
     question = _string(_first(fields, _QUESTION), "question").strip()
     if given is None or not question:
         raise ValueError("a question row needs both its question and a passage.")
@@ -178,16 +188,17 @@ def _question(fields: dict[str, Any]) -> Question:
         gold = [contains_answer(text, answers) for text in texts]
     if not any(gold):  # an answer in other words may need any of them; an unanswerable question keeps its first
         gold = [bool(answers) or index == 0 for index in range(len(texts))]
-    return Question(question, [Passage(*pair) for pair in zip(texts, gold, strict=True) if pair[0]], answers)
+    return Question(question, [Passage(*pair) for pair in zip(texts, gold, strict=True) if pair[0]], answers, system)
 
 
 def _answers(value: Any) -> list[str]:
-    value = _decoded(value)
-    if isinstance(value, dict):  # SQuAD: {"text": [...]} or {"text": "...", "answer_start": 0}
-        return _answers(_fields(value, "an answer").get("text"))
     if isinstance(value, list):
         return [answer for item in value for answer in _answers(item)]
-    return [] if _is_empty(value) else [_string(value, "answers").strip()]
+    if isinstance(value, dict):  # SQuAD: {"text": [...]} or {"text": "...", "answer_start": 0}
+        if "text" not in (fields := _fields(value, "an answer")):
+            raise ValueError("an answer that is an object needs `text`. To teach JSON, put it as text in `answer`.")
+        return _answers(fields["text"])
+    return [] if _is_empty(value) else [_string(str(value) if isinstance(value, bool) else value, "answers").strip()]
 
 
 _BUILDERS: dict[str, Callable[[dict[str, Any]], Record]] = {
@@ -226,7 +237,7 @@ def _decoded(value: Any) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError):
         pass
-    if re.search(r"""['"]\s+['"]""", value) and not re.search(r"""['"}],\s""", value):
+    if re.match(r"""\s*\[['"{].*['"}]\s+['"{]""", value, re.DOTALL) and not re.search(r"""['"}],\s""", value):
         # Python would silently join the items of NumPy's spelling, ['a' 'b'].
         raise ValueError(f"the list {value:.60} has no commas. Write lists as JSON.")
     try:

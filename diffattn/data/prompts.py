@@ -22,4 +22,5 @@ def as_chat(row: Question, prompt: str) -> Chat:
     # In one pass, so that braces in the prompt or the data stay text.
     content = re.sub(r"\{context\}|\{question\}", lambda slot: slots[slot[0]], prompt)
     answer = row.answers[0] if row.answers else NO_ANSWER
-    return Chat([{"role": "user", "content": content}, {"role": "assistant", "content": answer}])
+    system = [{"role": "system", "content": row.system}] if row.system else []
+    return Chat([*system, {"role": "user", "content": content}, {"role": "assistant", "content": answer}])

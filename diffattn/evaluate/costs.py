@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import ExitStack
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -18,26 +19,28 @@ def describe(subject: Subject, checkpoint: Checkpoint, length: int) -> dict[str,
     model, encoder = subject.model, subject.encoder
     ids = (encoder.bos + encoder.tokens("The river runs to the sea. " * length))[: length - _DECODED]
     lambdas: dict[int, float] = {}
-    with ExitStack() as hooks:  # this pass also warms up
+
+    def noting(mix: Any, combine: Any, x: Any, *outputs: Any) -> Any:
+        lambdas[mix.layer_idx] = mix.lam(x).mean().item()
+        return combine(x, *outputs)
+
+    with ExitStack() as patches:  # within the call, since hooks see an offloaded module without its weights
         for mix in subject.mixes:
-            hooks.enter_context(
-                mix.register_forward_hook(
-                    lambda m, args, _: lambdas.update({m.layer_idx: m.lam(args[0]).mean().item()})
-                )
-            )
-        cache = model(subject.tensor([ids[:2]]), use_cache=True).past_key_values
+            mix.combine = partial(noting, mix, mix.combine)  # type: ignore[method-assign]
+            patches.callback(delattr, mix, "combine")
+        _, cache = subject.extend(ids[:2])
     held = [
         t
-        for layer in cache.layers
+        for layer in getattr(cache, "layers", [])
         for t in (getattr(layer, "keys", None), getattr(layer, "values", None))
         if t is not None
     ]
 
     def timed(tokens: list[int], cache: Any) -> tuple[float, Any]:
         started = time.perf_counter()
-        output = model(subject.tensor([tokens]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-        output.logits[0, -1, 0].item()  # waits for the device
-        return time.perf_counter() - started, output.past_key_values
+        logits, cache = subject.extend(tokens, cache)
+        logits[0].item()  # waits for the device
+        return time.perf_counter() - started, cache
 
     prefills = [timed(ids, None) for _ in range(3)]
     steps = [timed(ids[-1:], prefills[-1][1])[0] for _ in range(_DECODED)]

@@ -1,6 +1,5 @@
 """Evaluation from end to end: plan, measure one model at a time, compare, report."""
 
-import gc
 import json
 import logging
 import os
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from diffattn.checkpoint.json_files import write_object
-from diffattn.checkpoint.loading import library_versions
+from diffattn.checkpoint.loading import free_memory, library_versions
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
@@ -118,6 +117,7 @@ def run_plan(
     target: Output,
     overwrite: bool,
     extra_pairs: Sequence[tuple[str, str]] = (),
+    restart_if_changed: bool = False,
 ) -> EvaluationResult:
     """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report."""
     state, names = RunState(target, "evaluate"), list(models)
@@ -133,6 +133,9 @@ def run_plan(
             arms.append(Arm(f"{name}, second map off", index, True, name))
 
     with target.locked():
+        if state.exists() and restart_if_changed and (changes := state.changes(identity)):
+            logger.warning("Evaluating again from the start: %s.", changes)
+            overwrite = True
         if state.exists() and not overwrite:
             state.resume(identity)
         else:
@@ -143,9 +146,7 @@ def run_plan(
             descriptions[name] = _measure(
                 plan, checkpoint, [arm for arm in arms if arm.model == index], state, outcomes
             )
-            gc.collect()  # before the next model is loaded
-            if torch.accelerator.is_available():
-                torch.accelerator.empty_cache()
+            free_memory()
 
         device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
         context = inputs | {"device": device, "versions": library_versions(), "models": descriptions}
@@ -186,8 +187,8 @@ def _measure(
         return _kept(path, lambda: describe(subject(), checkpoint, min(plan.settings.lengths)))
     except torch.OutOfMemoryError as error:
         raise SettingsError(
-            f"Out of memory with {checkpoint.name}. Lower --batch-size, which keeps the finished tasks; "
-            "or lower --lengths, or add --load-in-4bit."
+            f"Out of memory while evaluating {checkpoint.name}. Lower --lengths; "
+            "`diffattn evaluate` also has --batch-size and --load-in-4bit."
         ) from error
 
 

@@ -104,7 +104,7 @@ def make_plan(
     for checkpoint in checkpoints:
         _check_fits(checkpoint, checkpoints[0], built, settings)
     dtype = torch.bfloat16 if has_bf16() else torch.float32
-    return Plan(settings, built, dtype, load_in_4bit, batch_size or (1 if on_cpu else 4), ablation)
+    return Plan(settings, built, dtype, load_in_4bit, batch_size or 1, ablation)
 
 
 def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task], settings: Settings) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -15,6 +16,7 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import no_progress_bars
 from diffattn.data.encoding import Encoder
 from diffattn.errors import CheckpointError
+from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
 from diffattn.modeling_diff.diff_mix import Mix
 
 
@@ -70,6 +72,11 @@ class Subject:
     def tensor(self, rows: Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(rows, device=self.model.device)
 
+    def extend(self, tokens: list[int], cache: Any = None) -> tuple[Tensor, Any]:
+        """The logits after `tokens`, and the cache with them in it."""
+        output = self.model(self.tensor([tokens]), use_cache=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
+        return output.logits[0, -1], getattr(output, CACHE_ARGUMENT, None)
+
     def _batches(self, items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
         for start in tqdm(range(0, len(items), size), unit="batch", disable=None, leave=False):
             yield items[start : start + size]
@@ -84,8 +91,9 @@ class Subject:
             logits = self.model(ids, use_cache=False, logits_to_keep=width - first).logits[:, first - width :]
             for row, row_ids, row_logits in zip(batch, ids, logits, strict=True):
                 targets = row_ids[first + 1 : len(row)].to(logits.device)
-                predicted = row_logits[: len(targets)].float()
-                losses = torch.nn.functional.cross_entropy(predicted, targets, reduction="none")
+                predicted = row_logits[: len(targets)]
+                slices = zip(predicted.split(256), targets.split(256), strict=True)  # fp32 for a few tokens at a time
+                losses = torch.cat([cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices])
                 scored.append(Scored(losses.cpu(), (predicted.argmax(-1) == targets).cpu()))
         return scored
 

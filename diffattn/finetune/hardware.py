@@ -1,5 +1,6 @@
 """Fills in the settings that a recipe leaves to the hardware and the model, and refuses those that do not fit."""
 
+import logging
 import math
 import os
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.errors import DiffAttnError, SettingsError
 from diffattn.finetune.recipe import Recipe
 from diffattn.finetune.temperature import scaled_module
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -100,6 +103,8 @@ def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint) -> None:
         raise SettingsError("`load_in_4bit` freezes the weights, so it needs `trains: lora`.")
     if recipe.load_in_4bit:
         require_bitsandbytes()
+        if any(".experts." in name for name in checkpoint.tensors):
+            logger.warning("Transformers does not quantize experts, so 4 bits save little memory in this model.")
 
 
 def _flash_attention() -> str | None:

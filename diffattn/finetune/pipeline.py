@@ -14,6 +14,7 @@ from typing import Any
 from accelerate import PartialState
 
 from diffattn.checkpoint.json_files import read_object
+from diffattn.checkpoint.loading import free_memory
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output, read_record
@@ -115,7 +116,7 @@ def finetune(
             target.check(overwrite or (resume and run.exists()))
             inputs = prepare_inputs(sources, held_out, checkpoint.tokenizer, chosen, target.scratch())
             log_inputs(inputs, chosen)
-            identity = _identity(checkpoint, _with_steps(chosen, inputs), inputs, budget)
+            identity = _identity(checkpoint, _with_steps(chosen, inputs), inputs, budget, hardware)
             if resume and run.exists():
                 run.resume(identity)
             else:
@@ -128,6 +129,7 @@ def finetune(
         final = _with_steps(chosen, inputs)
         if final.max_steps not in map(step_of, run.checkpoints()):  # else only the merge is left to do
             train(checkpoint, final, arguments, inputs, run, budget)
+            free_memory()
         result = on_first_rank(lambda: _write_result(checkpoint, final, hardware, inputs, run))
     return replace(result, commit_url=on_first_rank(lambda: finish_push(target.path, destination)))
 
@@ -144,13 +146,17 @@ def _trained_parameters_of(model: PathLike) -> int:
     return runs[-1]["trained_parameters"]
 
 
-def _identity(checkpoint: Checkpoint, recipe: Any, inputs: Inputs, budget: int | None) -> dict[str, Any]:
+def _identity(
+    checkpoint: Checkpoint, recipe: Any, inputs: Inputs, budget: int | None, hardware: Hardware
+) -> dict[str, Any]:
     return {
         "settings": recipe.outcome_settings(),
         "model": checkpoint.fingerprint(),
         "data": [report.fingerprint for report in inputs.reports],
         "data weights": inputs.weights,
         "--match": budget,
+        # Sharded optimizer state loads only as it was saved.
+        "sharding": hardware.sharding and [hardware.sharding, hardware.ranks],
     }
 
 
@@ -163,6 +169,7 @@ def _write_result(start: Checkpoint, recipe: Any, hardware: Hardware, inputs: In
     trained = trained_tensors(saved, recipe)
     details = {
         "steps": recipe.max_steps,
+        "start": start.fingerprint(),
         "trained_parameters": sum(math.prod(t.shape) for n, t in trained.items() if not n.endswith(".norm_blend")),
         "loss_before": losses[0],
         "loss_after": losses[-1],

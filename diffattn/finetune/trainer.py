@@ -40,6 +40,7 @@ class DiffTrainer(Trainer):
         self._lambdas: dict[int, Tensor] = {}
         for mix in self.mixes:  # read during the call, when sharded weights are whole and v2's λ has its tokens
             mix.register_forward_hook(self._note_lambda)
+        self._fsdp_has_not_run: bool = self.is_fsdp_enabled
         self._step_loss: Any = 0.0
         self._clock: tuple[int, float] | None = None
 
@@ -77,6 +78,9 @@ class DiffTrainer(Trainer):
     def _teacher_outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self.recipe.kl_weight:
             return {}
+        if self._fsdp_has_not_run:  # its first pass notes what is trainable, and with the adapter off nothing is
+            self.model.eval()(**inputs, hidden_only=True)
+            self._fsdp_has_not_run = False
         teacher = self.model if self.teacher is None else self.teacher
         with self.model.disable_adapter() if self.teacher is None else nullcontext():
             hidden = teacher.eval()(**inputs, hidden_only=True)["hidden"]
@@ -150,8 +154,8 @@ class DiffTrainer(Trainer):
         if self.is_deepspeed_enabled:
             super().save_model(output_dir, _internal_call)
         else:  # gathers only what is trained, where `Trainer` would gather a sharded model whole
-            state = self.model.state_dict()
-            self._save(output_dir, {name: _whole(t).cpu() for name, t in state.items() if self._is_saved(name)})
+            whole = ((name, _whole(t)) for name, t in self.model.state_dict().items() if self._is_saved(name))
+            self._save(output_dir, {name: t.cpu() for name, t in whole if self.args.should_save})  # all ranks gather
 
     def _is_saved(self, name: str) -> bool:
         return name in self._trained or name.endswith(".norm_blend")

@@ -1,6 +1,7 @@
 """Sets up the model and the `Trainer` for a run, and trains."""
 
 import logging
+import os
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -30,6 +31,8 @@ _PATIENCE = timedelta(hours=24)
 
 def training_arguments(recipe: Any, hardware: Hardware, run: RunFolder) -> TrainingArguments:
     """Also starts the process group, so it must come before any model is loaded."""
+    if "ACCELERATE_MIXED_PRECISION" in os.environ:  # the launcher's choice would silently beat the recipe's
+        os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if recipe.precision == "bf16" else "no"
     arguments = TrainingArguments(
         output_dir=str(run.path),
         use_cpu=hardware.on_cpu,  # without it, CPU ranks would each train alone

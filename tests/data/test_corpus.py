@@ -36,9 +36,14 @@ def test_held_out_passages_never_appear_in_training_not_even_as_distractors(out)
     rows = [Question(f"Q{n}?", [Passage(f"[fact {n // 2}]", True)], [f"A{n}"]) for n in range(100)]
     corpus = build(rows, out, distractors=3)
     train, held_out = text_of(corpus.train), text_of(corpus.held_out)
-    assert corpus.report.held_out == 8  # 4 passages with 2 questions each
+    assert corpus.report.held_out == 4
     assert all((f"[fact {n}]" in train) != (f"[fact {n}]" in held_out) for n in range(50))
-    assert train.count("[fact") == 4 * 92
+    assert train.count("[fact") == 4 * 96
+
+
+def test_many_questions_on_few_passages_are_not_all_held_out(out):
+    rows = [Question(f"Q{n}?", [Passage(f"[fact {n % 10}]", True)], ["A"]) for n in range(300)]
+    assert build(rows, out, most_held_out=64).report.held_out == 30
 
 
 def test_hard_distractors_share_rare_words_and_never_hold_the_answer():

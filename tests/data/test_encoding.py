@@ -18,6 +18,7 @@ TRIMMING = (
     "{{ bos_token }}{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' "
     "else ' ' + m.content | trim + ' ' + eos_token }}{% endfor %}"
 )
+OPENS_A_THOUGHT = tiny.CHATML.replace("{% endif %}", "<think>{% endif %}")
 NO_END = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n\n{% endfor %}"
 
 
@@ -51,6 +52,11 @@ def test_turns_in_the_prompt_or_after_the_last_answer_are_not():
     assert supervised(tiny.CHATML, chat("a")) == supervised(tiny.CHATML, chat("a", "")) == []
 
 
+def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day():
+    encoder = Encoder(tiny.tokenizer("{{ strftime_now('%d %b %Y') }}" + tiny.CHATML))
+    assert encoder.decode_runs(encoder.chat(chat("a", "b")))[0][0].startswith("01 Jan 2025")
+
+
 def test_a_tool_call_is_supervised():
     template = tiny.CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls[0].name if m.tool_calls }}")
     record = chat("a", "")
@@ -74,7 +80,7 @@ def test_a_long_text_is_cut_and_loses_nothing():
     )
 
 
-@pytest.mark.parametrize("template", [tiny.CHATML, None])
+@pytest.mark.parametrize("template", [tiny.CHATML, None, REWRITING, TRIMMING, OPENS_A_THOUGHT])
 def test_the_generation_prompt_is_the_start_of_the_training_example(template):
     encoder, record = Encoder(tiny.tokenizer(template)), chat("Who?", "Ann")
     prompt = encoder.prompt(record.messages[:1])

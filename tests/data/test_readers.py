@@ -137,6 +137,29 @@ def test_questions_squad_gold_passages_and_unanswerable_ones(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("row", "user", "answer"),
+    [
+        ({"prompt": "Add.", "input": "1 2", "output": "3"}, "Add.\n\n1 2", "3"),
+        ({"instruction": "Add.", "question": "1 2?", "answer": 3}, "Add.\n\n1 2?", "3"),
+        (
+            {"instruction": "Add.", "input": "1 2", "prompt": "Task: Add. On: 1 2", "output": "3"},
+            "Task: Add. On: 1 2",
+            "3",
+        ),
+        ({"prompt": '[INST] say "a" "b" [/INST]', "completion": "[0, 1]"}, '[INST] say "a" "b" [/INST]', "[0, 1]"),
+        ({"question": "Q", "context": "C", "answer": '{"name": "Bob"}'}, "C Q", '{"name": "Bob"}'),
+        ({"question": "Q", "context": "C", "answers": ["[0, 1]"]}, "C Q", "[0, 1]"),
+        ({"question": "Q", "passage": "C", "answer": False}, "C Q", "False"),
+    ],
+)
+def test_no_part_of_a_row_is_lost_or_reinterpreted(tmp_path, row, user, answer):
+    (tmp_path / "a.jsonl").write_text(jsonl([row | {"system": "Be brief."}]))
+    (record,) = records(tmp_path / "a.jsonl")
+    chat = as_chat(record, "{context} {question}") if isinstance(record, Question) else record
+    assert [turn["content"] for turn in chat.messages] == ["Be brief.", user, answer]
+
+
 GOOD = b'{"text": "a"}\n'
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from html.parser import HTMLParser
 
 import pytest
@@ -99,6 +100,16 @@ def test_other_architectures_a_baseline_and_users_files(models, tmp_path, out):
         torch.tensor(tiny.VOCABULARY).log().item(), abs=0.1
     )
     assert found["outcomes"]["gpt2"]["qa"]["details"]["answers"][0]["question"] == "What?"
+
+
+def test_a_model_that_is_offloaded(models, out, tmp_path, monkeypatch):
+    offload = {"device_map": "auto", "max_memory": {"cpu": 600_000}, "offload_folder": tmp_path / "offload"}
+    monkeypatch.setattr(
+        AutoModelForCausalLM, "from_pretrained", partial(AutoModelForCausalLM.from_pretrained, **offload)
+    )
+    cli("evaluate", models[1], "--out", out, *SMALL, "--tasks", "attention,quantization")
+    assert "offloaded" in results(out)["outcomes"]["converted"]["quantization"]["note"]
+    assert results(out)["models"]["converted"]["lambda_by_layer"] == [[0, 0.5], [1, 0.5], [2, 0.5]]
 
 
 def test_four_bits(models, out):

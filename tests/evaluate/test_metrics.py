@@ -26,6 +26,7 @@ from diffattn.evaluate.tasks.numerics import Outliers, quantize, quantized_weigh
 from diffattn.evaluate.tasks.perplexity import HeldOut, Perplexity
 from diffattn.evaluate.tasks.qa import QA, grade
 from diffattn.families import FAMILIES
+from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
 from tests.support.shapes import Shapes
@@ -78,11 +79,13 @@ class Scripted:
     def __init__(self, encoder, continuation):
         self.encoder, self.continuation = encoder, continuation
 
-    def __call__(self, ids, logits_to_keep, past_key_values=(), **unused):
-        ids = [*past_key_values, *ids[0].tolist()]
+    def __call__(self, ids, logits_to_keep, **options):
+        ids = [*(options.get(CACHE_ARGUMENT) or []), *ids[0].tolist()]
         texts = [self.encoder.tokenizer.decode(ids[: n + 1]) for n in range(len(ids) - logits_to_keep, len(ids))]
         chosen = torch.tensor([[self.encoder.tokens(self.continuation(text))[0] for text in texts]])
-        return SimpleNamespace(logits=torch.nn.functional.one_hot(chosen, tiny.VOCABULARY).float(), past_key_values=ids)
+        return SimpleNamespace(
+            logits=torch.nn.functional.one_hot(chosen, tiny.VOCABULARY).float(), **{CACHE_ARGUMENT: ids}
+        )
 
 
 def test_needles_with_a_reader_that_misses_the_middle(encoder):

@@ -2,10 +2,15 @@
 
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers.integrations import deepspeed
 
+from diffattn.checkpoint.model import open_checkpoint
+from diffattn.finetune.recipe import Recipe
+from diffattn.finetune.sizing import count_trained
 from tests.support.processes import cli, cli_error, launcher, run, run_python
 from tests.support.runs import assert_same_update, last_step, update_distance
 
@@ -75,6 +80,18 @@ def test_fsdp_on_a_cpu_is_refused_and_not_run_as_ddp(arguments, out, monkeypatch
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     assert "FSDP needs GPUs" in cli_error(*arguments(out))
+
+
+def test_no_skeleton_is_built_under_zero3(zoo, monkeypatch):
+    monkeypatch.setattr(deepspeed, "_hf_deepspeed_config_weak_ref", lambda: SimpleNamespace(is_zero3=lambda: True))
+    assert count_trained(open_checkpoint(zoo.converted()), Recipe(trains="second-map")) == 3 * (73 * 192 + 18)
+    assert deepspeed.is_deepspeed_zero3_enabled()
+
+
+def test_the_recipes_precision_beats_the_launchers(zoo, tune, monkeypatch):
+    usual = tune("usual")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert_same_update(tune("launched"), usual, zoo.perturbed())
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import weakref
 
 import pytest
 import torch
@@ -197,6 +198,19 @@ def test_a_second_writer_and_an_output_inside_the_model_are_refused(zoo, argumen
     with Output.at(out).locked():
         assert "Another process" in cli_error(*arguments(out))
     assert "overlaps" in cli_error(*arguments(zoo.perturbed() / "tuned"))
+
+
+def test_the_model_is_freed_when_the_run_ends(tune, monkeypatch):
+    models = []
+    at_step(monkeypatch, 1, lambda trainer: models.append(weakref.ref(trainer.model.get_base_model().lm_head)))
+    tune("out")
+    assert models[0]() is None
+
+
+def test_overwrite_with_another_model_replaces_the_result(zoo, tune):
+    flags = ["--set", "held_out_examples=0", "--overwrite"]  # so that only the model tells the runs apart
+    tune("out", *flags)
+    assert not changed(tune("out", *flags, model=zoo.converted()), tune("fresh", *flags, model=zoo.converted()))
 
 
 def test_overwrite_leaves_nothing_of_the_earlier_run(zoo, tune):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffattn.data.encoding import Encoder
-from diffattn.evaluate.probe import probing
+from diffattn.evaluate.probe import NotProbeable, probing
 from diffattn.evaluate.settings import Measure, Outcome, Settings, Task
 from diffattn.evaluate.subject import Subject
 from diffattn.evaluate.tasks.needles import DEPTHS, Haystack, build_haystack
@@ -33,6 +33,8 @@ def last_query_maps(subject: Subject, ids: list[int]) -> Tensor:
             first, second = rows if module.splits_keys else (rows[0][0::2], rows[0][1::2])
             signed = module.diff_mix(inputs[module.diff_mix], first[None, None], second[None, None], maps=True)[0, 0]
         elif hasattr(module, "lambda_q1"):  # Transformers' diffllama
+            if module.lambda_q1.is_meta:
+                raise NotProbeable("part of it is offloaded")
             first, second = rows[0].chunk(2)
             products = (module.lambda_q1 @ module.lambda_k1, module.lambda_q2 @ module.lambda_k2)
             signed = first - (products[0].exp() - products[1].exp() + module.lambda_init) * second

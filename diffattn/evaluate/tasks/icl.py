@@ -94,12 +94,10 @@ class ICL(Task):
         ]
         stems = [_common_start(labelled) for labelled in options]
         shared = _common_start(stems)[:-1]
-        output = subject.model(subject.tensor([shared]), use_cache=True, logits_to_keep=1)
+        _, cache = subject.extend(shared)
+        start = 0 if cache is None else len(shared)  # some architectures keep their state elsewhere
         right = []
         for stem, labelled, (_, label) in zip(stems, options, example.queries, strict=True):
-            cache = copy.deepcopy(output.past_key_values)
-            logits = subject.model(
-                subject.tensor([stem[len(shared) :]]), past_key_values=cache, logits_to_keep=1
-            ).logits
-            right.append(logits[0, -1, [ids[len(stem)] for ids in labelled]].argmax().item() == label)
+            logits, _ = subject.extend(stem[start:], copy.deepcopy(cache))
+            right.append(logits[[ids[len(stem)] for ids in labelled]].argmax().item() == label)
         return right
