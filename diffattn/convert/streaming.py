@@ -1,5 +1,7 @@
 """Runs a model that does not fit in memory: each layer's weights are read just before it runs, and dropped after."""
 
+import ctypes
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +17,12 @@ from diffattn.checkpoint.tensors import Tensors
 class Trace:
     logits: torch.Tensor  # [tokens, vocabulary], fp32
     layers: list[torch.Tensor]  # each layer's output at the last token
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks between small live ones, so without this the peak creeps up with depth."""
+    with suppress(AttributeError, OSError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @torch.no_grad()
@@ -36,6 +44,7 @@ def run_streamed(
         if part in layers:
             states.append(output[0, -1].float().clone())
         module.to("meta")
+        _return_freed_memory()
         progress.update()
 
     for part in parts:

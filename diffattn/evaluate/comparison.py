@@ -14,7 +14,7 @@ CONFIDENCE = 0.95
 # Differences this small are floating-point noise, however regular they are.
 _NOISE = 1e-4
 # With fewer units that differ, even a clean sweep has a chance above 5%.
-_FEWEST_DIFFERING = 6
+FEWEST_DIFFERING = 6
 
 
 def t_quantile(level: float, degrees: int) -> float:
@@ -34,11 +34,17 @@ def compare(scores: Sequence[float], baseline: Sequence[float], measure: Measure
         return {"difference": mean, "interval": None, "verdict": TIE}
     half = t_quantile(level, count - 1) * stdev(differences) / math.sqrt(count)
     noise = _NOISE * max(1, abs(fmean(baseline)))
-    verdict = TIE
-    if abs(mean) > max(half, noise) and sum(abs(d) > noise for d in differences) >= _FEWEST_DIFFERING:
+    verdict, differing = TIE, sum(abs(difference) > noise for difference in differences)
+    if abs(mean) > max(half, noise) and differing >= FEWEST_DIFFERING:
         by_quality = "better" if mean * measure.better > 0 else "worse"
         verdict = by_quality if measure.better else "higher" if mean > 0 else "lower"
-    return {"difference": mean, "interval": [mean - half, mean + half], "verdict": verdict}
+    return {
+        "difference": mean,
+        "interval": [mean - half, mean + half],
+        "verdict": verdict,
+        "units": count,
+        "differing": differing,
+    }
 
 
 def sentence(name: str, against: str, verdicts: dict[str, str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from diffattn.evaluate.comparison import CONFIDENCE, compare, sentence
+from diffattn.evaluate.comparison import CONFIDENCE, FEWEST_DIFFERING, compare, sentence
 from diffattn.evaluate.settings import Task
 
 RESULTS_FORMAT = 1
@@ -72,12 +72,14 @@ def comparison_rows(results: dict[str, Any], comparison: dict[str, Any]) -> list
         interval = (
             " [{}, {}]".format(*(number(end, "+" + style) for end in found["interval"])) if found["interval"] else ""
         )
+        few = found.get("differing", FEWEST_DIFFERING) < FEWEST_DIFFERING  # then the interval is too narrow to trust
+        remark = f" ({found['differing']} of {found['units']} differ)" if few else ""
         rows.append(
             [
                 results["measures"][key]["label"],
                 *means,
                 number(found["difference"], "+" + style) + interval,
-                found["verdict"],
+                found["verdict"] + remark,
             ]
         )
     return rows
