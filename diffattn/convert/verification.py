@@ -8,8 +8,9 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.convert.streaming import Trace
 from diffattn.errors import VerificationError
 
-# In fp32, relative to the largest value compared. A different order of summation stays near 1e-6.
-TOLERANCE = 1e-4
+# In fp32, relative to the largest value compared. In an export of SmolLM2, another order of summation moves a layer's
+# output at the last token by 1e-6, and the logits of a few ill-conditioned tokens by 5e-5.
+LAYER_TOLERANCE, LOGIT_TOLERANCE = 1e-4, 1e-3
 _PROBE_TOKENS = 96
 _PROBE_TEXT = (
     "The keeper of the lighthouse counted 1,024 steps on her way up, and wrote the number in her log. "
@@ -37,8 +38,12 @@ def require_same(expected: Trace, found: Trace) -> float:
     if not expected.logits.isfinite().all():
         raise VerificationError("The input model's own logits are not finite, so its weights are damaged.")
     difference = (found.logits - expected.logits).abs().max().item()
-    wrong = [i for i, pair in enumerate(zip(expected.layers, found.layers, strict=True)) if not _close(*pair)]
-    if wrong or not _close(expected.logits, found.logits):
+    wrong = [
+        i
+        for i, pair in enumerate(zip(expected.layers, found.layers, strict=True))
+        if not _close(*pair, LAYER_TOLERANCE)
+    ]
+    if wrong or not _close(expected.logits, found.logits, LOGIT_TOLERANCE):
         where = f"layer {wrong[0]}" if wrong else "the logits"
         raise VerificationError(
             f"The output differs from its input, first in {where} (logits by up to {difference:.3g}), "
@@ -47,8 +52,8 @@ def require_same(expected: Trace, found: Trace) -> float:
     return difference
 
 
-def _close(expected: torch.Tensor, found: torch.Tensor) -> bool:
-    return bool((found - expected).abs().max() <= TOLERANCE * expected.abs().max())  # false for NaN too
+def _close(expected: torch.Tensor, found: torch.Tensor, tolerance: float) -> bool:
+    return bool((found - expected).abs().max() <= tolerance * expected.abs().max())  # false for NaN too
 
 
 def require_same_tokens(expected: Checkpoint, found: Checkpoint) -> None:

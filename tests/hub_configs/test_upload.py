@@ -60,8 +60,7 @@ def test_a_stranger_loads_models_and_adapters_by_repo_id(zoo, hub, tuned, tmp_pa
     if Version(transformers.__version__) >= Version("5.27"):  # 5.17 cannot load any adapter's `modules_to_save`
         loaders["auto"] = "model = AutoModelForCausalLM.from_pretrained('acme/adapter', trust_remote_code=True)"
     save_file({"ids": token_ids()}, tmp_path / "ids.safetensors")
-    code = WITHOUT_DIFFATTN + "from packaging.version import Version
-from safetensors.torch import *; ids, found = load_file('ids.safetensors')['ids'], {}\n"
+    code = WITHOUT_DIFFATTN + "from safetensors.torch import *; ids, found = load_file('ids.safetensors')['ids'], {}\n"
     code += "".join(f"{loader}\nfound[{name!r}] = model(ids).logits.detach()\n" for name, loader in loaders.items())
     stranger = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
     run([sys.executable, "-c", code + "save_file(found, 'logits.safetensors')"], tmp_path, **stranger)
