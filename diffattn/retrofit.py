@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -132,7 +132,7 @@ def retrofit(
     def train(stage: str, model: PathLike, with_recipe: Recipe, **options: Any) -> FinetuneResult:
         logger.info("Training the %s.", stage)
         begun = RunState(stages[stage], "finetune").exists()
-        values = with_recipe.model_dump(exclude={"lora_rank"} if "match" in options else None)
+        values = asdict(with_recipe) | ({"lora_rank": None} if "match" in options else {})
         return finetune(
             model,
             stages[stage].path,
@@ -177,7 +177,7 @@ def _default_recipe(model: Checkpoint) -> str:
 
 def _control_recipe(recipe: Recipe) -> Recipe:
     """All stays as it is, the KL term included. Only a recipe that is not LoRA gives way, with its learning rate."""
-    return recipe if recipe.trains == "lora" else recipe.model_copy(update={"trains": "lora", "lr": Recipe().lr})
+    return recipe if recipe.trains == "lora" else replace(recipe, trains="lora", lr=Recipe().lr)
 
 
 def _clear(stage: Output) -> None:

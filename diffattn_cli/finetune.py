@@ -82,14 +82,14 @@ def finetune(
 
 def with_settings(options: dict[str, Any]) -> dict[str, Any]:
     """The options with each `--set KEY=VALUE` as one more. A flag of its own wins."""
-    from diffattn.finetune.recipe import Recipe
+    from diffattn.finetune.recipe import SETTINGS
 
     options = dict(options)
     added = {}
     for setting in options.pop("settings") or []:
         key, equals, value = setting.partition("=")
         key = key.strip().replace("-", "_")
-        if not equals or (key in options and key not in Recipe.model_fields):
+        if not equals or (key in options and key not in SETTINGS):
             raise typer.BadParameter(f"{setting!r} is not a recipe's setting as KEY=VALUE.", param_hint="--set")
         added[key] = value
     return options | {key: value for key, value in added.items() if options.get(key) is None}

@@ -10,7 +10,7 @@ import pytest
 import typer
 
 import diffattn
-from diffattn.finetune.recipe import Recipe
+from diffattn.finetune.recipe import SETTINGS
 from diffattn_cli.app import app
 from tests.support import tiny
 from tests.support.processes import ROOT, cli
@@ -94,7 +94,7 @@ def test_the_reference_lists_every_flag_setting_and_function():
     for command in typer.main.get_command(app).commands.values():
         for flags in (option.opts + option.secondary_opts for option in command.params):
             assert not flags[0].startswith("--") or any(flag in reference for flag in flags), flags
-    assert not [name for name in Recipe.model_fields if f"`{name}`" not in reference]
+    assert not [name for name in SETTINGS if f"`{name}`" not in reference]
     assert not [
         name for name in diffattn.__all__ if not re.match("Diff.*(Config|Model|For)|_", name) and name not in reference
     ]

@@ -15,8 +15,10 @@ RUN_FORMAT = 1
 
 @dataclass(frozen=True)
 class RunState:
-    """An identity has `settings`, whose changes are named one by one, and any other entries. "
-    "Change it under the lock."""
+    """An identity has `settings`, whose changes are named one by one, and any other entries.
+
+    Change it under the lock.
+    """
 
     output: Output
     command: str

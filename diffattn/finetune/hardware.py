@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -64,7 +64,7 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
         "kl_weight": 1.0 if ramps_norm(checkpoint) else 0.0,
         "max_steps": GENERATED_STEPS if generated else None,
     }
-    filled: Any = recipe.model_copy(update={k: v for k, v in defaults.items() if getattr(recipe, k) is None})
+    filled: Any = replace(recipe, **{k: v for k, v in defaults.items() if getattr(recipe, k) is None})
 
     if filled.seq_len > config.max_position_embeddings:
         raise SettingsError(

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,7 @@ def finetune(
         with tempfile.TemporaryDirectory() as scratch:
             inputs = prepare_inputs(sources, held_out, checkpoint.tokenizer, chosen, Path(scratch))
             log_inputs(inputs, chosen)
-            return FinetuneResult(target.path, _with_steps(chosen, inputs).model_dump(), inputs.reports)
+            return FinetuneResult(target.path, asdict(_with_steps(chosen, inputs)), inputs.reports)
 
     # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
     from diffattn.finetune.training import train, training_arguments
@@ -136,7 +136,7 @@ def finetune(
 
 def _with_steps(recipe: Any, inputs: Inputs) -> Any:
     steps = math.ceil(recipe.epochs * sum(map(len, inputs.train)) / recipe.batch_size)
-    return recipe.model_copy(update={"max_steps": recipe.max_steps or steps})
+    return replace(recipe, max_steps=recipe.max_steps or steps)
 
 
 def _trained_parameters_of(model: PathLike) -> int:
@@ -173,7 +173,7 @@ def _write_result(start: Checkpoint, recipe: Any, hardware: Hardware, inputs: In
         "trained_parameters": sum(math.prod(t.shape) for n, t in trained.items() if not n.endswith(".norm_blend")),
         "loss_before": losses[0],
         "loss_after": losses[-1],
-        "recipe": recipe.model_dump(),
+        "recipe": asdict(recipe),
         "processes": PartialState().num_processes,
         "sharding": hardware.sharding,
         "data": [
@@ -186,7 +186,7 @@ def _write_result(start: Checkpoint, recipe: Any, hardware: Hardware, inputs: In
     record = new_record(start, "finetune", details)
     output, lambdas = run.output.path, lambda_by_layer(history[-1])
     result = FinetuneResult(
-        output, recipe.model_dump(), inputs.reports, details["trained_parameters"], losses[0], losses[-1], lambdas
+        output, asdict(recipe), inputs.reports, details["trained_parameters"], losses[0], losses[-1], lambdas
     )
     if (output / CONFIG_FILE).exists() and read_record(output).get("steps") == record["steps"]:
         return result  # a finished run was resumed

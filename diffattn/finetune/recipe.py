@@ -2,63 +2,54 @@
 
 import difflib
 import os
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
 import yaml
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-)
 
 from diffattn.data.files import open_text, require_text
 from diffattn.data.prompts import DEFAULT_PROMPT, check_prompt
 from diffattn.errors import SettingsError
+from diffattn.finetune.values import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, SeqLen, Share, parse
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 
 
-class Recipe(BaseModel):
+@dataclass(frozen=True)
+class Recipe:
     """`None` leaves the choice to the hardware and the model. docs/reference.md describes each setting."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     # What is trained
     trains: Literal["lora", "second-map", "attention", "full", "temperature"] = "lora"
     load_in_4bit: bool = False
     lora_rank: PositiveInt = 16
-    lora_scale: PositiveFloat = 2.0  # alpha / rank
-    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
+    lora_scale: Positive = 2.0  # alpha / rank
+    lora_dropout: Fraction = 0.0
     lora_targets: Literal["all", "attention"] = "all"
 
     # Optimisation
-    lr: PositiveFloat = 2e-4
-    lambda_lr: PositiveFloat | None = None
-    weight_decay: float = Field(default=0.0, ge=0)
+    lr: Positive = 2e-4
+    lambda_lr: Positive | None = None
+    weight_decay: NonNegative = 0.0
     scheduler: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
-    warmup: float = Field(default=0.05, ge=0, lt=1)
-    max_grad_norm: PositiveFloat = 1.0
-    kl_weight: Annotated[float, Field(ge=0)] | None = None
-    norm_ramp: float = Field(default=0.3, ge=0, le=1)
-    epochs: PositiveFloat = 1.0
+    warmup: Fraction = 0.05
+    max_grad_norm: Positive = 1.0
+    kl_weight: NonNegative | None = None
+    norm_ramp: Share = 0.3
+    epochs: Positive = 1.0
     max_steps: PositiveInt | None = None
     batch_size: PositiveInt | None = None
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    seed: Seed = 0
 
     # Data
-    seq_len: Annotated[int, Field(ge=8)] | None = None
+    seq_len: SeqLen | None = None
     pack: bool = True
-    prompt: Annotated[str, AfterValidator(check_prompt)] = DEFAULT_PROMPT
-    distractors: int = Field(default=0, ge=0)
+    prompt: Annotated[str, check_prompt] = DEFAULT_PROMPT
+    distractors: Count = 0
     max_rows: PositiveInt | None = None
-    held_out_examples: int = Field(default=64, ge=0)
+    held_out_examples: Count = 64
 
     # How it runs
     precision: Literal["fp32", "bf16"] | None = None
@@ -69,7 +60,7 @@ class Recipe(BaseModel):
     eval_every: PositiveInt = 200
     save_every: PositiveInt = 200
     keep_checkpoints: PositiveInt = 2
-    report_to: Annotated[list[str], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)] = []
+    report_to: list[str] = field(default_factory=list)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,7 +69,10 @@ class Recipe(BaseModel):
     def outcome_settings(self) -> dict[str, Any]:
         """The settings that decide the trained weights, and so may not change on resuming."""
         free = "micro_batch_size gradient_checkpointing log_every eval_every save_every keep_checkpoints report_to"
-        return self.model_dump(exclude=set(free.split()))
+        return {key: value for key, value in asdict(self).items() if key not in free.split()}
+
+
+SETTINGS = {setting.name: setting.type for setting in fields(Recipe)}
 
 
 def load_recipe(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> Recipe:
@@ -90,18 +84,18 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> Re
             raise SettingsError(f"`extends` in {name} must be one of {', '.join(RECIPES)}, not {base!r}.")
         settings = _read(RECIPES[base]) | settings
     overrides = {key: value for key, value in overrides.items() if value is not None}
-    try:
-        return Recipe.model_validate(settings | overrides)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = str(fault["loc"][0])
+    values = {}
+    for key, value in (settings | overrides).items():
         where = "" if key in overrides else f" in {name}"
-        if fault["type"] == "extra_forbidden":
-            near = difflib.get_close_matches(key, Recipe.model_fields, n=1)
-            cure = f"Did you mean `{near[0]}`?" if near else f"The settings are {', '.join(Recipe.model_fields)}."
-            raise SettingsError(f"There is no setting `{key}`{where}. {cure}") from None
-        reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        raise SettingsError(f"`{key}`{where} is {fault['input']!r:.80}, but {reason}.") from None
+        if key not in SETTINGS:
+            near = difflib.get_close_matches(key, SETTINGS, n=1)
+            cure = f"Did you mean `{near[0]}`?" if near else f"The settings are {', '.join(SETTINGS)}."
+            raise SettingsError(f"There is no setting `{key}`{where}. {cure}")
+        try:
+            values[key] = parse(value, SETTINGS[key])
+        except ValueError as error:
+            raise SettingsError(f"`{key}`{where} is {value!r:.80}, but {error}.") from None
+    return Recipe(**values)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import diffattn
 from diffattn.families import FAMILIES
 from diffattn.finetune import training
-from diffattn.finetune.recipe import RECIPES, load_recipe
+from diffattn.finetune.recipe import RECIPES, Recipe, load_recipe
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
 from tests.support.processes import ROOT, cli, cli_error
@@ -195,6 +195,12 @@ def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
     assert not changed(tune("second", "--recipe", tmp_path / "again.yaml"), first)
 
 
+def test_settings_given_as_text_equal_those_given_as_values():
+    text = {"lr": "1e-3", "max_steps": "20", "pack": "False", "report_to": "wandb,tensorboard", "epochs": "2"}
+    values = {"lr": 0.001, "max_steps": 20, "pack": False, "report_to": ["wandb", "tensorboard"], "epochs": 2.0}
+    assert repr(load_recipe("lora", text)) == repr(Recipe(**values))
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -202,6 +208,14 @@ def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
         ("lora_rank: 0", "`lora_rank` in .* is 0"),
         ("lr: .nan", "`lr`"),
         ("lr: 0,001", "`lr`"),
+        ("lr: yes", "`lr` .* should be a number"),
+        ("lora_rank: 2.5", "should be a whole number"),
+        ("lora_rank:", "should be a whole number"),
+        ("warmup: 1", "below 1"),
+        ("pack: maybe", "true or false"),
+        ("scheduler: [linear]", "one of cosine"),
+        ("report_to: 3", "a list"),
+        ("prompt: 3", "should be text"),
         ("seed: 1\nseed: 2", "`seed` twice"),
         ("prompt: no slots", "must contain {context} and {question}"),
         ("extends: other", "`extends`"),
