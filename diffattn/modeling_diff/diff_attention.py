@@ -108,11 +108,12 @@ class DiffAttention(AttentionBase):
     ) -> list[tuple[Tensor, Tensor | None]]:
         """For each group, its output [B, T, H, d] and, from an eager backend, its map [B, H, T, S]."""
         if self.splits_keys:
-            return [self._attend(q[:, i::2], keys, v, mask, kwargs) for i, keys in enumerate(k.chunk(2, dim=-1))]
+            groups = zip(_untwin(q, dim=1), k.chunk(2, dim=-1), strict=True)
+            return [self._attend(queries, keys, v, mask, kwargs) for queries, keys in groups]
         if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:
             mask = mask.repeat_interleave(2, dim=1)
         output, maps = self._attend(q, k, v, mask, kwargs)
-        return [(output[:, :, i::2], None if maps is None else maps[:, i::2]) for i in range(2)]
+        return list(zip(_untwin(output, dim=2), (None, None) if maps is None else _untwin(maps, dim=1), strict=True))
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
@@ -122,8 +123,32 @@ class DiffAttention(AttentionBase):
         )
         dropout = self.attention_dropout if self.training else 0.0
         options = {"dropout": dropout, "scaling": self.scaling, **self.backend_options(), **kwargs}
-        output, maps = backend(self, q, k, v, mask, **options)
-        # FlexAttention returns log-sum-exps where the others return maps.
-        return output.reshape(
-            q.shape[0], q.shape[2], q.shape[1], -1
-        ), maps if maps is not None and maps.ndim == 4 else None
+        batch, heads, length, size = q.shape
+        if length == 1 and self.config._attn_implementation == "sdpa" and _may_fold(q, mask):
+            # One token's heads go in as the rows of their KV head, so that the cache is read once and never repeated.
+            output, maps = backend(_Ungrouped, q.reshape(batch, k.shape[1], -1, size), k, v, mask, **options)
+            output = output.transpose(1, 2)
+        else:
+            output, maps = backend(self, q, k, v, mask, **options)
+        is_map = maps is not None and maps.ndim == 4  # FlexAttention returns log-sum-exps in their place
+        return output.reshape(batch, length, heads, size), maps if is_map else None
+
+
+class _Ungrouped:
+    """What `sdpa` reads of an attention module, for as many query heads as KV heads and rows that see every key."""
+
+    num_key_value_groups = 1
+    is_causal = False
+
+
+def _may_fold(q: Tensor, mask: Tensor | None) -> bool:
+    """Unmasked 16-bit decoding keeps the source's very call.
+
+    A GPU's flash kernel folds by itself. A CPU would round differently, and greedy text could leave the source's.
+    """
+    return q.dtype == torch.float32 if mask is None else mask.shape[1] == 1
+
+
+def _untwin(heads: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """Views of the two groups. Unlike two slices, they take one pass on the way back."""
+    return heads.unflatten(dim, (-1, 2)).unbind(dim + 1)

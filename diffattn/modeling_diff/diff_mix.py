@@ -18,8 +18,11 @@ MAX_LAMBDA_FOR_G = 0.99
 
 
 def subtract(o1: Tensor, o2: Tensor, g: Tensor) -> Tensor:
-    """(O1 − λ·O2) / (1 − λ) with g = λ / (1 − λ), arranged so that equal groups give exactly O1 in any dtype."""
-    return o1 + g * (o1 - o2)
+    """O1 + g·(O1 − O2), in one pass. With g = λ / (1 − λ) that is (O1 − λ·O2) / (1 − λ).
+
+    Equal groups give exactly O1 in any dtype.
+    """
+    return torch.lerp(o1, o2, -g.to(o1.dtype))
 
 
 def head_size(config: Any) -> int:
@@ -74,7 +77,9 @@ class GainMix(Mix):
         return self.g / (1 + self.g)
 
     def combine(self, x: Tensor, o1: Tensor, o2: Tensor) -> Tensor:
-        return self.gain[:, None] * subtract(o1, o2, self.g[:, None])
+        head = subtract(o1, o2, self.g[:, None])
+        # gain · head. bf16 holds gain − 1 closely, and would round the gain itself to 1.
+        return torch.addcmul(head, head, (self.gain[:, None] - 1).to(head.dtype))
 
 
 class TokenMix(Mix):

@@ -151,3 +151,11 @@ def test_an_impossible_setting_is_refused_by_name(zoo, field, value):
 def test_v2_takes_no_starting_lambda():
     with pytest.raises(ValueError, match="`diff_lambda_init`"):
         diffattn.DiffAttnLlamaConfig(diff_variant="v2", diff_lambda_init=0.5)
+
+
+def test_a_gain_too_small_for_bf16_still_acts(zoo):
+    mix = load(zoo.converted(), dtype=torch.bfloat16).model.layers[0].self_attn.diff_mix
+    heads = torch.randn(1, 500, 9, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    mix.gain.data.fill_(1.0035)
+    assert mix.gain.bfloat16().eq(1).all()
+    assert (mix(None, heads, heads) / heads).float().mean() > 1.002

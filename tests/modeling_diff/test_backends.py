@@ -8,6 +8,7 @@ from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_availa
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
 from tests.support.flash import FlashStandIn
+from tests.support.reference import naive
 from tests.support.shapes import Shapes
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import FP16, assert_differs, assert_same
@@ -120,3 +121,17 @@ def test_a_mask_for_each_head_applies_to_its_twin_too(zoo, variant):
     found = logits(load(zoo.converted("llama", variant)), attention_mask=mask)
     assert_same(found, logits(load(zoo.source("llama")), attention_mask=mask))
     assert_differs(found, logits(load(zoo.source("llama"))))
+
+
+@pytest.mark.parametrize("kind", ["no mask", "padding", "a mask for each head"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_decoding_matches_the_naive_reference_and_repeats_no_cache(zoo, variant, kind):
+    model, ids, cache = load(zoo.perturbed("llama", variant)), token_ids(2, 37), DynamicCache()
+    mask = {"no mask": None, "padding": torch.ones(2, 1, 1, 37), "a mask for each head": torch.ones(2, 9, 1, 37)}[kind]
+    logits(model, ids[:, :-1], past_key_values=cache)
+    with Shapes() as shapes:
+        found = logits(model, ids[:, -1:], past_key_values=cache, attention_mask=None if mask is None else mask.bool())
+    assert_same(found, logits(naive(model), ids)[:, -1:])
+    assert_differs(found, logits(load(zoo.source("llama")), ids)[:, -1:])
+    if kind != "a mask for each head":
+        assert {shape[1] for shape in shapes.seen if len(shape) == 4 and shape[2] == 37} == {3}
