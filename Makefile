@@ -4,7 +4,7 @@ VENV ?= .venv
 PINS ?= requirements/pinned.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest lint gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/diffattn retrofit HuggingFaceTB/SmolLM2-135M-Instruct demo --control --overwrite \
@@ -17,6 +17,10 @@ test: $(VENV)/.dev
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt
+
+# The one target that installs nothing: it runs offline, on the libraries that $(PYTHON) has.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

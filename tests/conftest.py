@@ -13,9 +13,19 @@ logging.disable_progress_bar()
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse-gpu", action="store_true", help="Run the GPU tests that take `device` on the CPU.")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    rehearsed = item.config.getoption("--rehearse-gpu") and "device" in item.fixturenames
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or rehearsed):
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(scope="session")

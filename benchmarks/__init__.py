@@ -1,0 +1,1 @@
+"""Benchmarks and studies. They are not part of the package."""

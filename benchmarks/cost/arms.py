@@ -1,0 +1,100 @@
+"""The models that are compared. They share every tensor that they can, so that all fit in memory at once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
+from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars, with_tied_head
+from diffattn.convert.conversion import plan_conversion
+from diffattn.convert.folding import fold_to_stock
+from diffattn.finetune.trainable import is_small
+from diffattn.modeling_diff.diff_mix import VARIANTS, head_size
+
+_SIZES = "hidden_size intermediate_size num_attention_heads num_key_value_heads num_hidden_layers vocab_size".split()
+SHAPES = {
+    "toy": (64, 128, 4, 1, 2, 256),
+    "smollm2-135m": (576, 1536, 9, 3, 30, 49152),
+    "llama-3-8b": (4096, 14336, 32, 8, 32, 128256),
+}
+ARMS = (*VARIANTS, "shared-half", "shared-export", "split-export", "diffllama")
+
+
+def random_source(shape: str, depth: int | None, folder: Path, dtype: torch.dtype, device: torch.device) -> Path:
+    """With fewer layers the vocabulary shrinks too, so that the head keeps its share of the work."""
+    sizes = dict(zip(_SIZES, SHAPES[shape], strict=True))
+    depth = depth or sizes["num_hidden_layers"]
+    sizes |= {"num_hidden_layers": depth, "vocab_size": sizes["vocab_size"] * depth // sizes["num_hidden_layers"]}
+    with device, no_progress_bars():
+        config = LlamaConfig(max_position_embeddings=1 << 16, **sizes)
+        AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    return folder
+
+
+@dataclass(frozen=True)
+class Arm:
+    config: Any
+    state: dict[str, Tensor]
+    baseline: str
+
+    def build(self, backend: str) -> Any:
+        """A new model over the same tensors, which PEFT is free to change."""
+        embedding = self.state["model.embed_tokens.weight"]
+        model = build_skeleton(self.config, embedding.dtype)
+        model.load_state_dict(self.state, assign=True)
+        model.set_attn_implementation(backend)
+        return model.to(embedding.device)
+
+
+def load_arms(model: str | Path, names: list[str], dtype: torch.dtype, device: torch.device) -> dict[str, Arm]:
+    """The arms that are named, each after its baseline."""
+    source = open_checkpoint(model)
+    loaded: dict[tuple[str, int], tuple[Any, Tensor]] = {}
+
+    def state_of(tensors: dict[str, Any]) -> dict[str, Tensor]:
+        for name, lazy in tensors.items():  # by name too, so that a twin is not its original's very memory
+            if (name, id(lazy)) not in loaded:
+                values = lazy.load().to(device, torch.float32 if is_small(name) else dtype, copy=True)
+                loaded[name, id(lazy)] = lazy, values
+        return with_tied_head({name: loaded[name, id(lazy)][1] for name, lazy in tensors.items()}, source.config)
+
+    arms = {"source": Arm(source.config, state_of(source.tensors), "source")}
+    for name in names:
+        variant, _, form = name.partition("-")
+        if name == "diffllama":
+            arms |= _diffllama_arms(source, arms["source"].state)
+            continue
+        layers = range(0, source.config.num_hidden_layers, 2) if form == "half" else None
+        converted = plan_conversion(source, variant, layers, None)
+        if form == "export":
+            fold = fold_to_stock(converted)
+            arms[name] = Arm(config_from_dict(fold.raw_config), state_of(fold.tensors | fold.scaled), "source")
+        else:
+            arms[name] = Arm(converted.config, state_of(converted.tensors), "source")
+    return arms
+
+
+def _diffllama_arms(source: Checkpoint, state: dict[str, Tensor]) -> dict[str, Arm]:
+    """Transformers' class needs an even number of KV heads, so an odd source gets a Llama with one more beside it."""
+    config = source.config
+    groups = config.num_key_value_heads + config.num_key_value_heads % 2
+    heads = groups * config.num_attention_heads // config.num_key_value_heads
+    raw = source.raw_config | {"num_attention_heads": heads, "num_key_value_heads": groups}
+    baseline = "source" if groups == config.num_key_value_heads else "even-llama"
+
+    def arm(model_type: str) -> Arm:
+        changed = config_from_dict(raw | {"model_type": model_type, "head_dim": head_size(config)})
+        like = state["model.embed_tokens.weight"]
+        tensors = {
+            name: state[name]
+            if name in state and state[name].shape == p.shape
+            else like.new_empty(p.shape).normal_(0, 0.02)
+            for name, p in build_skeleton(changed).state_dict().items()
+        }
+        return Arm(changed, tensors, baseline)
+
+    return ({} if baseline == "source" else {baseline: arm("llama")}) | {"diffllama": arm("diffllama")}

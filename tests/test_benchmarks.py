@@ -1,0 +1,61 @@
+"""The benchmarks work at toy size, and count what they say. Nothing here asserts a time."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from benchmarks.cost.arms import ARMS, load_arms
+from benchmarks.cost.measuring import with_peak
+from benchmarks.cost.workloads import decode, prefill
+from tests.support.processes import ROOT, run
+from tests.support.tiny import load, logits
+from tests.support.tolerances import assert_differs, assert_same
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="run `make gpu-check` itself")
+def test_gpu_check_rehearsed_on_the_cpu(tmp_path):
+    command = ["make", "-C", ROOT, "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--rehearse --out {tmp_path}"]
+    run(command, tmp_path, timeout=600)
+    (path,) = tmp_path.glob("gpu-check-*.json")
+    results = json.loads(path.read_text())
+    assert "CPU" in results["device"]
+    passed = {name.partition("[")[0] for name, outcome in results["tests"]["outcomes"].items() if outcome == "passed"}
+    assert len(passed) == (ROOT / "tests/test_gpu.py").read_text().count("\ndef test_")
+    rows = {(row["workload"], row["arm"]): row for benchmark in results["benchmarks"] for row in benchmark["rows"]}
+    assert {(workload, arm) for workload in ("prefill", "decode", "train") for arm in ARMS} < rows.keys()
+    assert ("compiled-decode", "split") in rows
+    assert rows["decode", "diffllama"]["over"] == "even-llama"
+    caches = {arm: rows["decode", arm]["cache_bytes"] / rows["decode", "source"]["cache_bytes"] for arm in ARMS[:-1]}
+    assert {arm: size for arm, size in caches.items() if size != 1} == {"split": 1.5, "paper": 1.5, "split-export": 2}
+
+
+def test_the_arms_are_what_the_product_would_load(zoo):
+    arms = load_arms(zoo.source("llama"), list(ARMS), torch.float32, CPU)
+    expected = logits(load(zoo.source("llama")))
+    for name in ARMS[:-1]:
+        assert_same(logits(arms[name].build("sdpa")), expected, name=name)
+    assert_differs(logits(arms["diffllama"].build("sdpa")), expected)
+    first, twin = (arms["split"].state[f"model.layers.0.self_attn.{part}q_proj.weight"] for part in ("", "twin."))
+    assert first.data_ptr() != twin.data_ptr()
+
+
+def test_floors_of_a_known_shape(zoo):
+    """A layer has 72·(144 + 48 + 48 + 144 + 3·64) weights, a twin 72·144 more, and the head 72·384."""
+    arms = load_arms(zoo.source("llama"), ["shared"], torch.float32, CPU)
+    weights, head, attention = 3 * 72 * (576 + 144), 72 * 384, 3 * 18 * 16 * 2 * 100
+    assert prefill(arms["shared"].build("sdpa"), 100).least == (2 * weights + attention) * 100 + 2 * head
+    assert decode(arms["shared"].build("sdpa"), 104).least == 4 * (weights + head + 3 * 2 * 48 * 100)
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def action():
+        held = torch.empty(1000, dtype=torch.uint8)
+        for _ in range(3):
+            torch.empty(500, dtype=torch.uint8)
+        return len(held)
+
+    assert with_peak(action, CPU) == (1000, 1500)

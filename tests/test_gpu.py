@@ -1,0 +1,91 @@
+"""What only a GPU can show. `make gpu-check` runs these, and CI rehearses them on the CPU at toy size."""
+
+import sys
+from functools import cache
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import CompileConfig, DynamicCache
+from transformers.utils import is_bitsandbytes_available
+
+import diffattn
+from diffattn.modeling_diff.diff_mix import VARIANTS
+from tests.support import tiny
+from tests.support.processes import cli, run
+from tests.support.runs import changed, last_step
+from tests.support.tiny import load, logits, token_ids
+from tests.support.tolerances import BF16, EXACT, assert_differs, assert_same
+
+pytestmark = pytest.mark.gpu
+
+LLAMA_8B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+GREEDY = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}
+
+
+@pytest.fixture(scope="module")
+def wide(device, tmp_path_factory):
+    """The folder of a variant, or of the source. On a GPU its attention has a real shape, and so real kernels."""
+    root = tmp_path_factory.mktemp("wide")
+    shape = LLAMA_8B if device.type == "cuda" else {}
+    source = tiny.save(tiny.random_model("llama", num_hidden_layers=2, **shape).bfloat16(), root / "source")
+    return cache(
+        lambda name: diffattn.convert(source, root / name, variant=name, verify=False).output if name else source
+    )
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_conversion_starts_exact_in_bf16(wide, device, variant):
+    source, model = (load(wide(name), dtype=torch.bfloat16).to(device) for name in (None, variant))
+    ids = token_ids(2, 200).to(device)
+    assert_same(logits(model, ids), logits(source, ids), EXACT)
+    assert torch.equal(model.generate(ids, **GREEDY), source.generate(ids, **GREEDY))
+    model.model.layers[0].self_attn.twin.q_proj.weight.data.neg_()
+    assert_differs(logits(model, ids), logits(source, ids))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_sdpa_with_only_its_flash_kernel(zoo, device, variant):
+    """With the other kernels off, a call that flash cannot take is an error and no slow path."""
+    folder, ids = zoo.perturbed("llama", variant), token_ids().to(device)
+    model, reference = load(folder, "sdpa", torch.bfloat16).to(device), load(folder, "eager").to(device)
+    kept = DynamicCache()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        found = torch.cat([logits(model, piece, past_key_values=kept) for piece in ids.split([12, 1, 1], 1)], 1)
+        model(ids, labels=ids).loss.backward()
+    reference(ids, labels=ids).loss.backward()
+    assert_same(found, logits(reference, ids), BF16)
+    assert_same(*(m.model.layers[0].self_attn.twin.q_proj.weight.grad for m in (model, reference)), 2 * BF16)
+    assert_differs(found, logits(load(zoo.source("llama"))), 2 * BF16)
+
+
+@pytest.mark.parametrize("variant", ["split", "shared"])
+def test_compiled_decoding_with_a_static_cache(zoo, device, variant):
+    torch.compiler.reset()
+    model, ids = load(zoo.perturbed("llama", variant)).to(device), token_ids().to(device)
+    options = CompileConfig(fullgraph=True, **({} if device.type == "cuda" else {"backend": "eager", "mode": None}))
+    options._compile_all_devices = True
+    found = model.generate(ids, cache_implementation="static", compile_config=options, **GREEDY)
+    assert hasattr(model, "_compiled_call")
+    assert torch.equal(found, model.generate(ids, **GREEDY))
+    assert not torch.equal(found, load(zoo.source("llama")).to(device).generate(ids, **GREEDY))
+
+
+SHORT_RUN = ["--max-steps", 8, "--seq-len", 256, "--batch-size", 2, "--lr", 1e-3, "--set", "held_out_examples=4"]
+
+
+def check_run(out, start, device):
+    assert last_step(out)["loss_after"] < last_step(out)["loss_before"]
+    assert last_step(out)["recipe"]["precision"] == ("bf16" if device.type == "cuda" else "fp32")
+    assert {"model.layers.0.self_attn.twin.q_proj.weight", "model.layers.0.self_attn.diff_mix.g"} <= changed(out, start)
+
+
+def test_a_short_fine_tune_through_the_command(zoo, device, out, tmp_path):
+    run([sys.executable, "-m", "diffattn_cli", "finetune", zoo.converted(), out, *SHORT_RUN], tmp_path)
+    check_run(out, zoo.converted(), device)
+
+
+@pytest.mark.skipif(not is_bitsandbytes_available(), reason="bitsandbytes is not installed")
+def test_qlora(zoo, device, out):
+    cli("finetune", zoo.converted(), out, "--recipe", "qlora", *SHORT_RUN)
+    check_run(out, zoo.converted(), device)
