@@ -3,7 +3,7 @@
     python -m benchmarks.trl_speed --data nq-train.jsonl
 
 The rows are the file's passages as plain text, of which every token is supervised, and its questions as prompt and
-completion. Each time runs from the model's folder to a merged model on disk; imports are left out.
+completion. Both pack the rows. Each time runs from the model's folder to a merged model on disk, without imports.
 """
 
 import argparse
@@ -37,12 +37,12 @@ def with_diffattn(model: Path, rows: list[Any], scratch: Path) -> None:
     free_memory()
 
 
-def with_trl(model: Path, rows: list[Any], scratch: Path, packing: bool) -> None:
+def with_trl(model: Path, rows: list[Any], scratch: Path) -> None:
     arguments = SFTConfig(
         str(scratch / "trl"),
         model_init_kwargs={"dtype": torch.bfloat16 if has_bf16() else torch.float32},
-        **{"max_length": SEQ_LEN, "packing": packing, "num_train_epochs": 1, "gradient_checkpointing": False},
-        **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH_SIZE * (1 if packing else 4)},
+        **{"max_length": SEQ_LEN, "packing": True, "num_train_epochs": 1, "gradient_checkpointing": False},
+        **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH_SIZE},
         **{"bf16": has_bf16(), "use_cpu": not torch.cuda.is_available(), "disable_tqdm": True, "report_to": "none"},
     )
     lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
@@ -57,8 +57,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="JSONL with question, context and answers.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=24)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     model = open_checkpoint(options.model).location.folder
     with options.data.open(encoding="utf-8") as stream:
@@ -78,8 +78,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             runs = {
                 "diffattn": partial(with_diffattn, model, rows, Path(scratch)),
-                "TRL, packed": partial(with_trl, model, rows, Path(scratch), True),
-                "TRL, not packed": partial(with_trl, model, rows, Path(scratch), False),
+                "TRL": partial(with_trl, model, rows, Path(scratch)),
             }
             seconds = interleaved(dict(runs), options.rounds, device)
         for name, times in seconds.items():

@@ -132,7 +132,7 @@ def retrofit(
     def train(stage: str, model: PathLike, with_recipe: Recipe, **options: Any) -> FinetuneResult:
         logger.info("Training the %s.", stage)
         begun = RunState(stages[stage], "finetune").exists()
-        values = asdict(with_recipe) | ({"lora_rank": None} if "match" in options else {})
+        values: dict[str, Any] = asdict(with_recipe) | ({"lora_rank": None} if "match" in options else {})
         return finetune(
             model,
             stages[stage].path,
