@@ -7,10 +7,12 @@ import argparse
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -36,13 +38,16 @@ GOALS = {"train": 1.15, "decode": 1.08, "compiled-decode": 1.08}  # for `shared`
 
 
 def run_module(arguments: list[Any], seconds: float) -> str:
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    try:
-        command = [sys.executable, "-m", *map(str, arguments)]
-        status = subprocess.run(command, cwd=ROOT, env=environment, timeout=max(seconds, 0), check=False).returncode
-    except subprocess.TimeoutExpired:
-        return "out of time"
-    return "failed" if status else "passed"
+    command = [sys.executable, "-m", *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as process:
+        try:
+            return "failed" if process.wait(max(seconds, 0)) else "passed"
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)  # on which pytest still writes the outcomes so far
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
+            return "out of time"
 
 
 def run_tests(scratch: Path, rehearse: bool, seconds: float) -> dict[str, Any]:
@@ -53,7 +58,8 @@ def run_tests(scratch: Path, rehearse: bool, seconds: float) -> dict[str, Any]:
     status, outcomes = run_module(["pytest", *files, *options], seconds), {}
     for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
         faults = (f"{part.tag}: {part.get('message')}" for part in case if part.tag in ("failure", "error", "skipped"))
-        outcomes[case.get("name")] = next(faults, "passed")
+        if name := case.get("name"):  # an interrupted test has none
+            outcomes[name] = next(faults, "passed")
     return {"status": status, "outcomes": outcomes}
 
 

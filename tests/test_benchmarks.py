@@ -9,6 +9,7 @@ import torch
 from benchmarks.cost.arms import ARMS, load_arms
 from benchmarks.cost.measuring import with_peak
 from benchmarks.cost.workloads import decode, prefill
+from benchmarks.gpu_check import run_module
 from tests.support.processes import ROOT, run
 from tests.support.tiny import load, logits
 from tests.support.tolerances import assert_differs, assert_same
@@ -59,3 +60,8 @@ def test_peak_memory_counts_what_is_held_at_once():
         return len(held)
 
     assert with_peak(action, CPU) == (1000, 1500)
+
+
+def test_gpu_check_stops_a_part_that_runs_out_of_time_and_tells_a_failure():
+    assert run_module(["timeit", "-n", 1, "import time; time.sleep(100)"], 0.5) == "out of time"
+    assert run_module(["timeit", "-n", 1, "1 / 0"], 60) == "failed"

@@ -40,6 +40,8 @@ def test_a_conversion_starts_exact_in_bf16(wide, device, variant):
     ids = token_ids(2, 200).to(device)
     assert_same(logits(model, ids), logits(source, ids), EXACT)
     assert torch.equal(model.generate(ids, **GREEDY), source.generate(ids, **GREEDY))
+    padded = {"attention_mask": (torch.arange(200) >= torch.tensor([[0], [9]])).long().to(device), **GREEDY}
+    assert torch.equal(model.generate(ids, **padded), source.generate(ids, **padded))
     model.model.layers[0].self_attn.twin.q_proj.weight.data.neg_()
     assert_differs(logits(model, ids), logits(source, ids))
 

@@ -78,8 +78,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     torch.manual_seed(0)
+    torch._dynamo.config.recompile_limit = 64  # all arms compile the same `forward`
     torch.compiler.set_stance(force_backend=options.compiler)
-    dtype, rows = getattr(torch, options.dtype), []
+    dtype, rows, too_large = getattr(torch, options.dtype), [], []
     results = {"device": device_name(options.device), "dtype": options.dtype, "backend": options.backend}
     for model in options.models:
         print(model, *results.values(), sep=", ", flush=True)
@@ -93,9 +94,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
                     rows.append({"model": model} | row)
                     show(row)
             except torch.OutOfMemoryError:
+                too_large.append({"model": model, "workload": workload, "length": length})
                 print(f"{workload} at {length} tokens does not fit this device.", flush=True)
             if options.json:
-                options.json.write_text(json.dumps(results | {"versions": library_versions(), "rows": rows}))
+                found = {"versions": library_versions(), "rows": rows, "out_of_memory": too_large}
+                options.json.write_text(json.dumps(results | found))
             torch.compiler.reset()
             free_memory()
 

@@ -43,7 +43,7 @@ def parse(value: Any, kind: Any) -> Any:
             raise ValueError(f"it should be one of {', '.join(arguments)}")
         return value
     if origin is list:
-        items = value.split(",") if isinstance(value, str) else value
+        items = value.replace(",", " ").split() if isinstance(value, str) else value
         if not isinstance(items, list | tuple):
             raise ValueError("it should be a list")
         return [parse(item, arguments[0]) for item in items]

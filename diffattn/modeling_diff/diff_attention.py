@@ -126,6 +126,7 @@ class DiffAttention(AttentionBase):
         batch, heads, length, size = q.shape
         if length == 1 and self.config._attn_implementation == "sdpa" and _may_fold(q, mask):
             # One token's heads go in as the rows of their KV head, so that the cache is read once and never repeated.
+            options["is_causal"] = False
             output, maps = backend(_Ungrouped, q.reshape(batch, k.shape[1], -1, size), k, v, mask, **options)
             output = output.transpose(1, 2)
         else:
@@ -135,18 +136,19 @@ class DiffAttention(AttentionBase):
 
 
 class _Ungrouped:
-    """What `sdpa` reads of an attention module, for as many query heads as KV heads and rows that see every key."""
+    """Stands in for the attention module where there are as many query heads as KV heads."""
 
     num_key_value_groups = 1
-    is_causal = False
 
 
 def _may_fold(q: Tensor, mask: Tensor | None) -> bool:
-    """Unmasked 16-bit decoding keeps the source's very call.
+    """In 16 bits, only on a GPU and under a mask, where `sdpa` would repeat the cache.
 
-    A GPU's flash kernel folds by itself. A CPU would round differently, and greedy text could leave the source's.
+    Without a mask, a GPU's kernel folds by itself. A CPU would round unlike the source, and so change greedy text.
     """
-    return q.dtype == torch.float32 if mask is None else mask.shape[1] == 1
+    if mask is None:
+        return q.dtype == torch.float32
+    return mask.shape[1] == 1 and (q.dtype == torch.float32 or q.is_cuda)
 
 
 def _untwin(heads: Tensor, dim: int) -> tuple[Tensor, ...]:

@@ -196,7 +196,7 @@ def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
 
 
 def test_settings_given_as_text_equal_those_given_as_values():
-    text = {"lr": "1e-3", "max_steps": "20", "pack": "False", "report_to": "wandb,tensorboard", "epochs": "2"}
+    text = {"lr": "1e-3", "max_steps": "20", "pack": "False", "report_to": "wandb, tensorboard,", "epochs": "2"}
     values = {"lr": 0.001, "max_steps": 20, "pack": False, "report_to": ["wandb", "tensorboard"], "epochs": 2.0}
     assert repr(load_recipe("lora", text)) == repr(Recipe(**values))
 

@@ -123,11 +123,13 @@ def test_a_mask_for_each_head_applies_to_its_twin_too(zoo, variant):
     assert_differs(found, logits(load(zoo.source("llama"))))
 
 
-@pytest.mark.parametrize("kind", ["no mask", "padding", "a mask for each head"])
+@pytest.mark.parametrize("kind", ["no mask", "is_causal in the config", "padding", "a mask for each head"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_decoding_matches_the_naive_reference_and_repeats_no_cache(zoo, variant, kind):
     model, ids, cache = load(zoo.perturbed("llama", variant)), token_ids(2, 37), DynamicCache()
-    mask = {"no mask": None, "padding": torch.ones(2, 1, 1, 37), "a mask for each head": torch.ones(2, 9, 1, 37)}[kind]
+    mask = {"padding": torch.ones(2, 1, 1, 37), "a mask for each head": torch.ones(2, 9, 1, 37)}.get(kind)
+    if kind == "is_causal in the config":
+        model.config.is_causal = True
     logits(model, ids[:, :-1], past_key_values=cache)
     with Shapes() as shapes:
         found = logits(model, ids[:, -1:], past_key_values=cache, attention_mask=None if mask is None else mask.bool())
