@@ -39,7 +39,9 @@ def test_generate_with_each_cache(zoo, family, variant):
 @each_variant
 @pytest.mark.parametrize("family", ["granite", "mistral"])  # some tiny models only repeat one token
 def test_beam_search_and_assisted_decoding(zoo, family, variant):
-    model, draft, ids = load(zoo.perturbed(family, variant)), load(zoo.source(family)), token_ids(1)
+    # In Transformers 5.17, this stock draft fails in its own attention if it has a sliding window.
+    window = {"sliding_window": None} if family == "mistral" and transformers.__version__.startswith("5.17.") else {}
+    model, draft, ids = load(zoo.perturbed(family, variant)), load(zoo.source(family), **window), token_ids(1)
     beams = model.generate(ids, num_beams=3, **GREEDY)
     assert torch.equal(beams, model.generate(ids, num_beams=3, use_cache=False, **GREEDY))
     options = {"max_new_tokens": 12, "do_sample": False}
