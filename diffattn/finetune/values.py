@@ -1,6 +1,6 @@
 """Reads a setting, given in Python, in YAML or as text on the command line, by its type annotation.
 
-pydantic would do this, but GPU images that hold Transformers and PEFT often lack it, and `make gpu-check` installs
+pydantic would do this, but a GPU image that holds Transformers and PEFT may lack it, and `make gpu-check` installs
 nothing.
 """
 
