@@ -12,14 +12,15 @@ import torch
 
 import diffattn
 from benchmarks.study import __main__ as command
-from benchmarks.study.arms import CANDIDATES, finalists, retrieval_layers
-from benchmarks.study.examples import chats, contexts, question, split_by_title, write_rows
+from benchmarks.study.arms import CANDIDATES, finals_focus, retrieval_layers
+from benchmarks.study.examples import chats, contexts, question, split_by_title, with_text, write_rows
 from benchmarks.study.focus import focus_loss, focusing
 from benchmarks.study.runs import Study
 from benchmarks.study.scoring import answer_losses, ask, gold_while_copying
 from benchmarks.study.summary import interval
 from diffattn import SettingsError
 from diffattn.checkpoint.model import open_checkpoint
+from diffattn.data.encoding import Encoder
 from diffattn.data.prompts import DEFAULT_PROMPT, as_chat
 from diffattn.evaluate.subject import Subject
 from diffattn.evaluate.tasks.attention import last_query_maps
@@ -52,7 +53,7 @@ def test_no_article_is_both_trained_on_and_chosen_on():
 
 def test_questions_side_by_side_are_scored_as_if_each_were_alone(zoo):
     subject, context = Subject.load(open_checkpoint(zoo.perturbed()), torch.float32, False, 1), rows(4)
-    answers, losses = ask(subject, context), answer_losses(subject, context)
+    answers, losses = ask(subject, context, [(1, 2)]), answer_losses(subject, context)
     copying = []
     for row, found, loss in zip(context, answers, losses, strict=True):
         chat = as_chat(question(row, context), DEFAULT_PROMPT)
@@ -63,6 +64,9 @@ def test_questions_side_by_side_are_scored_as_if_each_were_alone(zoo):
         start = next(i for i in range(len(prompt)) if prompt[i : i + len(gold)] == gold)
         on_gold = last_query_maps(subject, prompt)[..., start : start + len(gold)].sum(-1).mean().item()
         assert found["gold"] == pytest.approx(on_gold, abs=1e-5)
+        weights = last_query_maps(subject, prompt)[1, 2].abs()
+        in_head = (weights[start : start + len(gold)].sum() / weights.sum()).item()
+        assert found["gold_in_retrieval_heads"] == pytest.approx(in_head, abs=1e-5)
         begun = prompt + subject.encoder.tokens(" " + row["answers"][0])[:1]
         copying.append(last_query_maps(subject, begun)[..., start : start + len(gold)].sum(-1))
     assert_same(gold_while_copying(subject, context), torch.stack(copying).mean(0))
@@ -85,9 +89,18 @@ def test_intervals_are_paired_and_count_the_seeds():
 
 def test_the_controls_get_as_many_candidates_and_any_loss_that_the_retrofit_gets():
     assert len(set(Counter(candidate.kind for candidate in CANDIDATES.values()).values())) == 1
-    best = {"differential": "v2", "lora": "lora-1e-3", "temperature": "temperature-focus"}
-    assert finalists(best) == best
-    assert finalists(best | {"differential": "split-focus"}).keys() - best.keys() == {"lora-focus"}
+    best = {"differential": "v2", "lora": "lora-1e-3", "temperature": "temperature-1e-2"}
+    assert not finals_focus(best)
+    assert finals_focus(best | {"differential": "split-focus"})
+    assert finals_focus(best | {"lora": "lora-focus"})
+
+
+def test_every_fourth_example_is_a_whole_paragraph_and_none_comes_twice(zoo):
+    encoder = Encoder(open_checkpoint(zoo.converted()).tokenizer)
+    paragraphs = [" ".join(word * 100) for word in "ab"]
+    mixed = with_text([{"number": n} for n in range(10)], " = Title = \n {} \n\n {} \n".format(*paragraphs), encoder)
+    assert [example.get("number") for example in mixed] == [0, 1, 2, None, 3, 4, 5, None, 6, 7, 8, 9]
+    assert sorted(example["text"] for example in mixed if "text" in example) == paragraphs
 
 
 def test_retrieval_layers_go_by_their_best_head():

@@ -21,8 +21,17 @@ from typing import Any
 import torch
 
 import diffattn
-from benchmarks.study.arms import CANDIDATES, finalists
-from benchmarks.study.examples import TEST_PASSAGES, chats, contexts, read_rows, split_by_title, steps_for, write_rows
+from benchmarks.study.arms import CANDIDATES, finals_focus
+from benchmarks.study.examples import (
+    TEST_PASSAGES,
+    chats,
+    contexts,
+    read_rows,
+    split_by_title,
+    steps_for,
+    with_text,
+    write_rows,
+)
 from benchmarks.study.runs import Run, Study
 from benchmarks.study.summary import best_candidates, final_tables, screening_table
 from diffattn.checkpoint.model import open_checkpoint
@@ -33,6 +42,10 @@ from diffattn.evaluate.settings import Settings
 from diffattn.evaluate.tasks.perplexity import windows
 
 STAGES = ("screen", "final", "report")
+
+
+def _wikitext(options: argparse.Namespace, part: str) -> Settings:
+    return Settings([], 0, 0, DEFAULT_PROMPT, [], str(options.data / f"wikitext2-{part}.txt"), None)
 
 
 def store_examples(study: Study, options: argparse.Namespace, stage: str) -> None:
@@ -48,10 +61,13 @@ def store_examples(study: Study, options: argparse.Namespace, stage: str) -> Non
         name, text, count, built = "development", "valid", 4, {"train": chats(rest, encoder)}
     else:
         asked = read_rows(options.data / "nq-test.jsonl")
-        name, text, count, built = "test", "test", 16, {}
-    corpus = Settings([], 0, 0, DEFAULT_PROMPT, [], str(options.data / f"wikitext2-{text}.txt"), None)
+        name, text, count = "test", "test", 16
+        built = {
+            "train-with-text": with_text(study.examples("train"), _wikitext(options, "valid").corpus, encoder),
+            "test-passages": [encoder.bos + encoder.tokens(row["context"]) for row in asked[:: 1 + len(asked) // 32]],
+        }
     stored: dict[str, Any] = {name: list(contexts(asked, TEST_PASSAGES)), **built}
-    stored[f"{name}-text"] = windows(corpus, encoder, options.window, count)
+    stored[f"{name}-text"] = windows(_wikitext(options, text), encoder, options.window, count)
     fingerprint = hashlib.sha256(json.dumps(stored).encode()).hexdigest()[:16]
     budget: dict[str, Any] = {"screen_tokens": options.screen_tokens}
     if stage == "final":
@@ -84,24 +100,24 @@ def screen(study: Study, options: argparse.Namespace) -> None:
 
 
 def finals(study: Study, options: argparse.Namespace) -> dict[str, list[Run]]:
-    best, examples = best_candidates(study), study.examples("train")
-    steps = steps_for(options.tokens, examples)
+    best, examples = best_candidates(study), study.training_examples("final")
+    steps, focus = steps_for(options.tokens, examples), finals_focus(best)
 
-    def runs(arm: str, candidate: str, steps: int) -> list[Run]:
-        match = best["differential"] if CANDIDATES[candidate].kind == "lora" else None
-        return [Run("final", f"{arm}-{seed}", candidate, steps, seed, match) for seed in range(options.seeds)]
+    def runs(kind: str, steps: int, suffix: str = "") -> list[Run]:
+        match, seeds = best["differential"] if kind == "lora" else None, range(options.seeds)
+        return [Run("final", f"{kind}{suffix}-{seed}", best[kind], steps, seed, match, focus) for seed in seeds]
 
     def seconds(arm: str) -> float:
         return fmean(study.result("final", run.name)["seconds"] for run in arms[arm])
 
-    arms = {arm: runs(arm, candidate, steps) for arm, candidate in finalists(best).items()}
-    arms["source"] = [Run("final", "source")]
-    perform(study, [run for members in arms.values() for run in members], options.jobs)
+    arms = {kind: runs(kind, steps) for kind in ("differential", "lora")}
+    perform(study, [*arms["differential"], *arms["lora"]], options.jobs)
     longer = round(steps * seconds("differential") / seconds("lora"))
     if longer > len(examples):
         raise diffattn.DataError(f"Equal time takes {longer} examples, and there are {len(examples)}. Lower --tokens.")
-    arms["lora, equal time"] = runs("lora-equal-time", best["lora"], longer)
-    perform(study, arms["lora, equal time"], options.jobs)
+    arms["lora, equal time"] = runs("lora", longer, "-equal-time")
+    arms |= {"temperature": runs("temperature", steps), "source": [Run("final", "source")]}
+    perform(study, [run for members in arms.values() for run in members], options.jobs)
     return arms
 
 
@@ -118,7 +134,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--results", type=Path, help="Where each result is kept as it arrives. OUT/results by default.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--tokens", type=int, default=96_000, help="For each arm and seed in the finals.")
+    parser.add_argument("--tokens", type=int, default=56_000, help="For each arm and seed in the finals.")
     parser.add_argument("--screen-tokens", type=int, default=30_000, help="For each candidate.")
     parser.add_argument("--development", type=int, default=128, help="Questions on which candidates are chosen.")
     parser.add_argument("--seeds", type=int, default=3)

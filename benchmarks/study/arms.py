@@ -66,12 +66,9 @@ CANDIDATES = {
 }
 
 
-def finalists(best: dict[str, str]) -> dict[str, str]:
-    """The candidate of each arm. If the best retrofit has the focus loss, the controls are also run with it."""
-    arms = {kind: best[kind] for kind in ("differential", "lora", "temperature")}
-    if CANDIDATES[best["differential"]].focus:
-        arms |= {f"{k}-focus": f"{k}-focus" for k in ("lora", "temperature") if not CANDIDATES[best[k]].focus}
-    return arms
+def finals_focus(best: dict[str, str]) -> bool:
+    """If any finalist has the focus loss, all get it, so that the arms differ in nothing but the model."""
+    return any(CANDIDATES[name].focus for name in best.values())
 
 
 def retrieval_layers(gold_by_layer_and_head: list[list[float]]) -> list[int]:
@@ -105,7 +102,7 @@ def train(start: str | Path, folder: Path, examples: list[Any], settings: dict[s
     """One pass, an example a step, into `folder/model`. An interrupted run starts again, so that its time is whole."""
     note, model = folder / "training.json", folder / "model"
     if not note.exists():
-        write_rows(folder / "train.jsonl", [{"messages": example["messages"]} for example in examples])
+        write_rows(folder / "train.jsonl", [{k: row[k] for k in ("messages", "text") if k in row} for row in examples])
         result = diffattn.finetune(start, model, data=folder / "train.jsonl", overwrite=True, **settings)
         logged = [entry for entry in read_rows(model / LOG_FILE) if "tokens_per_second" in entry]
         steps = [later - earlier for earlier, later in pairwise([0, *(entry["step"] for entry in logged)])]

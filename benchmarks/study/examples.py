@@ -13,12 +13,13 @@ from typing import Any
 
 from diffattn.data.distractors import DistractorPool
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Chat, Passage, Question, contains_answer
+from diffattn.data.forms import Chat, Passage, Question, Text, contains_answer
 from diffattn.data.prompts import DEFAULT_PROMPT, as_chat
 from diffattn.errors import DataError
 
 TRAIN_PASSAGES, TEST_PASSAGES = 4, 16
 LONGEST = 1024  # tokens in a training example
+CHATS_PER_PARAGRAPH, PARAGRAPH_WORDS = 3, range(100, 200)
 
 Context = list[dict[str, Any]]  # rows of question, answers, title and context
 
@@ -95,6 +96,22 @@ def chats(rows: Context, encoder: Encoder) -> list[dict[str, Any]]:
             passages = passage_of_each_token(context, encoder, len(ids))
             built.append({"messages": messages, "ids": ids, "passages": passages, "gold": gold})
     return rng.sample(built, len(built))
+
+
+def with_text(examples: list[dict[str, Any]], text: str, encoder: Encoder) -> list[dict[str, Any]]:
+    """Every fourth example is a paragraph of `text`, for as long as they last."""
+    paragraphs = [line.strip() for line in text.split("\n") if len(line.split()) in PARAGRAPH_WORDS]
+    if not paragraphs:
+        raise DataError(f"The training text has no line of {PARAGRAPH_WORDS[0]} to {PARAGRAPH_WORDS[-1]} words.")
+    random.Random(0).shuffle(paragraphs)
+    mixed = []
+    for number, example in enumerate(examples, 1):
+        mixed.append(example)
+        if paragraphs and number % CHATS_PER_PARAGRAPH == 0:
+            paragraph = paragraphs.pop()
+            if len(pieces := encoder.text(Text(paragraph), LONGEST)) == 1:
+                mixed.append({"text": paragraph, "ids": pieces[0].ids})
+    return mixed
 
 
 def steps_for(tokens: int, examples: Sequence[dict[str, Any]]) -> int:

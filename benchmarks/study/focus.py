@@ -50,6 +50,8 @@ def focusing(heads: list[tuple[int, int]], examples: list[dict[str, Any]]) -> It
         def forward(input_ids: Tensor, labels: Tensor, **others: Any) -> dict[str, Tensor]:
             loss = usual(input_ids=input_ids, labels=labels, **others)["loss"]
             example, supervised = by_ids[tuple(input_ids[0].tolist())], labels[0] != IGNORED
+            if "text" in example:
+                return {"loss": loss}
             before_answers = supervised[1:] & ~supervised[:-1]
             rows = torch.stack([maps[layer][head, :-1][before_answers] for layer, head in heads])
             maps.clear()

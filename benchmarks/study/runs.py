@@ -27,6 +27,7 @@ class Run:
     steps: int = 0
     seed: int = 0
     match: str | None = None  # a candidate with as many trained parameters
+    focus: bool = False  # add the focus loss, whatever the candidate
 
     @property
     def matched(self) -> "Run":
@@ -53,6 +54,9 @@ class Study:
     def examples(self, name: str) -> list[Any]:
         return read_rows(self.out / "examples" / f"{name}.jsonl")
 
+    def training_examples(self, stage: str) -> list[Any]:
+        return self.examples("train-with-text" if stage == "final" else "train")
+
     def require_same(self, stage: str, settings: dict[str, Any]) -> None:
         """Note a stage's settings, or refuse to mix its results with those of others."""
         path = self.result_path(stage, "settings")
@@ -77,14 +81,15 @@ class Study:
 
     def trained(self, run: Run) -> tuple[Path, dict[str, Any]]:
         """The model, and the facts of its training."""
-        candidate, examples = CANDIDATES[str(run.candidate)], self.examples("train")[: run.steps]
+        candidate, examples = CANDIDATES[str(run.candidate)], self.training_examples(run.stage)[: run.steps]
+        focus = run.focus or candidate.focus
         folder = self.out / "runs" / run.stage / f"{run.candidate}-{run.steps}-steps-seed-{run.seed}"
-        gold = self.result("screen", "source")["gold"] if candidate.retrieval_layers or candidate.focus else []
+        gold = self.result("screen", "source")["gold"] if candidate.retrieval_layers or focus else []
         settings = COMMON | candidate.settings | {"seed": run.seed, "precision": self.precision}
-        settings |= {"attn_implementation": "eager" if candidate.focus else self.backend}
+        settings |= {"attn_implementation": "eager" if focus else self.backend}
         settings |= {"match": self.trained(run.matched)[0], "lora_rank": None} if run.match else {}
         start = starting_model(candidate, self.source, retrieval_layers(gold), folder)
-        with focusing(retrieval_heads(gold), examples) if candidate.focus else nullcontext():
+        with focusing(retrieval_heads(gold), examples) if focus else nullcontext():
             return folder / "model", train(start, folder, examples, settings)
 
     def _screen(self, subject: Subject, run: Run) -> dict[str, Any]:
@@ -102,8 +107,12 @@ class Study:
         return scores | {"perplexity": _perplexity(subject, self.examples("development-text"))}
 
     def _final(self, subject: Subject) -> dict[str, Any]:
-        answers = [ask(subject, context) for context in self.examples("test")]
-        return {"answers": answers, "perplexity": _perplexity(subject, self.examples("test-text"))}
+        heads = retrieval_heads(self.result("screen", "source")["gold"])
+        return {
+            "answers": [ask(subject, context, heads) for context in self.examples("test")],
+            "perplexity": _perplexity(subject, self.examples("test-text")),
+            "passage_perplexity": _perplexity(subject, self.examples("test-passages")),
+        }
 
 
 @torch.no_grad()

@@ -92,8 +92,8 @@ def gold_while_copying(subject: Subject, context: Context) -> Tensor:
 
 
 @torch.no_grad()
-def ask(subject: Subject, context: Context) -> list[dict[str, Any]]:
-    """For each question its greedy answer, its grades, and where the prompt's last token looks."""
+def ask(subject: Subject, context: Context, heads: list[tuple[int, int]]) -> list[dict[str, Any]]:
+    """For each question its greedy answer, its grades, and where the prompt's last token looks: in all heads, and in `heads`."""
     model, encoder = subject.model, subject.encoder
     prompts, shared = _prompts(context, encoder)
     branches = Branches(subject, prompts[0][:shared])
@@ -106,6 +106,9 @@ def ask(subject: Subject, context: Context) -> list[dict[str, Any]]:
     for suffix, weights in (("", maps), ("_absolute", maps.abs())):
         for name, tokens in (("gold", gold), ("irrelevant", (passages >= 0) & ~gold)):
             shares[name + suffix] = (weights * tokens).sum(-1) / weights.sum(-1)
+
+    for name in ("gold", "irrelevant"):
+        shares[f"{name}_in_retrieval_heads"] = torch.stack([shares[f"{name}_absolute"][place] for place in heads])
 
     stops, replies = model.generation_config.eos_token_id or [], {number: list[int]() for number in range(len(context))}
     going = list(replies)
