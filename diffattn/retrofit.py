@@ -92,6 +92,8 @@ def retrofit(
     chosen = load_recipe(recipe or _default_recipe(planned), settings)
     check_recipe_fits(chosen, planned)
     sources, held_out_source = as_sources(data), None if eval_data is None else os.fspath(eval_data)
+    if state.exists() and not overwrite:
+        chosen = chosen.or_saved_lr(state.saved_settings())
     chosen = complete(chosen, planned, hardware, generated=not sources)
     plan = make_plan(
         [start],
@@ -177,7 +179,7 @@ def _default_recipe(model: Checkpoint) -> str:
 
 def _control_recipe(recipe: Recipe) -> Recipe:
     """All stays as it is, the KL term included. Only a recipe that is not LoRA gives way, with its learning rate."""
-    return recipe if recipe.trains == "lora" else replace(recipe, trains="lora", lr=Recipe().lr)
+    return recipe if recipe.trains == "lora" else replace(recipe, trains="lora", lr=None)
 
 
 def _clear(stage: Output) -> None:

@@ -80,6 +80,14 @@ def test_a_rerun_with_other_settings_says_so(zoo, unbroken, flags, message):
     assert listing(unbroken[0]) == before
 
 
+def test_a_run_goes_on_at_its_own_rate_whatever_the_default(zoo, unbroken, out):
+    shutil.copytree(unbroken[0], out)
+    shutil.rmtree(out / "control")
+    cli("retrofit", zoo.source("llama"), out, *(flag for flag in FLAGS if flag not in ("--lr", 0.003)))
+    assert last_step(out / "control")["recipe"]["lr"] == 0.003
+    assert outcome(out) == outcome(unbroken[0])
+
+
 def test_other_evaluation_settings_redo_only_the_report(zoo, unbroken, out):
     shutil.copytree(unbroken[0], out)
     printed = cli("retrofit", zoo.source("llama"), out, *FLAGS, "--tasks", "outliers")
@@ -90,6 +98,7 @@ def test_other_evaluation_settings_redo_only_the_report(zoo, unbroken, out):
 
 def test_overwrite_mixes_nothing_and_keeps_the_users_files(zoo, unbroken, out):
     cli("retrofit", zoo.source("llama"), out, *FLAGS, "--variant", "v2", "--recipe", "second-map", "--max-steps", 2)
+    assert last_step(out / "control")["recipe"]["lr"] == 1e-3  # LoRA's default, whatever the other recipe has
     (out / "model/mine.txt").write_text("mine")
     cli("retrofit", zoo.source("llama"), out, *FLAGS[1:], "--overwrite")
     assert (out / "model/model.safetensors").read_bytes() == (unbroken[0] / "model/model.safetensors").read_bytes()

@@ -51,9 +51,12 @@ def test_an_adapter(expected):
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="the run was stored with a CPU's settings")
-def test_a_training_checkpoint_resumes_with_its_recipe(expected, out):
+@pytest.mark.parametrize("rate", ["lr: 0.01\n", ""], ids=["given", "left to the default"])
+def test_a_training_checkpoint_resumes_with_its_recipe(expected, out, tmp_path, rate):
     shutil.copytree(STORE / "interrupted", out)
-    options = {"data": STORE / "data.jsonl", "recipe": STORE / "recipe.yaml", "resume": True}
+    before, _, after = (STORE / "recipe.yaml").read_text().partition("lr: 0.01\n")
+    (tmp_path / "recipe.yaml").write_text(before + rate + after)
+    options = {"data": STORE / "data.jsonl", "recipe": tmp_path / "recipe.yaml", "resume": True}
     diffattn.finetune(STORE / "split", out, **options)
     assert last_step(out)["steps"] == load_recipe(STORE / "recipe.yaml", {}).max_steps == 4
     assert_same(logits(load(out), expected["ids"]), expected["tuned"], STORED)

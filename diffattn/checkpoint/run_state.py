@@ -41,14 +41,20 @@ class RunState:
         self.output.path.mkdir(exist_ok=True)
         fresh.rename(self.path)
 
-    def changes(self, identity: dict[str, Any]) -> str:
-        """How `identity` differs from the saved run's, in words. Empty if it does not."""
+    def _saved(self) -> dict[str, Any]:
         saved = read_object(self.output.path / RUN_FILE)
         if saved.pop("format", None) != RUN_FORMAT:
             raise OutputError(f"The `format` of {self.output.path / RUN_FILE} needs a later diffattn.")
         if (command := saved.pop("command", None)) != self.command:
             raise OutputError(f"{self.output.path} holds a run of `{command}`. Choose another folder.")
-        now = json.loads(json.dumps(identity))
+        return saved
+
+    def saved_settings(self) -> dict[str, Any]:
+        return self._saved()["settings"]
+
+    def changes(self, identity: dict[str, Any]) -> str:
+        """How `identity` differs from the saved run's, in words. Empty if it does not."""
+        saved, now = self._saved(), json.loads(json.dumps(identity))
         # Only what was saved is compared, so a setting that a later version adds does not block an older run.
         changes = [
             f"`{key}` was {value!r:.60} and is now {now['settings'].get(key)!r:.60}"

@@ -25,6 +25,8 @@ T = TypeVar("T")
 GENERATED_STEPS = 100
 # Adam moves every element by about its rate. The λ of `paper` and `v2` sums many elements, so their rates are lower.
 _LAMBDA_LR = {"paper": 1e-3, "v2": 3e-4}
+_CUSTOMARY_LR = 2e-4
+_STUDY_LR, _STUDY_WIDTH = 1e-3, 576  # see docs/study.md
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ def ramps_norm(checkpoint: Checkpoint) -> bool:
     return any(t.load().item() < 1 for name, t in checkpoint.tensors.items() if name.endswith(".norm_blend"))
 
 
+def _lora_lr(width: int) -> float:
+    """The study's best rate, falling with the model's width until it meets the customary one."""
+    return max(round(_STUDY_LR * min(_STUDY_WIDTH / width, 1), 5), _CUSTOMARY_LR)
+
+
 def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generated: bool) -> Recipe:
     config = checkpoint.config
     per_pass = recipe.micro_batch_size * hardware.ranks
@@ -60,6 +67,7 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
         "gradient_checkpointing": not hardware.on_cpu,
         "precision": "bf16" if hardware.bf16 else "fp32",
         "attn_implementation": flash or default_attention(config),
+        "lr": _lora_lr(config.hidden_size) if recipe.trains == "lora" else _CUSTOMARY_LR,
         "lambda_lr": _LAMBDA_LR.get(getattr(config, "diff_variant", ""), 1e-2),
         "kl_weight": 1.0 if ramps_norm(checkpoint) else 0.0,
         "max_steps": GENERATED_STEPS if generated else None,

@@ -95,6 +95,8 @@ def finetune(
     target = Output.at(output)
     run = RunFolder(target)
     target.check(overwrite or (resume and run.exists()), [checkpoint.location.folder])
+    if resume and run.exists():
+        chosen = chosen.or_saved_lr(run.saved_settings())
     hardware = Hardware.detect()
     chosen = complete(chosen, checkpoint, hardware, generated=not sources)
 

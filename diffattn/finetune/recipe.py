@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -30,7 +30,7 @@ class Recipe:
     lora_targets: Literal["all", "attention"] = "all"
 
     # Optimisation
-    lr: Positive = 2e-4
+    lr: Positive | None = None
     lambda_lr: Positive | None = None
     weight_decay: NonNegative = 0.0
     scheduler: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
@@ -65,6 +65,10 @@ class Recipe:
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def or_saved_lr(self, saved: dict[str, Any]) -> "Recipe":
+        """A run that goes on keeps its rate unless another is asked for, since the default differs among releases."""
+        return replace(self, lr=self.lr or saved.get("lr"))
 
     def outcome_settings(self) -> dict[str, Any]:
         """The settings that decide the trained weights, and so may not change on resuming."""

@@ -1,15 +1,19 @@
 """Each recipe trains what it says, and what is written is what was trained."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
+from transformers import LlamaConfig
 
 import diffattn
 from diffattn.families import FAMILIES
 from diffattn.finetune import training
+from diffattn.finetune.hardware import Hardware, complete
 from diffattn.finetune.recipe import RECIPES, Recipe, load_recipe
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
@@ -187,6 +191,23 @@ def test_a_flag_beats_the_file_which_beats_the_default(tmp_path):
     recipe = load_recipe(tmp_path / "mine.yaml", {"seed": 5, "lr": None})
     assert (recipe.trains, recipe.lr, recipe.seed, recipe.seq_len, recipe.weight_decay) == ("full", 2e-5, 5, 64, 0.01)
     assert set(RECIPES) == {*TRAINED, "qlora"}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "width", "rate"),
+    [
+        ("lora", {}, 64, 1e-3),
+        ("lora", {}, 576, 1e-3),
+        ("qlora", {}, 2048, 2.8e-4),
+        ("lora", {}, 4096, 2e-4),
+        ("lora", {"lr": 5e-5}, 576, 5e-5),
+        ("lora", {"trains": "full"}, 576, 2e-4),
+        ("full", {}, 576, 2e-5),
+    ],
+)
+def test_only_loras_default_rate_goes_by_the_width(recipe, settings, width, rate):
+    checkpoint = SimpleNamespace(config=LlamaConfig(hidden_size=width), tensors={})
+    assert complete(load_recipe(recipe, settings), checkpoint, Hardware.detect(), generated=True).lr == rate
 
 
 def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):

@@ -1,3 +1,2 @@
-# LoRA on both groups and the MLP; λ and gain in full.
+# LoRA on both groups and the MLP; λ and gain in full. The rate goes by the model's width.
 trains: lora
-lr: 2.0e-4

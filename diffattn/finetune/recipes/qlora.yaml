@@ -1,4 +1,3 @@
 # As lora, over weights held in 4 bits. Needs bitsandbytes.
 trains: lora
 load_in_4bit: true
-lr: 2.0e-4
