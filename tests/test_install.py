@@ -45,6 +45,9 @@ def test_both_commands_run_outside_the_checkout(zoo, tmp_path, route):
     shutil.rmtree(project)
 
     assert run([programs / "diffattn", "preset", "ddp"], tmp_path, **alone).startswith(str(site))
+    if route == "git":  # pip has built the same wheel
+        assert "SOURCE" in run([programs / "convert-to-diff", "--help"], tmp_path, **alone).upper()
+        return
     assert "logit difference" in run(
         [programs / "convert-to-diff", zoo.source("llama"), "converted"], tmp_path, **alone
     )

@@ -27,8 +27,10 @@ def test_lm_eval_scores_a_conversion_as_its_source(zoo, tmp_path):
         "".join(f'{{"text": "It was {n} and", "next": " {n + 1}"}}\n' for n in range(6))
     )
     code = """
-        import os, runpy, sys
+        import functools, os, runpy, sys
         os.environ["HF_HOME"] = "home"
+        from lm_eval.tasks import TaskManager  # most of a run would go to listing the tasks that it ships
+        TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
         for number, folder in enumerate(sys.argv[1:]):  # the command, three times in one process
             sys.argv = ["lm_eval", "--model", "hf", "--model_args", f"pretrained={folder},trust_remote_code=True"]
             sys.argv += ["--include_path", "tasks", "--tasks", "local", "--device", "cpu", "--output_path", str(number)]
