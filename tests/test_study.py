@@ -1,6 +1,5 @@
 """The study's examples, scoring and intervals against known answers, and the whole command at toy size."""
 
-import json
 import math
 import random
 import shutil
@@ -149,8 +148,8 @@ def test_the_study_runs_in_stages_and_resumes(tmp_path, out, monkeypatch):
         monkeypatch.delitem(CANDIDATES, name)
     model = tiny.save(tiny.random_model("llama", max_position_embeddings=1024), tmp_path / "source")
     write_rows(tmp_path / "nq-train.jsonl", rows(96))
-    (tmp_path / "wikitext2-valid.txt").write_text("The river runs to the sea. " * 20)
-    arguments = f"{out} --data {tmp_path} --model {model} --tokens 400 --screen-tokens 200 --development 4".split()
+    (tmp_path / "wikitext2-valid.txt").write_text("It is a sea. " * 25)
+    arguments = f"{out} --data {tmp_path} --model {model} --tokens 1400 --screen-tokens 200 --development 4".split()
     arguments += "--seeds 2 --samples 1 --precision fp32".split()
     command.main([*arguments, "--until", "screen"])  # before the test files exist
 
@@ -171,6 +170,8 @@ def test_the_study_runs_in_stages_and_resumes(tmp_path, out, monkeypatch):
     assert len(seen) == 6
     assert len(set(seen)) == 1
     assert "lora, equal time" in (out / "summary.md").read_text()
-    assert "needles.hard" in json.loads((out / "report" / "results.json").read_text())["measures"]
-    with pytest.raises(SettingsError, match="`tokens` was 400"):
+    assert '"text": "It is a sea.' in seen[0]
+    assert "needles.hard" in study.result("final", "report")["measures"]
+    assert "Needles found" in (out / "report.html").read_text()
+    with pytest.raises(SettingsError, match="`tokens` was 1400"):
         command.main([*arguments, "--tokens", "500"])

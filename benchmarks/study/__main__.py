@@ -38,6 +38,7 @@ from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.data.encoding import Encoder
 from diffattn.data.prompts import DEFAULT_PROMPT
+from diffattn.evaluate.report import render_report
 from diffattn.evaluate.settings import Settings
 from diffattn.evaluate.tasks.perplexity import windows
 
@@ -123,9 +124,17 @@ def finals(study: Study, options: argparse.Namespace) -> dict[str, list[Run]]:
 
 def report(study: Study, options: argparse.Namespace, arms: dict[str, list[Run]]) -> None:
     """The paper's other measurements, on the first seed."""
-    models = [study.trained(arms[arm][0])[0] for arm in ("lora", "differential")]
-    settings = {"lengths": [options.window], "samples": options.samples, "text": options.data / "wikitext2-test.txt"}
-    diffattn.evaluate(models, study.out / "report", tasks="needles,attention,outliers,quantization,icl", **settings)
+    if not (kept := study.result_path("final", "report")).exists():
+        evaluation = diffattn.evaluate(
+            [study.trained(arms[arm][0])[0] for arm in ("lora", "differential")],
+            study.out / "report",
+            tasks="needles,attention,outliers,quantization,icl",
+            text=options.data / "wikitext2-test.txt",
+            lengths=[options.window, 2 * options.window],
+            samples=options.samples,
+        )
+        write_rows(kept, [evaluation.results])
+    (study.out / "report.html").write_text(render_report(study.result("final", "report")), encoding="utf-8")
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -138,7 +147,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--screen-tokens", type=int, default=30_000, help="For each candidate.")
     parser.add_argument("--development", type=int, default=128, help="Questions on which candidates are chosen.")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--window", type=int, default=512, help="Tokens, for perplexity and the report.")
+    parser.add_argument("--window", type=int, default=512, help="Tokens, for perplexity. Needles also get twice it.")
     parser.add_argument("--samples", type=int, default=4, help="In each cell of the report.")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--attention", help="The backend for training. On a CPU in bf16, eager is the fastest.")

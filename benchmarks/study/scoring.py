@@ -93,7 +93,10 @@ def gold_while_copying(subject: Subject, context: Context) -> Tensor:
 
 @torch.no_grad()
 def ask(subject: Subject, context: Context, heads: list[tuple[int, int]]) -> list[dict[str, Any]]:
-    """For each question its greedy answer, its grades, and where the prompt's last token looks: in all heads, and in `heads`."""
+    """For each question its greedy answer, its grades, and where the prompt's last token looks.
+
+    Attention is averaged over all heads, and over the retrieval `heads` alone.
+    """
     model, encoder = subject.model, subject.encoder
     prompts, shared = _prompts(context, encoder)
     branches = Branches(subject, prompts[0][:shared])

@@ -75,27 +75,38 @@ def final_tables(study: Study, arms: dict[str, list[Run]]) -> str:
     def mean(arm: str, key: str) -> float:
         return fmean(result.get(key, 0) for result in results[arm])
 
-    def lead(arm: str, key: str, style: str) -> str:
-        return (
-            "" if arm == "differential" else _range(interval(scores("differential", key), scores(arm, key)), 100, style)
-        )
+    def percent(arm: str, key: str) -> str:
+        return f"{100 * interval(scores(arm, key))[0]:.1f}"
 
-    quality, attention, budgets = [], [], []
+    def lead(arm: str, key: str) -> str:
+        if arm == "differential":
+            return ""
+        return _range(interval(scores("differential", key), scores(arm, key)), 100, "+.1f")
+
+    def perplexity(arm: str, key: str) -> str:
+        return f"{mean(arm, key):.2f} ({mean(arm, key) / mean('source', key) - 1:+.1%})"
+
+    quality, attention, heads, harm, budgets = [], [], [], [], []
     for arm in arms:
         exact = scores(arm, "exact_match")
         by_seed = ", ".join(f"{100 * interval([seed])[0]:.1f}" for seed in exact)
-        others = [f"{100 * interval(scores(arm, key))[0]:.1f}" for key in ("f1", "unsupported")]
-        quality.append([arm, _range(interval(exact), 100, ".1f"), by_seed, lead(arm, "exact_match", "+.1f"), *others])
-        shares = [f"{100 * interval(scores(arm, key))[0]:.1f}" for key in ("gold", "irrelevant", "irrelevant_absolute")]
-        change = mean(arm, "perplexity") / mean("source", "perplexity") - 1
-        perplexity = f"{mean(arm, 'perplexity'):.2f} ({change:+.1%})"
-        attention.append([arm, *shares, lead(arm, "irrelevant_absolute", "+.1f"), perplexity])
+        quality.append(
+            [arm, _range(interval(exact), 100, ".1f"), by_seed, lead(arm, "exact_match"), percent(arm, "f1")]
+        )
+        for table, keys in (
+            (attention, ("gold", "irrelevant", "irrelevant_absolute")),
+            (heads, ("gold_in_retrieval_heads", "irrelevant_in_retrieval_heads")),
+        ):
+            table.append([arm, *(percent(arm, key) for key in keys), lead(arm, keys[-1])])
+        texts = [perplexity(arm, key) for key in ("perplexity", "passage_perplexity")]
+        harm.append([arm, *texts, percent(arm, "unsupported"), lead(arm, "unsupported")])
         candidate = results[arm][0]["candidate"] or ""
         budgets.append([arm, candidate, *(f"{mean(arm, k):,.0f}" for k in ("trained_parameters", "tokens", "seconds"))])
-    return "\n".join(
-        [
-            _table("arm | exact match | by seed | differential minus this | F1 | not in the context", quality),
-            _table("arm | on gold | on distractors | absolute | differential minus this | perplexity", attention),
-            _table("arm | candidate | trained parameters | tokens | seconds", budgets),
-        ]
-    )
+    tables = {
+        "arm | exact match | by seed | differential minus this | F1": quality,
+        "all heads | on gold | on distractors | the same, absolute | differential minus this": attention,
+        "retrieval heads, absolute | on gold | on distractors | differential minus this": heads,
+        "arm | perplexity, WikiText-2 | perplexity, passages | not in the context | differential minus this": harm,
+        "arm | candidate | trained parameters | tokens | seconds": budgets,
+    }
+    return "\n".join(_table(header, rows) for header, rows in tables.items())
