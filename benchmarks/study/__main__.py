@@ -57,6 +57,7 @@ def store_examples(study: Study, options: argparse.Namespace, stage: str) -> Non
     ):
         if not (options.data / name).is_file():
             raise diffattn.DataError(f"{options.data} has no {name}. See docs/study.md.")
+    built: dict[str, list[Any]]
     if stage == "screen":
         asked, rest = split_by_title(read_rows(options.data / "nq-train.jsonl"), options.development)
         name, text, count, built = "development", "valid", 4, {"train": chats(rest, encoder)}

@@ -86,7 +86,9 @@ def final_tables(study: Study, arms: dict[str, list[Run]]) -> str:
     def perplexity(arm: str, key: str) -> str:
         return f"{mean(arm, key):.2f} ({mean(arm, key) / mean('source', key) - 1:+.1%})"
 
-    quality, attention, heads, harm, budgets = [], [], [], [], []
+    attention: list[list[str]] = []
+    heads: list[list[str]] = []
+    quality, harm, budgets = [], [], []
     for arm in arms:
         exact = scores(arm, "exact_match")
         by_seed = ", ".join(f"{100 * interval([seed])[0]:.1f}" for seed in exact)
