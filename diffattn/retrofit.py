@@ -2,16 +2,17 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.utils import is_bitsandbytes_available
 
+from diffattn.checkpoint.fingerprints import fingerprint
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
@@ -20,20 +21,22 @@ from diffattn.checkpoint.tensors import total_bytes
 from diffattn.convert.conversion import convert, plan_conversion
 from diffattn.errors import CheckpointError, OutputError, SettingsError
 from diffattn.evaluate.pipeline import EvaluationResult, run_plan
-from diffattn.evaluate.planning import make_plan
+from diffattn.evaluate.planning import Plan, make_plan
 from diffattn.evaluate.tasks.perplexity import HeldOut
+from diffattn.finetune.effects import Effects
 from diffattn.finetune.hardware import Hardware, check_recipe_fits, complete
-from diffattn.finetune.inputs import as_sources, prepare_inputs
-from diffattn.finetune.pipeline import FinetuneResult, PathLike, finetune
-from diffattn.finetune.recipe import Recipe, load_recipe
+from diffattn.finetune.inputs import as_sources, log_inputs, prepare_inputs
+from diffattn.finetune.job import Job, with_steps
+from diffattn.finetune.matching import Match
+from diffattn.finetune.pipeline import PathLike, run_job, start_processes
+from diffattn.finetune.recipe import Recipe, read_request
+from diffattn.finetune.result import FinetuneResult, is_result_of, read_result
+from diffattn.finetune.run_folder import RunFolder
 from diffattn.finetune.sizing import count_trained, disk_needed
 from diffattn.hub_configs.folder import note_evaluation
 from diffattn.hub_configs.upload import finish_push, prepare_push
 
 logger = logging.getLogger(__name__)
-
-STAGES = ("converted", "model", "control", "report")  # the folders in OUTPUT
-_MOST_HELD_OUT = 1000
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ def retrofit(
     `convert`, `finetune` and `evaluate`, and these two:
 
     Args:
-        control: Also train plain LoRA on the source, with the same data, steps and number of trained parameters.
+        control: Also train the source with the same data and recipe, so that only the attention differs.
         recipe: By default `lora`, or `qlora` if the model would not fit the GPU.
     """
     hardware = Hardware.detect()
@@ -82,109 +85,121 @@ def retrofit(
         raise SettingsError("retrofit runs as one process. For several GPUs, launch `diffattn finetune` on its own.")
     start = open_checkpoint(source, revision)
     target = Output.at(output)
-    state = RunState(target, "retrofit")
+    home = RunState(target, "retrofit")
     if (target.path / CONFIG_FILE).exists():
         raise OutputError(f"{target.path} holds a model. Give retrofit a folder of its own.")
-    target.check(overwrite or state.exists(), [start.location.folder])
     planned = plan_conversion(start, variant, layers, lambda_init)
     if start.tokenizer is None:
         raise CheckpointError(f"{start.name} has no tokenizer files, and fine-tuning needs them.")
-    chosen = load_recipe(recipe or _default_recipe(planned), settings)
-    check_recipe_fits(chosen, planned)
-    sources, held_out_source = as_sources(data), None if eval_data is None else os.fspath(eval_data)
-    if state.exists() and not overwrite:
-        chosen = chosen.or_saved_lr(state.saved_settings())
-    chosen = complete(chosen, planned, hardware, generated=not sources)
-    plan = make_plan(
-        [start],
-        tasks=tasks,
-        text=text,
-        qa=qa,
-        lengths=lengths,
-        samples=samples,
-        ablation=ablation,
-        seed=chosen.seed,
-        prompt=chosen.prompt,
-        load_in_4bit=chosen.load_in_4bit,
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs = prepare_inputs(sources, held_out_source, start.tokenizer, chosen, Path(scratch))
-        if examples := list(islice(chain.from_iterable(packs.examples() for packs in inputs.held_out), _MOST_HELD_OUT)):
-            plan = replace(plan, tasks=[HeldOut(examples), *plan.tasks])
-
-    budget, control_recipe = count_trained(planned, chosen), _control_recipe(chosen)
-    needs = {"converted": total_bytes(planned.tensors), "model": disk_needed(planned, chosen)}
-    needs |= {"control": disk_needed(start, control_recipe, budget)} if control else {}
-    stages = {name: Output(target.path / name) for name in STAGES}
-    target.require_space(
-        sum(n for name, n in needs.items() if overwrite or not (stages[name].path / CONFIG_FILE).exists())
-    )
-    conversion = {
-        "variant": variant,
-        "layers": planned.config.diff_layers,
-        "lambda_init": planned.config.diff_lambda_init,
-    }
-    identity = {
-        "settings": conversion | chosen.outcome_settings() | {"control": control},
-        "source": start.fingerprint(),
-        "data": [[report.fingerprint for report in inputs.reports], inputs.weights],
-    }
-    destination = prepare_push(push_to_hub, private, start)
-
-    def train(stage: str, model: PathLike, with_recipe: Recipe, **options: Any) -> FinetuneResult:
-        logger.info("Training the %s.", stage)
-        begun = RunState(stages[stage], "finetune").exists()
-        values: dict[str, Any] = asdict(with_recipe) | ({"lora_rank": None} if "match" in options else {})
-        return finetune(
-            model,
-            stages[stage].path,
-            data=sources,
-            eval_data=eval_data,
-            resume=begun,
-            overwrite=not begun,
-            **options,
-            **values,
-        )
+    sources, held_out = as_sources(data), None if eval_data is None else os.fspath(eval_data)
+    config = planned.config
+    conversion = {"variant": variant, "layers": config.diff_layers, "lambda_init": config.diff_lambda_init}
+    asked = conversion | {"control": control}
+    evaluating: dict[str, Any] = {"tasks": tasks, "text": text, "qa": qa, "lengths": lengths, "samples": samples}
+    evaluating["ablation"] = ablation
+    request = read_request(recipe or "lora", settings)
+    target.check(overwrite or home.any_exists(), [start.location.folder])
 
     with target.locked():
-        if state.exists() and not overwrite:
-            state.resume(identity)
-        else:
-            for stage in stages.values():  # before the new identity is written, so that nothing old is taken for new
-                _clear(stage)
-            state.start(identity)
-        converted, commit = stages["converted"].path, start.location.commit
-        if not (converted / CONFIG_FILE).exists():
-            result = convert(source, converted, **conversion, revision=commit, verify=verify, overwrite=True)
-            checked = f" Its logits are within {result.logit_difference:.2g} of the source's." if verify else ""
-            logger.info("Converted %s.%s", start.name, checked)
-        tuned = train("model", converted, chosen)
-        matched = train("control", source, control_recipe, match=tuned.output, revision=commit) if control else None
+        begun = None if overwrite else home.begun(asked | request.recipe.outcome_settings())
+        saved, format_1 = (begun.saved()["settings"], begun.is_format_1) if begun else ({}, False)
+        if recipe is None and saved.get("load_in_4bit", _needs_4_bits(planned)):
+            request = read_request("qlora", settings)
+        check_recipe_fits(request.recipe, planned)
+        effects = Effects(request, resumed=begun is not None)
+        effects.check_model(planned, matched=False, has_data=bool(sources), has_eval_data=bool(held_out))
+        chosen = complete(request.recipe.or_saved(saved), planned, hardware, generated=not sources)
+        match = _match(chosen, planned, start) if control else None
+        plan_report = partial(make_plan, [start], **evaluating, seed=chosen.seed, prompt=chosen.prompt)
+        asks_questions = any(task.name == "qa" for task in plan_report().tasks)  # fails before the data is read
 
-        models = {"source": start, "retrofit": open_checkpoint(tuned.output)}
-        models |= {"control": open_checkpoint(matched.output)} if matched else {}
-        restart = not RunState(stages["report"], "evaluate").exists()
-        pairs = [("retrofit", "control")] if control else []
-        evaluation = run_plan(plan, models, stages["report"], restart, pairs, restart_if_changed=True)
-        note_evaluation(models["retrofit"], evaluation.verdicts)
-    return RetrofitResult(tuned, matched, evaluation, finish_push(tuned.output, destination))
+        inputs = prepare_inputs(sources, held_out, start, chosen, target.scratch(), format_1)
+        effects.check_data(inputs, prompt_is_used_later=asks_questions)
+        examples = chain.from_iterable(packs.examples() for packs in inputs.held_out)
+        plan = plan_report(trained_on=inputs.trained_on, held_out=HeldOut(examples, inputs.overlap))
+        log_inputs(inputs, chosen, plan.fewest_units)
+        plan.announce()
+
+        identity = {
+            "settings": asked | chosen.outcome_settings(),
+            "source": fingerprint(start, format_1),
+            "data": [[report.fingerprint for report in inputs.reports], inputs.weights],
+        }
+        if begun := begun or home.interrupted(identity):
+            begun.require_same(identity)
+            logger.info("Going on with the run in %s.", begun.output.path)
+        job = Job(planned, with_steps(chosen, inputs), hardware, inputs, base_folder=str(target.path / "converted"))
+        jobs = {"model": job}
+        if control:  # `match` chooses its ranks
+            jobs["control"] = Job(start, replace(job.recipe, lora_rank=Recipe.lora_rank), hardware, inputs, match)
+        _require_space(target, begun, jobs)
+        destination = prepare_push(push_to_hub, private, start)
+
+        with home.running(identity, begun) as run:
+            folder = run.output.path
+            if not (folder / "converted" / CONFIG_FILE).exists():
+                _convert(start, folder / "converted", verify, conversion)
+            jobs["model"] = replace(job, start=open_checkpoint(folder / "converted"))
+            for stage, stage_job in jobs.items():
+                _train(stage_job, Output(folder / stage))
+            evaluation = _evaluate(plan, start, folder, control)
+        results = {stage: read_result(stage_job, target.path / stage) for stage, stage_job in jobs.items()}
+
+    evaluation = replace(evaluation, report=target.path / evaluation.report.relative_to(folder))
+    url = finish_push(results["model"].output, destination)
+    return RetrofitResult(results["model"], results.get("control"), evaluation, url)
 
 
-def _default_recipe(model: Checkpoint) -> str:
+def _needs_4_bits(model: Checkpoint) -> bool:
     if not (torch.cuda.is_available() and is_bitsandbytes_available()):
-        return "lora"
+        return False
     weights = sum(tensor.nbytes // tensor.dtype.itemsize * 2 for tensor in model.tensors.values())
-    return "qlora" if weights > 0.6 * torch.cuda.get_device_properties(0).total_memory else "lora"
+    return weights > 0.6 * torch.cuda.get_device_properties(0).total_memory
 
 
-def _control_recipe(recipe: Recipe) -> Recipe:
-    """All stays as it is, the KL term included. Only a recipe that is not LoRA gives way, with its learning rate."""
-    return recipe if recipe.trains == "lora" else replace(recipe, trains="lora", lr=None)
+def _match(recipe: Any, converted: Checkpoint, source: Checkpoint) -> Match | None:
+    """The other recipes name tensors that a plain model has too, so its control needs nothing more."""
+    if recipe.trains not in ("lora", "second-map"):
+        return None
+    match = Match.of(converted, count_trained(converted, recipe))
+    match.check(recipe, source)
+    return match
 
 
-def _clear(stage: Output) -> None:
+def _require_space(target: Output, begun: RunState | None, jobs: dict[str, Job]) -> None:
+    needs = {stage: disk_needed(job.start, job.recipe, job.match) for stage, job in jobs.items()}
+    needs["converted"] = total_bytes(jobs["model"].start.tensors)
+    done = [stage for stage in needs if begun and (begun.output.path / stage / CONFIG_FILE).exists()]
+    target.require_space(sum(size for stage, size in needs.items() if stage not in done))
+
+
+def _convert(source: Checkpoint, folder: Path, verify: bool, conversion: dict[str, Any]) -> None:
+    result = convert(source.name, folder, **conversion, revision=source.location.commit, verify=verify, overwrite=True)
+    checked = f" Its logits are within {result.logit_difference:.2g} of the source's." if verify else ""
+    logger.info("Converted %s.%s", source.name, checked)
+
+
+def _train(job: Job, stage: Output) -> None:
+    home = RunFolder(stage, how_to_go_on="run the same command again")
     with stage.locked():
+        if is_result_of(job, stage.path):
+            return
+        logger.info("Training the %s.", stage.path.name)
         stage.check(overwrite=True)
-        if (state := RunState(stage, "")).exists():
-            state.remove()
-        stage.clear()
+        begun = home.begun(job.recipe.outcome_settings())
+        if begun and begun.saved()["settings"]["trains"] != job.recipe.trains:  # a control of format 1 is always LoRA
+            logger.warning("%s was trained with another recipe than the retrofit, so it is trained again.", stage.path)
+            begun = None
+        run_job(job, start_processes(job.recipe, job.hardware, home), home, begun)
+
+
+def _evaluate(plan: Plan, source: Checkpoint, folder: Path, control: bool) -> EvaluationResult:
+    models = {"source": source, "retrofit": open_checkpoint(folder / "model")}
+    models |= {"control": open_checkpoint(folder / "control")} if control else {}
+    pairs = [("retrofit", "control")] if control else []
+    report = Output(folder / "report")
+    evaluation = run_plan(
+        plan, models, report, not RunState(report, "evaluate").own_runs(), pairs, restart_if_changed=True
+    )
+    note_evaluation(folder / "model", [*evaluation.verdicts, *evaluation.results["notes"]])
+    return evaluation

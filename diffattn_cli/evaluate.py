@@ -49,15 +49,15 @@ def show_evaluation(result: Any) -> None:
 
     results = result.results
     for comparison in results["comparisons"]:
-        header = ["", comparison["against"], comparison["model"], "difference [interval]", ""]
+        header = ["", comparison["against"], comparison["model"], "difference [interval]", "differ", ""]
         _say_columns([header, *comparison_rows(results, comparison)])
     if not results["comparisons"]:
         ((name, means),) = results["means"].items()
         measures = results["measures"]
         _say_columns([["", name], *([measures[k]["label"], number(v, measures[k]["style"])] for k, v in means.items())])
     say()
-    for verdict in result.verdicts:
-        say(verdict)
+    for line in (*result.verdicts, *results["notes"]):
+        say(line)
     say(f"Wrote {result.report}")
 
 
@@ -65,5 +65,5 @@ def _say_columns(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     say()
     for row in rows:
-        cells = (c.rjust(w) if 0 < i < 4 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
+        cells = (c.rjust(w) if 0 < i < 5 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
         say("  ".join(cells).rstrip())

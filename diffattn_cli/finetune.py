@@ -61,7 +61,7 @@ def finetune(
     seed: Seed = None,
     settings: Settings = None,
     match: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Train as many parameters as this earlier run.")
+        str | None, typer.Option(metavar="MODEL", help="Train as many parameters as this earlier run, as its control.")
     ] = None,
     revision: Revision = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the latest checkpoint in OUTPUT.")] = False,
@@ -98,7 +98,10 @@ def with_settings(options: dict[str, Any]) -> dict[str, Any]:
 def show_training(result: Any) -> None:
     rows = {"trained parameters": f"{result.trained_parameters:,}", "steps": str(result.recipe["max_steps"])}
     if result.loss_after is not None:
-        rows["held-out loss"] = f"{result.loss_before:.4f} before, {result.loss_after:.4f} after"
+        precision = f", as saved and in {result.loss_precision}" if result.loss_precision else ""
+        rows["held-out loss"] = f"{result.loss_before:.4f} before, {result.loss_after:.4f} after{precision}"
+    if overlap := sum(report.overlap for report in result.data):
+        rows["not scored"] = f"{overlap:,} held-out examples that overlap the training data"
     if result.lambda_by_layer:
         rows["λ by layer"] = " ".join(f"{layer}:{value:.3f}" for layer, value in result.lambda_by_layer.items())
     say(f"Wrote {result.output}")

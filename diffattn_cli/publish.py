@@ -11,7 +11,7 @@ from diffattn_cli.console import Model, Output, Overwrite, Private, PushToHub, R
 def retrofit(
     source: convert.Source,
     output: Output,
-    control: Annotated[bool, typer.Option("--control", help="Also train plain LoRA on the same budget.")] = False,
+    control: Annotated[bool, typer.Option("--control", help="Also train the source in the same way.")] = False,
     variant: convert.Variant = "split",
     layers: convert.Layers = None,
     lambda_init: convert.LambdaInit = None,

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -15,6 +16,10 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse-gpu", action="store_true", help="Run the GPU tests that take `device` on the CPU.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the product collects garbage after each model, and would walk through every imported library
 
 
 def pytest_runtest_setup(item):

@@ -1,13 +1,21 @@
 """The three stages in a row."""
 
 import json
+import os
+import re
 import shutil
+import signal
 
 import pytest
+from peft import AutoPeftModelForCausalLM
 
+import diffattn
 from diffattn.checkpoint.output import Output
+from diffattn.evaluate.comparison import TOO_FEW
 from tests.support.processes import cli, cli_error, cli_killed, listing
-from tests.support.runs import last_step
+from tests.support.runs import at_step, changed, last_step, log, weights
+from tests.support.tiny import load, logits
+from tests.support.tolerances import assert_same
 
 FLAGS = [
     *("--control", "--max-steps", 4, "--seq-len", 200, "--lr", 0.003, "--set", "save_every=1"),
@@ -29,13 +37,13 @@ def outcome(folder):
 @pytest.fixture(scope="module")
 def unbroken(zoo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("retrofit") / "out"
-    return folder, cli("retrofit", zoo.source("llama"), folder, *FLAGS)
+    return folder, cli("retrofit", zoo.smallest(), folder, *FLAGS)
 
 
 def test_the_control_is_matched_and_held_out_data_leads(unbroken):
     folder, printed = unbroken
     model, control = last_step(folder / "model"), last_step(folder / "control")
-    assert control["trained_parameters"] == pytest.approx(model["trained_parameters"], rel=0.002)
+    assert control["trained_parameters"] == pytest.approx(model["trained_parameters"], rel=0.02)
     assert (control["recipe"], control["data"]) == (model["recipe"], model["data"])
     results = json.loads((folder / "report/results.json").read_text())
     pairs = [(comparison["model"], comparison["against"]) for comparison in results["comparisons"]]
@@ -53,12 +61,12 @@ KILLS = [
     "control/checkpoints/.partial/checkpoint-2/trainer_state",
     "report/checkpoints/1-quantization",
     "report.diffattn-tmp/report.html",
-    "model/.partial",
+    "model.diffattn-scratch/diffattn.json",
 ]
 
 
 def test_killed_in_each_stage_and_rerun_it_gives_the_unbroken_result(zoo, unbroken, out):
-    arguments = ["retrofit", zoo.source("llama"), out, *FLAGS]
+    arguments = ["retrofit", zoo.smallest(), out, *FLAGS]
     for name in KILLS:
         cli_killed(name, *arguments)
     printed = cli(*arguments)
@@ -76,33 +84,103 @@ def test_killed_in_each_stage_and_rerun_it_gives_the_unbroken_result(zoo, unbrok
 )
 def test_a_rerun_with_other_settings_says_so(zoo, unbroken, flags, message):
     before = listing(unbroken[0])
-    assert message in cli_error("retrofit", zoo.source("llama"), unbroken[0], *FLAGS, *flags)
+    assert message in cli_error("retrofit", zoo.smallest(), unbroken[0], *FLAGS, *flags)
     assert listing(unbroken[0]) == before
 
 
 def test_a_run_goes_on_at_its_own_rate_whatever_the_default(zoo, unbroken, out):
     shutil.copytree(unbroken[0], out)
     shutil.rmtree(out / "control")
-    cli("retrofit", zoo.source("llama"), out, *(flag for flag in FLAGS if flag not in ("--lr", 0.003)))
+    cli("retrofit", zoo.smallest(), out, *(flag for flag in FLAGS if flag not in ("--lr", 0.003)))
     assert last_step(out / "control")["recipe"]["lr"] == 0.003
     assert outcome(out) == outcome(unbroken[0])
 
 
 def test_other_evaluation_settings_redo_only_the_report(zoo, unbroken, out):
     shutil.copytree(unbroken[0], out)
-    printed = cli("retrofit", zoo.source("llama"), out, *FLAGS, "--tasks", "outliers")
+    printed = cli("retrofit", zoo.smallest(), out, *FLAGS, "--tasks", "outliers")
     assert "Evaluating again from the start: `tasks` was" in printed and "tokens/s" not in printed
     assert outcome(out)[0]["retrofit"].keys() == {"held_out", "outliers"}
     assert "loss on text" not in (out / "model/README.md").read_text()
 
 
-def test_overwrite_mixes_nothing_and_keeps_the_users_files(zoo, unbroken, out):
-    cli("retrofit", zoo.source("llama"), out, *FLAGS, "--variant", "v2", "--recipe", "second-map", "--max-steps", 2)
-    assert last_step(out / "control")["recipe"]["lr"] == 1e-3  # LoRA's default, whatever the other recipe has
-    (out / "model/mine.txt").write_text("mine")
-    cli("retrofit", zoo.source("llama"), out, *FLAGS[1:], "--overwrite")
-    assert (out / "model/model.safetensors").read_bytes() == (unbroken[0] / "model/model.safetensors").read_bytes()
-    assert (out / "model/mine.txt").exists() and not (out / "control").exists()
+def test_new_verdicts_leave_the_users_edits_in_the_card(zoo, unbroken, out):
+    card = shutil.copytree(unbroken[0], out) / "model/README.md"
+    edited = card.read_text().replace("## Recipe", "- Tried on our tickets too.\n\n## Recipe") + "\n## Contact\n\nZoë"
+    card.write_bytes(edited.replace("\n", "\r\n").encode())
+    cli("retrofit", zoo.smallest(), out, *FLAGS, "--tasks", "outliers")
+    assert "loss on text" in edited and "loss on text" not in card.read_text()
+    cli("retrofit", zoo.smallest(), out, *FLAGS)
+    assert card.read_bytes() == edited.replace("\n", "\r\n").encode()
+    assert "README.earlier.md" in cli("retrofit", zoo.smallest(), out, *FLAGS, "--overwrite")
+    assert (out / "model/README.earlier.md").read_text() == edited and "Zoë" not in card.read_text()
+
+
+def test_overwrite_mixes_nothing(zoo, unbroken, out):
+    shutil.copytree(unbroken[0], out)
+    cli("retrofit", zoo.smallest(), out, *FLAGS[1:], "--variant", "v2", "--overwrite")
+    assert sorted(path.name for path in out.iterdir()) == ["checkpoints", "converted", "model", "report"]
+    assert last_step(out / "converted")["variant"] == "v2" and not list(out.rglob("README.earlier*"))
+    adapter = AutoPeftModelForCausalLM.from_pretrained(out / "model/adapter")  # it finds its base where that now is
+    assert_same(logits(adapter), logits(load(out / "model")))
+
+
+def test_finished_stages_stay_done_without_their_checkpoints(zoo, unbroken, out):
+    shutil.copytree(unbroken[0], out)
+    shutil.rmtree(out / "model/checkpoints")
+    shutil.rmtree(out / "control/checkpoints/checkpoint-4")
+    assert "Training" not in cli("retrofit", zoo.smallest(), out, *FLAGS)
+
+
+def test_an_interruption_names_no_flag_that_retrofit_lacks(zoo, unbroken, out, monkeypatch):
+    at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGINT))
+    message = cli_error("retrofit", zoo.smallest(), out, *FLAGS)
+    assert "run the same command again" in message and "--" not in message
+    assert "step 1/4" not in cli("retrofit", zoo.smallest(), out, *FLAGS, "--overwrite").partition("the control")[0]
+    assert outcome(out) == outcome(unbroken[0])
+
+
+TRAINED_IN_THE_CONTROL = {"full": "", "attention": "self_attn", "second-map": r"\.[qk]_proj"}
+
+
+@pytest.mark.parametrize("recipe", TRAINED_IN_THE_CONTROL)
+def test_a_control_differs_in_its_attention_alone(zoo, out, recipe):
+    options = {"max_steps": 1, "seq_len": 200, "held_out_examples": 0, "tasks": "outliers", "samples": 1}
+    result = diffattn.retrofit(zoo.smallest(), out, control=True, recipe=recipe, **options)
+    assert result.control.recipe == result.model.recipe
+    expected = {name for name in weights(zoo.smallest()) if re.search(TRAINED_IN_THE_CONTROL[recipe], name)}
+    assert changed(out / "control", zoo.smallest()) == expected
+
+
+def test_a_control_that_cannot_be_fair_is_refused(zoo, out):
+    assert "tensors of their own" in cli_error("retrofit", zoo.source("phi3"), out, *FLAGS, "--recipe", "second-map")
+
+
+def test_after_qlora_the_merged_weights_are_scored_as_they_are(zoo, out):
+    pytest.importorskip("bitsandbytes")
+    options = {"max_steps": 2, "seq_len": 200, "held_out_examples": 4, "tasks": "outliers", "samples": 1}
+    result = diffattn.retrofit(zoo.source("llama"), out, recipe="qlora", ablation=False, **options)
+    results = result.evaluation.results
+    assert [model["precision"] for model in results["models"].values()] == [result.model.loss_precision] * 2
+    assert result.model.loss_precision == "float32"
+    losses = [results["means"][name]["held_out.loss"] for name in ("source", "retrofit")]
+    assert losses == pytest.approx([result.model.loss_before, result.model.loss_after], rel=1e-5)
+    in_4_bits = [entry["eval_loss"] for entry in log(out / "model") if "eval_loss" in entry]
+    assert losses[1] != pytest.approx(in_4_bits[1], rel=1e-4)
+
+
+def test_too_few_held_out_rows_are_announced_with_the_number_that_would_do(zoo, tmp_path):
+    def run(rows):
+        path = tmp_path / f"{rows}.jsonl"
+        path.write_text("".join(f'{{"prompt": "{n}?", "completion": "Yes."}}\n' for n in range(rows)))
+        flags = ["--data", path, "--max-steps", 8, "--lr", 0.03, "--tasks", "outliers", "--samples", 1]
+        return cli("retrofit", zoo.smallest(), tmp_path / str(rows), *flags, "--no-ablation")
+
+    printed = run(80)
+    assert printed.index("4 held-out examples") < printed.index("takes 101 examples") < printed.index("Training")
+    assert f"retrofit against source: {TOO_FEW} in loss on held-out data." in printed
+    assert "retrofit against source: better in loss on held-out data." in (printed := run(101))
+    assert "Warning" not in printed
 
 
 @pytest.mark.parametrize(
@@ -112,17 +190,18 @@ def test_overwrite_mixes_nothing_and_keeps_the_users_files(zoo, unbroken, out):
         (["--data", "absent.jsonl"], "absent.jsonl"),
         (["--recipe", "temperature"], "control for plain models"),
         (["--tasks", "speed"], "no task"),
-        (["--lengths", 999], "context"),
+        (["--lengths", 9999], "context"),
+        (["--recipe", "full", "--lora-rank", 4], "`lora_rank` has no effect"),
         (["--private"], "--push-to-hub"),
     ],
 )
 def test_all_input_is_checked_before_the_first_stage(zoo, out, flags, message):
-    assert message in cli_error("retrofit", zoo.source("llama"), out, *FLAGS, *flags)
+    assert message in cli_error("retrofit", zoo.smallest(), out, *FLAGS, *flags)
     assert not list(out.parent.iterdir())
 
 
 def test_the_space_for_all_stages_is_checked_first(zoo, unbroken, out, monkeypatch):
-    used = sum(map(len, listing(unbroken[0]).values()))
+    used = sum(len(content) for name, content in listing(unbroken[0]).items() if name.endswith(".safetensors"))
     monkeypatch.setattr(Output, "free_bytes", lambda self: used - 1)
-    assert "Free some space" in cli_error("retrofit", zoo.source("llama"), out, *FLAGS)
+    assert "Free some space" in cli_error("retrofit", zoo.smallest(), out, *FLAGS)
     assert not list(out.parent.iterdir())

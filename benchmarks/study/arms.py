@@ -36,8 +36,10 @@ def _temperature(rate: float, scheduler: str = "cosine", focus: bool = False) ->
 
 
 # Written out, so that the study stays the same when the package's defaults change.
+LORA = {"lora_rank": 16, "lora_scale": 2.0, "lora_targets": "all"}
+BY_KIND: dict[str, dict[str, Any]] = {"differential": LORA | {"lambda_lr": 1e-2}, "lora": LORA, "temperature": {}}
 COMMON = {
-    **{"lora_rank": 16, "lora_scale": 2.0, "lora_targets": "all", "lambda_lr": 1e-2, "weight_decay": 0.0},
+    "weight_decay": 0.0,
     **{"scheduler": "cosine", "warmup": 0.05, "max_grad_norm": 1.0, "kl_weight": 0.0, "gradient_checkpointing": False},
     **{"seq_len": LONGEST, "batch_size": 1, "pack": False, "held_out_examples": 0, "log_every": 5},
 }

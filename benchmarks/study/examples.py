@@ -109,7 +109,7 @@ def with_text(examples: list[dict[str, Any]], text: str, encoder: Encoder) -> li
         mixed.append(example)
         if paragraphs and number % CHATS_PER_PARAGRAPH == 0:
             paragraph = paragraphs.pop()
-            if len(pieces := encoder.text(Text(paragraph), LONGEST)) == 1:
+            if len(pieces := list(encoder.text(Text(paragraph), LONGEST))) == 1:
                 mixed.append({"text": paragraph, "ids": pieces[0].ids})
     return mixed
 

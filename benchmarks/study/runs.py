@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.study.arms import CANDIDATES, COMMON, retrieval_layers, starting_model, train
+from benchmarks.study.arms import BY_KIND, CANDIDATES, COMMON, retrieval_layers, starting_model, train
 from benchmarks.study.examples import read_rows, write_rows
 from benchmarks.study.focus import focusing, retrieval_heads
 from benchmarks.study.scoring import answer_losses, ask, gold_while_copying
@@ -85,7 +85,8 @@ class Study:
         focus = run.focus or candidate.focus
         folder = self.out / "runs" / run.stage / f"{run.candidate}-{run.steps}-steps-seed-{run.seed}"
         gold = self.result("screen", "source")["gold"] if candidate.retrieval_layers or focus else []
-        settings = COMMON | candidate.settings | {"seed": run.seed, "precision": self.precision}
+        settings = COMMON | BY_KIND[candidate.kind] | candidate.settings
+        settings |= {"seed": run.seed, "precision": self.precision}
         settings |= {"attn_implementation": "eager" if focus else self.backend}
         settings |= {"match": self.trained(run.matched)[0], "lora_rank": None} if run.match else {}
         start = starting_model(candidate, self.source, retrieval_layers(gold), folder)

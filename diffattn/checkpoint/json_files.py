@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from diffattn.errors import CheckpointError
+from diffattn.limits import TOO_DEEP, check_nesting
 
 # safetensors' own limit for a header. The index of a model with 40,000 tensors takes 4 MB.
 MAX_JSON_BYTES = 100_000_000
@@ -13,8 +14,10 @@ MAX_JSON_BYTES = 100_000_000
 def parse_object(content: bytes, name: str) -> dict[str, Any]:
     try:
         value = json.loads(content)
+        check_nesting(value)
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{name} is not valid JSON ({error}). Restore it, or download it again.") from error
+        reason = TOO_DEEP if isinstance(error, RecursionError) else error
+        raise CheckpointError(f"{name} is not valid JSON: {reason}. Restore it, or download it again.") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{name} must hold a JSON object. Restore it, or download it again.")
     return value
@@ -27,6 +30,15 @@ def read_object(path: Path) -> dict[str, Any]:
         return parse_object(path.read_bytes(), str(path))
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def refuse_deep_nesting(path: Path) -> None:
+    """For a file that Transformers reads. Its other faults are left to Transformers, which tolerates some."""
+    try:
+        read_object(path)
+    except CheckpointError as error:
+        if TOO_DEEP in str(error):
+            raise
 
 
 def write_object(path: Path, value: dict[str, Any]) -> None:

@@ -51,5 +51,10 @@ def free_memory() -> None:
         torch.cuda.empty_cache()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
 def library_versions() -> dict[str, str]:
     return {"diffattn": __version__} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}

@@ -1,8 +1,6 @@
 """A checkpoint: its config, its tensors and where they came from, checked against each other."""
 
 import copy
-import hashlib
-import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +11,10 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate
-from diffattn.checkpoint.output import RECORD_FILE, read_record
 from diffattn.checkpoint.reading import read_tensors
-from diffattn.checkpoint.side_files import CARD_FILE, load_tokenizer, side_files
-from diffattn.checkpoint.skeleton import EMBEDDING, HEAD, build_skeleton, load_into, with_tied_head
+from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, read_record
+from diffattn.checkpoint.side_files import load_tokenizer, side_files
+from diffattn.checkpoint.skeleton import HEAD, build_skeleton, load_into, with_tied_head
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.errors import CheckpointError
 from diffattn.families import FAMILIES
@@ -59,7 +57,10 @@ class Checkpoint:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that `from_pretrained` gives by default."""
-        return self.config.dtype or with_tied_head(self.tensors, self.config)[EMBEDDING].dtype
+        if self.config.dtype:
+            return self.config.dtype
+        weights = [t for t in self.stored_tensors().values() if t.dtype in _WEIGHT_DTYPES]
+        return max(weights, key=lambda tensor: tensor.nbytes).dtype if weights else torch.float32
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -83,14 +84,10 @@ class Checkpoint:
     def _read(self) -> Tensors:
         return read_tensors(self.location, self.raw_config.get("transformers_weights"), self.download)
 
-    def fingerprint(self) -> str:
-        """Tells models apart by their config and the first row of every tensor, which is quick at any size."""
-        digest = hashlib.sha256(json.dumps(self.raw_config, sort_keys=True).encode())
+    def stored_tensors(self) -> Tensors:
+        """`tensors`, or for a model whose layout diffattn does not know, whatever its files hold."""
         known_layout = self.family in FAMILIES and "quantization_config" not in self.raw_config
-        for _, tensor in sorted((self.tensors if known_layout else self._read()).items()):
-            sample = tensor.rows(0, 1) if len(tensor.shape) > 1 else tensor
-            digest.update(sample.load().float().numpy().tobytes())
-        return digest.hexdigest()
+        return self.tensors if known_layout else self._read()
 
     def _check_tensors(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():

@@ -1,43 +1,39 @@
 """An output folder that appears whole or not at all.
 
-Files are staged in a hidden folder beside OUTPUT, which then takes its place in one rename. `diffattn.json` lists
-what was written, so that `--overwrite` can tell it from the user's own files and keep those.
+Files are staged in a hidden folder beside OUTPUT, which then takes its place in one rename. The user's own files are
+carried over into it first.
 """
 
 import ctypes
 import errno
+import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from diffattn.checkpoint.json_files import read_object, write_object
-from diffattn.errors import CheckpointError, OutputError
+from diffattn.checkpoint.ownership import (
+    CHECKPOINTS_FOLDER,
+    REPLACEMENT_FOLDER,
+    is_output,
+    is_unfinished,
+    run_command,
+    with_stages,
+    written_files,
+)
+from diffattn.checkpoint.record import CARD_FILE, card_digest, files_under, read_record, write_record
+from diffattn.errors import OutputError
 
-RECORD_FILE = "diffattn.json"
-RECORD_FORMAT = 1
-# A fine-tuning run keeps its state here, inside OUTPUT, before OUTPUT is a model.
-CHECKPOINTS_FOLDER = "checkpoints"
-RUN_FILE = f"{CHECKPOINTS_FOLDER}/run.json"
+logger = logging.getLogger(__name__)
 
-
-def read_record(folder: Path) -> dict[str, Any]:
-    """What diffattn noted when it wrote `folder`; empty if it did not write it."""
-    if not (folder / RECORD_FILE).is_file():
-        return {}
-    record = read_object(folder / RECORD_FILE)
-    filled: dict[str, Any] = {"source": {}, "steps": []} | record
-    match filled:
-        case {"format": version, "files": list(), "source": dict(), "steps": list(steps)} if (
-            version == RECORD_FORMAT and all(isinstance(step, dict) and "command" in step for step in steps)
-        ):
-            return record
-    raise CheckpointError(f"{folder / RECORD_FILE} is damaged, or its `format` needs a later diffattn.")
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def format_bytes(count: float) -> str:
@@ -58,8 +54,8 @@ class Output:
     def _beside(self, role: str) -> Path:
         return self.path.parent / f".{self.path.name}.diffattn-{role}"
 
-    def check(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-        """Refuse an OUTPUT that may not be written. Changes nothing."""
+    def check(self, overwrite: bool, inputs: Iterable[Path] = (), command: str = "") -> None:
+        """Refuse an OUTPUT that `command` may not write. Changes nothing."""
         for source in (Path(os.path.realpath(path)) for path in inputs):
             if self.path.is_relative_to(source) or source.is_relative_to(self.path):
                 raise OutputError(f"The output {self.path} overlaps the input {source}. Choose a separate folder.")
@@ -69,15 +65,16 @@ class Output:
             return
         if not self.path.is_dir():
             raise OutputError(f"{self.path} is a file. Choose another output folder.")
-        if not any(self.path.iterdir()):
+        if all(path.is_dir() for path in self.path.rglob("*")):
             return
-        if not (self.path / RECORD_FILE).is_file() and not (self.path / RUN_FILE).is_file():
+        if not is_output(self.path):
             raise OutputError(
                 f"{self.path} already exists and diffattn did not write it, so not even --overwrite replaces it. "
                 "Choose another folder."
             )
         if not overwrite:
-            resume = ", --resume to continue its training" if (self.path / RUN_FILE).is_file() else ""
+            runs = [run_command(folder) for folder in (self.path, self.path / REPLACEMENT_FOLDER)]
+            resume = ", --resume to continue its training" if command == "finetune" and command in runs else ""
             raise OutputError(
                 f"{self.path} already exists. Pass --overwrite to replace it{resume}, or choose another folder."
             )
@@ -120,25 +117,36 @@ class Output:
 
     @contextmanager
     def staged(self, record: dict[str, Any], keep_run: bool = False) -> Iterator[Path]:
-        """A folder to fill, which becomes OUTPUT if the block ends well. Use inside `locked`."""
+        """A folder to fill, which becomes OUTPUT if the block ends well. Use inside `locked`.
+
+        `record` is written when the block ends, so the block may add to it.
+        """
+        if not keep_run:
+            self.announce_discard()
         staging = self._beside("tmp")
         staging.mkdir()
         yield staging
-        write_object(staging / RECORD_FILE, {"format": RECORD_FORMAT, **record, "files": _files_under(staging)})
-        if self.path.exists():
-            self._replace_with(staging, keep_run)
-        else:
+        write_record(staging, record)
+        if not self.path.exists():
             staging.rename(self.path)
-
-    def clear(self) -> None:
-        """Remove what diffattn wrote here, config first, and the folder if nothing else is in it."""
-        if not self.path.is_dir():
             return
-        ours = set(map(str, read_record(self.path).get("files", [])))
-        for name in sorted(ours & set(_files_under(self.path)), key=lambda name: name != "config.json"):
-            (self.path / name).unlink()
-        if set(_files_under(self.path)) <= {RECORD_FILE}:
-            shutil.rmtree(self.path.rename(self.scratch() / "cleared"))
+        kept = self.path / CHECKPOINTS_FOLDER
+        ours = written_files(self.path, command="")
+        self._replace_with(staging, {path for path in ours if not (keep_run and path.is_relative_to(kept))})
+
+    def adopt_replacement(self) -> None:
+        """Put the finished replacement in OUTPUT's place, in one step. Use inside `locked`."""
+        replacement, staging = self.path / REPLACEMENT_FOLDER, self._beside("tmp")
+        names = files_under(replacement)
+        for name in names:  # linked and not moved, so that a kill leaves the replacement as it is
+            _link(replacement / name, staging / name)
+        replaced = written_files(self.path, run_command(replacement))
+        self._replace_with(staging, replaced | {replacement / name for name in names})
+
+    def announce_discard(self) -> None:
+        for folder in (self.path, self.path / REPLACEMENT_FOLDER):
+            if is_unfinished(folder) or (folder != self.path and is_output(folder)):
+                logger.warning("The unfinished run of `%s` in %s is discarded.", run_command(folder), folder)
 
     def scratch(self) -> Path:
         """A folder on OUTPUT's disk that goes away with the lock. Use inside `locked`."""
@@ -151,36 +159,46 @@ class Output:
         for role in ("tmp", "old", "scratch"):
             shutil.rmtree(self._beside(role), ignore_errors=True)
 
-    def _replace_with(self, staging: Path, keep_run: bool) -> None:
-        ours = {RECORD_FILE, *map(str, read_record(self.path).get("files", []))}
-        for name in _files_under(staging):  # on disk before the earlier output is given up
-            with (staging / name).open("rb+") as stream:
-                os.fsync(stream.fileno())
-        drop_run = not keep_run and (self.path / RUN_FILE).is_file()
-        for name in _files_under(self.path):
-            if name not in ours and not (drop_run and name.startswith(CHECKPOINTS_FOLDER + "/")):
-                self._carry_over(name, staging)
+    def _replace_with(self, staging: Path, replaced: set[Path]) -> None:
+        for name in files_under(staging):  # on disk before the earlier output is given up
+            if not (staging / name).is_symlink():
+                sync(staging / name)
+        models = {folder for folder in with_stages(staging) if (folder / "config.json").exists()}
+        for old in self.path.rglob("*"):
+            if old not in replaced:
+                self._carry_over(old, staging / old.relative_to(self.path), models)
+        for folder in with_stages(self.path):
+            if folder / CARD_FILE in replaced and card_digest(folder) != read_record(folder).get("card"):
+                self._keep_card(folder, staging / folder.relative_to(self.path))
         shutil.copymode(self.path, staging)
         if not _exchange(staging, self.path):
             self.path.rename(self._beside("old"))  # `_recover` puts it back if the next rename never happens
             staging.rename(self.path)
 
-    def _carry_over(self, name: str, staging: Path) -> None:
-        old, new = self.path / name, staging / name
-        if os.path.lexists(new) or name in ("model.safetensors", "adapter_config.json"):  # these would win on loading
-            raise OutputError(f"diffattn did not write {old}, and it is in the way of the new model. Move it away.")
-        new.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(old, new, follow_symlinks=False)
-        except (OSError, NotImplementedError):
-            shutil.copy2(old, new, follow_symlinks=False)
+    @staticmethod
+    def _carry_over(old: Path, new: Path, models: set[Path]) -> None:
+        if old.is_dir() and not old.is_symlink():
+            if not any(old.iterdir()) and not old.name.startswith(".") and not os.path.lexists(new):
+                new.mkdir(parents=True)
+            return
+        wins_on_loading = old.name in ("model.safetensors", "adapter_config.json") and new.parent in models
+        if os.path.lexists(new) or wins_on_loading:
+            raise OutputError(f"diffattn did not write {old}, and it is in the way of the new result. Move it away.")
+        _link(old, new)
+
+    @staticmethod
+    def _keep_card(old: Path, new: Path) -> None:
+        names = (f"README.earlier{number if number > 1 else ''}.md" for number in count(1))
+        name = next(name for name in names if not os.path.lexists(new / name))
+        _link(old / CARD_FILE, new / name)
+        logger.warning("The earlier model card may hold edits of yours, so it is kept as %s.", old / name)
 
     @contextmanager
     def _disk_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if error.errno in NO_SPACE:
                 raise OutputError(
                     f"The disk filled up while writing {self.path}. Free some space and rerun."
                 ) from error
@@ -189,9 +207,30 @@ class Output:
             raise OutputError(f"Cannot write {self.path}: {error.strerror} ({error.filename}).") from error
 
 
-def _files_under(folder: Path) -> list[str]:
-    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+@contextmanager
+def system_scratch() -> Iterator[Path]:
+    """A temporary folder for a dry run, which may write nothing beside its output."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="diffattn-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write to the system's temporary folder: {error.strerror}. "
+            "Free some space there, or set TMPDIR to a folder on another disk."
+        ) from error
+
+
+def sync(path: Path) -> None:
+    with path.open("rb+" if os.name == "nt" else "rb") as stream:  # Windows flushes only what it may write
+        os.fsync(stream.fileno())
+
+
+def _link(old: Path, new: Path) -> None:
+    new.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(old, new, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy2(old, new, follow_symlinks=False)
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -1,76 +1,158 @@
 """`OUTPUT/checkpoints`: where a long command keeps its progress, with a record of what it was started on."""
 
 import json
-import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from diffattn.checkpoint.json_files import read_object, write_object
-from diffattn.checkpoint.output import CHECKPOINTS_FOLDER, RUN_FILE, Output
+from diffattn.checkpoint.output import Output, sync
+from diffattn.checkpoint.ownership import (
+    CHECKPOINTS_FOLDER,
+    REPLACEMENT_FOLDER,
+    RUN_FILE,
+    delete,
+    holds_result,
+    is_unfinished,
+    run_command,
+    with_stages,
+    written_files,
+)
 from diffattn.errors import OutputError, SettingsError
 
-RUN_FORMAT = 1
+# In format 1, a model's fingerprint covers only the first row of each tensor, a data folder is read whatever its
+# splits, and a training checkpoint has no list of its files.
+RUN_FORMAT = 2
 
 
 @dataclass(frozen=True)
 class RunState:
-    """An identity has `settings`, whose changes are named one by one, and any other entries.
+    """A run of `command` in `output`. Change it only under the lock.
 
-    Change it under the lock.
+    A run's identity is all that decides its result: `settings`, whose changes are named one by one, and other entries.
     """
 
     output: Output
     command: str
 
+    # Format 1 stored this too, although every backend computes the same thing.
+    _NOT_COMPARED: ClassVar = ("attn_implementation",)
+
     @property
     def path(self) -> Path:
         return self.output.path / CHECKPOINTS_FOLDER
 
+    @property
+    def replacement(self) -> Self:
+        return replace(self, output=Output(self.output.path / REPLACEMENT_FOLDER))
+
     def exists(self) -> bool:
         return (self.output.path / RUN_FILE).is_file()
 
-    def start(self, identity: dict[str, Any]) -> None:
-        if self.path.exists() and not self.exists():
-            raise OutputError(f"diffattn did not write {self.path}. Move it away.")
-        self.remove()
-        # Built beside OUTPUT and moved in, so that a kill never leaves a folder that looks like someone else's.
-        fresh = self.output.scratch() / CHECKPOINTS_FOLDER
-        fresh.mkdir()
-        write_object(fresh / Path(RUN_FILE).name, {"format": RUN_FORMAT, "command": self.command, **identity})
-        self.output.path.mkdir(exist_ok=True)
-        fresh.rename(self.path)
+    def any_exists(self) -> bool:
+        return self.exists() or self.replacement.exists()
 
-    def _saved(self) -> dict[str, Any]:
-        saved = read_object(self.output.path / RUN_FILE)
-        if saved.pop("format", None) != RUN_FORMAT:
-            raise OutputError(f"The `format` of {self.output.path / RUN_FILE} needs a later diffattn.")
-        if (command := saved.pop("command", None)) != self.command:
-            raise OutputError(f"{self.output.path} holds a run of `{command}`. Choose another folder.")
-        return saved
+    def own_runs(self) -> list[Self]:
+        """The runs of this command that are here, the newer first."""
+        return [run for run in (self.replacement, self) if run_command(run.output.path) == self.command]
 
-    def saved_settings(self) -> dict[str, Any]:
-        return self._saved()["settings"]
+    def begun(self, settings: dict[str, Any]) -> Self | None:
+        """The run that a call with these settings goes on with. `None` stands for a setting that was not given."""
+        if not (runs := self.own_runs()):
+            if self.any_exists():
+                other = (self if self.exists() else self.replacement).saved()["command"]
+                raise OutputError(f"{self.output.path} holds a run of `{other}`. Choose another folder.")
+            return None
+        given = {key: value for key, value in settings.items() if value is not None}
+        return next((run for run in runs if not run.changed_settings(run.saved()["settings"] | given)), runs[0])
+
+    def interrupted(self, identity: dict[str, Any]) -> Self | None:
+        """An unfinished run of exactly this. To start it again would only lose its work."""
+        unfinished = (run for run in self.own_runs() if is_unfinished(run.output.path))
+        return next((run for run in unfinished if not run.changes(identity)), None)
+
+    def saved(self) -> dict[str, Any]:
+        match saved := read_object(self.output.path / RUN_FILE):
+            case {"format": 1 | 2, "command": str(), "settings": dict()}:
+                return saved
+        raise OutputError(f"{self.output.path / RUN_FILE} is damaged, or its `format` needs a later diffattn.")
+
+    @property
+    def is_format_1(self) -> bool:
+        return self.saved()["format"] == 1
+
+    def changed_settings(self, settings: dict[str, Any]) -> list[str]:
+        now = json.loads(json.dumps(settings))
+        # Only what was saved is compared, so a setting that a later version adds does not block an older run.
+        return [
+            f"`{key}` was {value!r:.60} and is now {now.get(key)!r:.60}"
+            for key, value in self.saved()["settings"].items()
+            if now.get(key) != value and key not in self._NOT_COMPARED
+        ]
 
     def changes(self, identity: dict[str, Any]) -> str:
         """How `identity` differs from the saved run's, in words. Empty if it does not."""
-        saved, now = self._saved(), json.loads(json.dumps(identity))
-        # Only what was saved is compared, so a setting that a later version adds does not block an older run.
-        changes = [
-            f"`{key}` was {value!r:.60} and is now {now['settings'].get(key)!r:.60}"
-            for key, value in saved["settings"].items()
-            if now["settings"].get(key) != value
+        saved, now = self.saved(), json.loads(json.dumps(identity))
+        others = [
+            f"the {key} changed"
+            for key in saved
+            if key not in ("format", "command", "settings") and saved[key] != now.get(key)
         ]
-        others = [f"the {key} changed" for key in saved if key != "settings" and saved[key] != now.get(key)]
-        return "; ".join(changes or others)
+        return "; ".join(self.changed_settings(identity["settings"]) or others)
 
-    def resume(self, identity: dict[str, Any]) -> None:
+    def require_same(self, identity: dict[str, Any]) -> None:
         if changes := self.changes(identity):
             raise SettingsError(
                 f"Cannot go on with the run in {self.output.path}: {changes}. "
                 "Restore that, or start again with --overwrite."
             )
 
-    def remove(self) -> None:
-        if self.path.exists():
-            shutil.rmtree(self.path.rename(self.output.scratch() / "discarded"))
+    @contextmanager
+    def running(self, identity: dict[str, Any], begun: Self | None) -> Iterator[Self]:
+        """Go on with `begun`, or start a run. The block writes its result to the output of the run that it is given.
+
+        If OUTPUT holds a result already, that is the replacement's folder, which takes OUTPUT's place when the block
+        ends well. Until then the earlier result stays as it is.
+        """
+        if begun is None and self.replacement.exists() and not is_unfinished(self.replacement.output.path):
+            if self.replacement in self.own_runs() and not self.replacement.changes(identity):
+                begun = self.replacement  # it is whole, and only the swap is left
+            else:
+                self.output.adopt_replacement()
+        run = begun or (self.replacement if holds_result(self.output.path) else self)
+        if run != self:
+            self._refuse_links()
+        try:
+            with ExitStack() as lock:
+                if run != self:
+                    lock.enter_context(run.output.locked())
+                if begun is None:
+                    self.output.announce_discard()
+                    run._start(identity)
+                yield run
+        finally:
+            with suppress(OSError):
+                self.path.rmdir()  # if it was made only for a replacement that came to nothing
+        if run != self:
+            self.output.adopt_replacement()
+
+    def _refuse_links(self) -> None:
+        for folder in (*with_stages(self.output.path), self.path):
+            if folder.is_symlink():
+                raise OutputError(f"{folder} is a link, so it cannot be replaced in one step. Choose another output.")
+
+    def _start(self, identity: dict[str, Any]) -> None:
+        folder = self.output.path
+        if self.exists():
+            delete(written_files(folder) - {folder / RUN_FILE}, folder)
+        self.save(identity)
+
+    def save(self, identity: dict[str, Any]) -> None:
+        # Written beside OUTPUT and moved in, so that a kill never leaves a folder that looks like someone else's.
+        fresh = self.output.scratch() / Path(RUN_FILE).name
+        write_object(fresh, {"format": RUN_FORMAT, "command": self.command, **identity})
+        sync(fresh)
+        self.path.mkdir(parents=True, exist_ok=True)
+        fresh.replace(self.output.path / RUN_FILE)

@@ -9,11 +9,12 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from diffattn.checkpoint.json_files import read_object, write_object
+from diffattn.checkpoint.json_files import read_object, refuse_deep_nesting, write_object
 from diffattn.checkpoint.location import Location
 from diffattn.errors import CheckpointError
 
-CARD_FILE = "README.md"
+# Hashes of a fine-tuned model's training data. They stay with its descendants, and are never uploaded.
+TRAINED_ON_FILE = "trained_on.hashes"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
 _TOKENIZER = (
     *_VOCABULARIES,
@@ -43,6 +44,9 @@ def load_tokenizer(location: Location, config: Any) -> Any | None:
     """The tokenizer that `AutoTokenizer` gives for this model, or `None` if the folder has none."""
     if not any(_matches(name, _VOCABULARIES) for name in location.files):
         return None
+    for name in {"tokenizer_config.json", "generation_config.json"} & location.files:
+        if (location.folder / name).is_file():
+            refuse_deep_nesting(location.folder / name)
     config = copy.copy(config)
     config._name_or_path = location.name  # Transformers corrects the class of some repos by their id
     try:

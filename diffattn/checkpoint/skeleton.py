@@ -22,7 +22,7 @@ HEAD = "lm_head.weight"
 
 def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Parameters take no memory. Buffers, such as RoPE's frequencies, are real."""
-    with _without_zero3(), init_empty_weights(include_buffers=False):
+    with without_zero3(), init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
             dtype=dtype,
@@ -34,8 +34,8 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
 
 
 @contextmanager
-def _without_zero3() -> Iterator[None]:
-    """Under ZeRO-3, building any model is a collective act, and skeletons are built on one rank."""
+def without_zero3() -> Iterator[None]:
+    """Under ZeRO-3, building any model is a collective act, and some are built on one rank alone."""
     active, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
     try:
         yield

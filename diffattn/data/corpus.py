@@ -7,14 +7,17 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from diffattn.data.distractors import DistractorPool
 from diffattn.data.encoding import Encoder, Example
 from diffattn.data.forms import Chat, Passage, Question, Record, Text
+from diffattn.data.overlap import HASH_TYPE, Marks, TrainedOn, chat_marks, question_marks, text_marks
 from diffattn.data.packing import Packs, PackWriter
 from diffattn.errors import DataError
 
@@ -47,13 +50,38 @@ class DataReport:
     first_dropped: str | None = None
     fingerprint: str = ""  # of the examples as tokens, so it ignores how the file was saved
     previews: list[list[tuple[str, bool]]] = field(default_factory=list)  # the first examples: (text, supervised)
+    overlap: int = 0  # held-out examples that are in the training data too, and so are not scored
+    questions: int = 0
+    short_of_distractors: int = 0  # questions that got fewer than were asked for
 
 
 @dataclass(frozen=True)
 class Corpus:
-    train: Packs
-    held_out: Packs
+    folder: Path
+    settings: CorpusSettings
     report: DataReport
+
+    @property
+    def train(self) -> Packs:
+        return Packs(self.folder / "train.tokens")
+
+    @property
+    def trained_on(self) -> TrainedOn:
+        return TrainedOn([self.folder / "train.hashes"])
+
+    def held_out(self, trained_on: TrainedOn) -> Packs:
+        """Pack the held-out examples, and count those left out because they are in `trained_on`."""
+        path, self.report.overlap = self.folder / "held_out.tokens", 0
+        with (
+            (self.folder / "held_out.jsonl").open(encoding="utf-8") as lines,
+            PackWriter(path, self.settings.seq_len, self.settings.pack) as packs,
+        ):
+            examples = ((example, Marks(**marks)) for example, marks in map(json.loads, lines))
+            for example, is_trained_on in trained_on.sift(examples):
+                self.report.overlap += is_trained_on
+                if not is_trained_on:
+                    packs.add(Example(**example))
+        return Packs(path)
 
 
 def build_corpus(
@@ -63,41 +91,49 @@ def build_corpus(
     settings: CorpusSettings,
     folder: Path,
     most_held_out: int,
+    only_scored: bool = False,
 ) -> Corpus:
     """Read `records` once, and write their sequences into `folder`.
 
     Examples are held out by a hash of their content, so that copies land on one side. Questions are hashed by their
-    gold passage, and take distractors only from their own side.
+    gold passage, and take distractors only from their own side. With `only_scored`, none is for training.
     """
     folder.mkdir()
     builder = _Builder(DataReport(name), encoder, settings)
     with tempfile.TemporaryFile("w+", encoding="utf-8", dir=folder) as spool:
         smallest: Counter[str] = Counter()
         count = 0
-        for key, unit in builder.units(records):
-            spool.write(json.dumps([key, unit]) + "\n")
+        for key, unit, marks in builder.units(records):
+            spool.write(json.dumps([key, unit, vars(marks)]) + "\n")
             smallest[key] += 1
             count += 1
             if len(smallest) > 2 * most_held_out + 2:
                 smallest = Counter(dict(sorted(smallest.items())[: most_held_out + 1]))
         held_out = _first_keys(smallest, min(most_held_out, math.ceil(HELD_OUT_SHARE * count)))
 
-        def replay() -> Iterator[tuple[bool, dict[str, Any]]]:
+        def replay() -> Iterator[tuple[bool, dict[str, Any], dict[str, Any]]]:
             spool.seek(0)
-            return ((key in held_out, unit) for key, unit in map(json.loads, spool))
+            return ((key in held_out, unit, marks) for key, unit, marks in map(json.loads, spool))
 
         pools = [DistractorPool(settings.seed), DistractorPool(settings.seed)]
-        for side, unit in replay() if settings.distractors else ():
+        for side, unit, _ in replay() if settings.distractors else ():
             if "question" in unit:
                 pools[side].offer(_question(unit))
-        paths = [folder / "train.tokens", folder / "held_out.tokens"]
+        corpus = Corpus(folder, settings, builder.report)
         with (
-            PackWriter(paths[0], settings.seq_len, settings.pack) as train,
-            PackWriter(paths[1], settings.seq_len, settings.pack) as rest,
+            PackWriter(corpus.train.path, settings.seq_len, settings.pack) as train,
+            corpus.trained_on.files[0].open("wb") as hashes,
+            (folder / "held_out.jsonl").open("w", encoding="utf-8") as rest,
         ):
-            for side, unit in replay():
-                (rest if side else train).add(builder.finish(unit, pools[side], side))
-    return Corpus(Packs(paths[0]), Packs(paths[1]), builder.close())
+            for side, unit, stored_marks in replay():
+                example = builder.finish(unit, pools[side], side)
+                if side or only_scored:
+                    rest.write(json.dumps([vars(example), stored_marks]) + "\n")
+                else:
+                    train.add(example)
+                    hashes.write(np.array(stored_marks["leaves"], HASH_TYPE).tobytes())
+    builder.close()
+    return corpus
 
 
 def _first_keys(counts: Counter[str], quota: int) -> set[str]:
@@ -122,37 +158,43 @@ class _Builder:
     def __init__(self, report: DataReport, encoder: Encoder, settings: CorpusSettings) -> None:
         self.report, self.encoder, self.settings = report, encoder, settings
         self._digest = hashlib.sha256()
-        self._questions = self._answered = 0
+        self._answered = 0
 
-    def units(self, records: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def units(self, records: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, dict[str, Any], Marks]]:
         """Texts and chats as finished examples. Questions as they are, since their distractors come after the split."""
         for where, record in tqdm(records, desc="Reading data", unit=" rows", disable=None, leave=False):
             self.report.rows += 1
             try:
                 examples = self._encode(record)
+                first = next(examples, None)
             except ValueError as error:
                 raise DataError(f"{where}: {error}") from error
-            if not any(any(example.supervised) for example in examples):
+            if first is None or not any(first.supervised):
                 self.report.nothing_to_learn += 1
-            elif len(examples[0].ids) > self.settings.seq_len:
+            elif len(first.ids) > self.settings.seq_len:
                 self.report.too_long += 1
             elif isinstance(record, Question):
-                self._questions += 1
+                self.report.questions += 1
                 self._answered += bool(record.answers)
-                yield _key([passage.text for passage in record.passages if passage.gold]), asdict(record)
+                gold = [passage.text for passage in record.passages if passage.gold]
+                yield _key(gold), asdict(record), question_marks(record, self.settings.prompt)
                 continue
             else:
-                yield from ((_key(example.ids), vars(example)) for example in examples)
+                for example in chain([first], examples):
+                    yield _key(example.ids), vars(example), self._marks(record, example)
                 continue
             self.report.first_dropped = self.report.first_dropped or where
 
-    def _encode(self, record: Record) -> list[Example]:
+    def _marks(self, record: Text | Chat, example: Example) -> Marks:
+        return chat_marks(record) if isinstance(record, Chat) else text_marks(self.encoder.decode(example.ids))
+
+    def _encode(self, record: Record) -> Iterator[Example]:
         if isinstance(record, Text):
             return self.encoder.text(record, self.settings.seq_len)
         if isinstance(record, Chat):
-            return [self.encoder.chat(record)]
+            return iter([self.encoder.chat(record)])
         shortest = replace(record, passages=[passage for passage in record.passages if passage.gold])
-        return [self.encoder.question(shortest, self.settings.prompt, self.settings.seq_len)[0]]
+        return iter([self.encoder.question(shortest, self.settings.prompt, self.settings.seq_len)[0]])
 
     def finish(self, unit: dict[str, Any], pool: DistractorPool, held_out: bool) -> Example:
         report, settings = self.report, self.settings
@@ -160,6 +202,7 @@ class _Builder:
             row = pool.add_to(_question(unit), settings.distractors) if settings.distractors else _question(unit)
             example, cut = self.encoder.question(row, settings.prompt, settings.seq_len)
             report.cut += cut
+            report.short_of_distractors += len(row.passages) < len(unit["passages"]) + settings.distractors
         else:
             example = Example(**unit)
         report.examples += 1
@@ -171,7 +214,7 @@ class _Builder:
             report.previews.append(self.encoder.decode_runs(example))
         return example
 
-    def close(self) -> DataReport:
+    def close(self) -> None:
         report = self.report
         if not report.rows:
             raise DataError(f"{report.source} has no rows.")
@@ -182,9 +225,8 @@ class _Builder:
                 "tokens "
                 f"and {report.nothing_to_learn} have nothing to learn from (first at {report.first_dropped}). {cure}"
             )
-        if self._questions and not self._answered:
+        if report.questions and not self._answered:
             raise DataError(
                 f"No question in {report.source} has an answer. Put the answers in a field named `answers`."
             )
         report.fingerprint = self._digest.hexdigest()
-        return report

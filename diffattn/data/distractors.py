@@ -41,7 +41,7 @@ class DistractorPool:
                 for word in _words(text):
                     self._index[word].append(number)
         size = len(self._passages)
-        own = [passage.text for passage in row.passages]
+        own = dict.fromkeys(passage.text for passage in row.passages)
         scores: Counter[int] = Counter()
         for word in _words(" ".join([row.question, *own])):
             holders = self._index.get(word, [])

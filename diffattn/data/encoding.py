@@ -2,14 +2,17 @@
 
 import json
 import re
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import groupby
-from os.path import commonprefix
 from typing import Any
 
 from diffattn.data.forms import Chat, Question, Text
 from diffattn.data.prompts import as_chat
+from diffattn.data.tokenizing import WINDOW_CHARS, tokenize
+from diffattn.data.turns import STAND_IN, Messages, answer_spans
 from diffattn.errors import CheckpointError
 
 # For a base model that has no template of its own.
@@ -19,7 +22,6 @@ _PLAIN_TEMPLATE = (
 )
 # Some templates write the date. A fixed one keeps the tokens the same when a run is resumed a day later.
 _TODAY, _DATE_CALL = datetime(2025, 1, 1), re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_STAND_IN = "\U000f0000"  # a private-use character
 
 
 @dataclass(frozen=True)
@@ -48,33 +50,47 @@ class Encoder:
         self._end_of_turn = re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def tokens(self, text: str) -> list[int]:
+        if len(text) > WINDOW_CHARS:
+            return [token for token, _, _ in tokenize(self.tokenizer, text)]
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
-    def text(self, record: Text, seq_len: int) -> list[Example]:
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def text(self, record: Text, seq_len: int) -> Iterator[Example]:
         """Cut into pieces that fit. Each starts with one BOS if the model uses one, and the last ends with EOS."""
         ids = self.tokens(record.text)
         if self.bos and ids[:1] == self.bos:
-            ids = ids[1:]
+            del ids[0]
         if ids[-1:] != self.eos:
             ids += self.eos
         step = seq_len - len(self.bos)
         pieces = (self.bos + ids[start : start + step] for start in range(0, len(ids), step))
-        return [Example(piece, [False] + [True] * (len(piece) - 1)) for piece in pieces if len(piece) > 1]
+        return (Example(piece, [False] + [True] * (len(piece) - 1)) for piece in pieces if len(piece) > 1)
 
     def chat(self, record: Chat) -> Example:
         """Only the assistant's words and its end of turn are supervised."""
-        text = self._render(record, _thinks(record))
+        thinks = _thinks(record)
+
+        def render(messages: Messages) -> str:
+            return self._render(replace(record, messages=messages), thinks)
+
+        text = render(record.messages)
         turns = [i for i, turn in enumerate(record.messages) if turn["role"] == "assistant"]
-        spans = [self._span(record, i, text) for i in turns if i >= record.first_supervised]
+        spans = answer_spans(render, record.messages, [i for i in turns if i >= record.first_supervised], text)
         spans = [(start, end) for start, end in spans if start < end]
         marks = [self._end_of_turn.match(text, end) for _, end in spans]
         spans = [(start, mark.end() if mark else end) for (start, end), mark in zip(spans, marks, strict=True)]
         if spans:
             text = text[: spans[-1][1]]  # nothing after the last answer is learned
 
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids = encoded.input_ids
-        supervised = [any(a < end and max(b, a + 1) > start for start, end in spans) for a, b in encoded.offset_mapping]
+        learned = bytearray(len(text) + 1)  # by character
+        for start, end in spans:
+            learned[start:end] = b"\1" * (end - start)
+        ids, supervised = [], []
+        for token, start, end in tokenize(self.tokenizer, text):
+            ids.append(token)
+            supervised.append(1 in learned[start : max(end, start + 1)])
         if spans and marks[-1] is None:  # the template ends a turn with plain text, and the model must learn to stop
             ids, supervised = ids + self.eos, supervised + [True] * len(self.eos)
         lead = self.lead
@@ -83,14 +99,15 @@ class Encoder:
     def question(self, row: Question, prompt: str, seq_len: int) -> tuple[Example, bool]:
         """The example, and whether it lost distractors to fit. It is too long only if it is so without any."""
         example = self.chat(as_chat(row, prompt))
-        passages = list(row.passages)
-        while len(example.ids) > seq_len and not all(passage.gold for passage in passages):
+        kept = dict(enumerate(row.passages))
+        spare = deque(index for index, passage in kept.items() if not passage.gold)
+        while len(example.ids) > seq_len and spare:
             excess = len(example.ids) - seq_len
-            while excess > 0 and (spare := [i for i, passage in enumerate(passages) if not passage.gold]):
+            while excess > 0 and spare:
                 # From either side in turn, so that the gold passage keeps its relative place.
-                excess -= len(self.tokens(passages.pop(spare[-(len(passages) % 2)]).text + "\n\n"))
-            example = self.chat(as_chat(replace(row, passages=passages), prompt))
-        return example, len(passages) < len(row.passages)
+                excess -= len(self.tokens(kept.pop(spare.pop() if len(kept) % 2 else spare.popleft()).text + "\n\n"))
+            example = self.chat(as_chat(replace(row, passages=list(kept.values())), prompt))
+        return example, len(kept) < len(row.passages)
 
     def prompt(self, messages: list[dict[str, Any]]) -> list[int]:
         """The ids from which the model generates the next answer."""
@@ -98,8 +115,8 @@ class Encoder:
 
     def prompt_text(self, messages: list[dict[str, Any]]) -> str:
         """All that stands before the answer in training. A template's own generation prompt may open a thought."""
-        text = self._render(Chat([*messages, {"role": "assistant", "content": _STAND_IN}]))
-        return text.rpartition(_STAND_IN)[0].rstrip(" ")  # a space belongs to the answer's first token
+        text = self._render(Chat([*messages, {"role": "assistant", "content": STAND_IN}]))
+        return text.rpartition(STAND_IN)[0].rstrip(" ")  # a space belongs to the answer's first token
 
     def decode_runs(self, example: Example) -> list[tuple[str, bool]]:
         """The example as text, in runs that are supervised or not."""
@@ -120,15 +137,3 @@ class Encoder:
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the model's chat template rejects this chat: {error}") from error
-
-    def _span(self, record: Chat, turn: int, text: str) -> tuple[int, int]:
-        """Where a turn's content stands in `text`: the part that changes when the content is replaced.
-
-        This needs no `{% generation %}` marks, which stock templates lack. Nor does it assume that the start of a
-        chat renders as the start of the whole, which fails where a template rewrites earlier turns.
-        """
-        messages = list(record.messages)
-        messages[turn] = {"role": "assistant", "content": _STAND_IN}
-        other = self._render(replace(record, messages=messages), _thinks(record))
-        start = len(commonprefix([text, other]))
-        return start, len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))

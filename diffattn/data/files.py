@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import logging
 import re
 import zlib
 from collections.abc import Iterator
@@ -10,7 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from diffattn.checkpoint.ownership import is_output, written_files
+from diffattn.data.splits import Purpose, files_for
 from diffattn.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 MAX_ROW_CHARS = 16_000_000
 FORMATS = {
@@ -34,25 +39,36 @@ def format_of(path: Path) -> str | None:
     return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def data_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's data files at any depth, without hidden files and READMEs."""
+def data_files(path: Path, purpose: Purpose | None = None) -> list[Path]:
+    """The file itself, or a folder's data files at any depth: with `purpose`, those of the split that serves it.
+
+    Hidden files, READMEs and the outputs of diffattn are passed over.
+    """
     if not path.is_dir():
         if format_of(path) is None:
             raise DataError(
                 f"Cannot tell the format of {path}. Its name must end in {', '.join(FORMATS)}, or that and .gz."
             )
         return [path]
+    entries = sorted(path.rglob("*"))
+    outputs = {entry for entry in entries if is_output(entry)}
+    for output in sorted(outputs):
+        if outputs.isdisjoint(output.parents) and not output.name.startswith("."):
+            logger.info("%s is an output of diffattn, so it is not read as data.", output)
+    ours = written_files(path) if is_output(path) else set()
     files = [
         file
-        for file in sorted(path.rglob("*"))
+        for file in entries
         if file.is_file()
+        and file not in ours
+        and outputs.isdisjoint(file.parents)
         and format_of(file)
         and not _ABOUT_THE_DATA.match(file.name)
         and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(path).parts)
     ]
     if not files:
         raise DataError(f"{path} holds no data files ({', '.join(FORMATS)}).")
-    return files
+    return files if purpose is None else files_for(purpose, files, path)
 
 
 @contextmanager

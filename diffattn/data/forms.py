@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from diffattn.data.files import MAX_ROW_CHARS
+from diffattn.limits import TOO_DEEP, check_nesting
+
+MAX_TURNS = 20_000
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,8 @@ def _joined(fields: dict[str, Any]) -> str:
 
 
 def _with_system(fields: dict[str, Any], messages: list[dict[str, Any]]) -> Chat:
+    if len(messages) > MAX_TURNS:
+        raise ValueError(f"a chat may have at most {MAX_TURNS:,} turns. Split it into several rows.")
     system = _first(fields, _SYSTEM)
     if system is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": _string(system, "system")}, *messages]
@@ -234,9 +239,16 @@ def _decoded(value: Any) -> Any:
     if not isinstance(value, str) or value.strip()[:1] + value.strip()[-1:] not in ("[]", "{}"):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        pass
+        decoded = json.loads(value)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    except ValueError:
+        decoded = _python_literal(value)
+    check_nesting(decoded)
+    return decoded
+
+
+def _python_literal(value: str) -> Any:
     if re.match(r"""\s*\[['"{].*['"}]\s+['"{]""", value, re.DOTALL) and not re.search(r"""['"}],\s""", value):
         # Python would silently join the items of NumPy's spelling, ['a' 'b'].
         raise ValueError(f"the list {value:.60} has no commas. Write lists as JSON.")

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from diffattn.data.files import MAX_ROW_CHARS, require_text, too_large
 from diffattn.errors import DataError
+from diffattn.limits import TOO_DEEP
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # marks come from joined files, 0x1a from old Windows tools
 _LIST_OF_TURNS = re.compile(r'\[\s*\{\s*"(role|from)"', re.IGNORECASE)
@@ -53,8 +54,10 @@ class _Window:
                     raise DataError(
                         f"{where}: this row is not valid JSON ({error.msg.removesuffix(' at')} in {place})."
                     ) from None
-            except (RecursionError, ValueError) as error:
-                raise DataError(f"{where}: this row is nested too deeply, or holds too long a number.") from error
+            except RecursionError:
+                raise DataError(f"{where}: {TOO_DEEP}.") from None
+            except ValueError as error:
+                raise DataError(f"{where}: this row holds too long a number.") from error
             else:
                 if end - self.position > MAX_ROW_CHARS:
                     raise too_large(where)

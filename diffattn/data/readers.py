@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any, TextIO
 from diffattn.data.files import MAX_ROW_CHARS, data_files, format_of, lines_of, open_text, too_large
 from diffattn.data.forms import EXPECTED_FIELDS, Record, form_of, normal_key, records_of
 from diffattn.data.json_rows import json_rows
+from diffattn.data.splits import Purpose
 from diffattn.errors import DataError
+from diffattn.limits import check_nesting
 
 Rows = Iterator[tuple[str, Any]]
 
@@ -20,21 +23,22 @@ _LINES_ABOVE_HEADER = 50
 _HUB_DATA_SET = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 
 
-def read_records(source: str) -> Iterator[tuple[str, Record]]:
-    """`source` is a path, or a Hub data set as `owner/name[:config[:split]]`."""
+def read_records(source: str, purpose: Purpose | None = None) -> Iterator[tuple[str, Record]]:
+    """`source` is a path, or a Hub data set as `owner/name[:config[:split]]`. `purpose` picks a folder's split."""
     path = Path(source).expanduser()
     if os.path.exists(path):
-        rows = chain.from_iterable(_file_rows(file) for file in data_files(path))
+        rows = chain.from_iterable(_file_rows(file) for file in data_files(path, purpose))
     elif format_of(path) is None and not source.startswith(".") and (hub := _HUB_DATA_SET.fullmatch(source)):
         rows = chain(_hub_rows(hub[1], hub[2] or None, hub[3] or "train"))
     else:
         raise DataError(f"There is no file or folder {source}. Check the path.")
     for where, row in rows:
         try:
+            check_nesting(row)
             for record in records_of(row):
                 yield where, record
         except ValueError as error:
-            raise DataError(f"{where}: {error}") from None
+            raise DataError(f"{where}: {str(error).removesuffix('.')}.") from None
 
 
 def _file_rows(path: Path) -> Rows:
@@ -96,7 +100,7 @@ def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
         if known:
             delimiter = max(known, key=lambda d: len(splits[d]))
             header = splits[delimiter]
-            if twice := next((name for name in header if name and header.count(name) > 1), None):
+            if twice := next((name for name, count in Counter(header).items() if name and count > 1), None):
                 raise DataError(f"{path}, line {number}: two columns are named {twice!r}. Remove or rename one.")
             return number, delimiter, header
     raise DataError(f"{path}, line 1: found no header that names the columns. {EXPECTED_FIELDS}")

@@ -1,14 +1,13 @@
 """What a loaded model costs, and its λ."""
 
-import json
 import time
 from contextlib import ExitStack
 from functools import partial
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
-from diffattn.checkpoint.training_log import LOG_FILE, lambda_by_layer
+from diffattn.checkpoint.training_log import LOG_FILE, read_lambdas
 from diffattn.evaluate.subject import Subject
 
 _DECODED = 8
@@ -60,17 +59,5 @@ def _lambda_history(checkpoint: Checkpoint) -> list[dict[str, float]]:
     if LOG_FILE not in checkpoint.location.files:
         return []
     checkpoint.location.fetch([LOG_FILE])
-    history = {}
-    try:
-        for entry in map(json.loads, (checkpoint.location.folder / LOG_FILE).read_text(encoding="utf-8").splitlines()):
-            if values := [float(value) for value in lambda_by_layer(entry).values()]:
-                step = int(entry["step"])
-                history[step] = {
-                    "step": step,
-                    "mean": sum(values) / len(values),
-                    "min": min(values),
-                    "max": max(values),
-                }
-    except (ValueError, TypeError, KeyError, OSError):
-        return []  # some other tool's log; it feeds only a chart
-    return list(history.values())
+    by_step = {step: list(found.values()) for step, found in read_lambdas(checkpoint.location.folder).items()}
+    return [{"step": step, "mean": fmean(v), "min": min(v), "max": max(v)} for step, v in by_step.items()]

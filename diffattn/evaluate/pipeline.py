@@ -1,30 +1,32 @@
 """Evaluation from end to end: plan, measure one model at a time, compare, report."""
 
-import json
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from diffattn.checkpoint.fingerprints import fingerprint
+from diffattn.checkpoint.inference import precision_of
 from diffattn.checkpoint.json_files import write_object
 from diffattn.checkpoint.loading import free_memory, library_versions
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
-from diffattn.checkpoint.run_state import RunState
+from diffattn.checkpoint.ownership import run_command
 from diffattn.errors import OutputError, SettingsError
 from diffattn.evaluate.costs import describe
 from diffattn.evaluate.planning import PathLike, Plan, make_plan
 from diffattn.evaluate.probe import NotProbeable
 from diffattn.evaluate.report import render_report
 from diffattn.evaluate.results import Arm, assemble, finite_or_null
+from diffattn.evaluate.scores import Scores
 from diffattn.evaluate.settings import Outcome, Task
 from diffattn.evaluate.subject import Subject
 
@@ -75,7 +77,7 @@ def evaluate(
         batch_size: Sequences at once. It changes no result.
         load_in_4bit: Hold the weights in 4 bits, with bitsandbytes.
         ablation: Also measure each differential model with its second map off.
-        overwrite: Replace an earlier evaluation.
+        overwrite: Replace an earlier evaluation, once the new one is whole.
     """
     given = [os.fspath(model) for model in ([models] if isinstance(models, str | os.PathLike) else models)]
     given = [os.fspath(baseline), *given] if baseline is not None else given
@@ -99,7 +101,9 @@ def evaluate(
         load_in_4bit=load_in_4bit,
         ablation=ablation,
     )
-    return run_plan(plan, dict(zip(_short_names(checkpoints), checkpoints, strict=True)), Output.at(out), overwrite)
+    check_report_folder(target := Output.at(out), overwrite)
+    plan.announce()
+    return run_plan(plan, dict(zip(_short_names(checkpoints), checkpoints, strict=True)), target, overwrite)
 
 
 def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
@@ -111,6 +115,12 @@ def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
     return names
 
 
+def check_report_folder(target: Output, overwrite: bool) -> None:
+    if (target.path / CONFIG_FILE).exists() or run_command(target.path) in ("finetune", "retrofit"):
+        raise OutputError(f"{target.path} holds a model or its training run. Give the report a folder of its own.")
+    target.check(overwrite or Scores(target).any_exists())
+
+
 def run_plan(
     plan: Plan,
     models: dict[str, Checkpoint],
@@ -120,49 +130,72 @@ def run_plan(
     restart_if_changed: bool = False,
 ) -> EvaluationResult:
     """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report."""
-    state, names = RunState(target, "evaluate"), list(models)
-    if (target.path / CONFIG_FILE).exists():
-        raise OutputError(f"{target.path} holds a model. Give the report a folder of its own.")
-    target.check(overwrite or state.exists())
-    inputs = {"settings": plan.record(), "examples": plan.fingerprints()}
-    identity = inputs | {"models": [[name, c.fingerprint()] for name, c in models.items()]}
-    arms = []
-    for index, (name, checkpoint) in enumerate(models.items()):
-        arms.append(Arm(name, index, False, names[0] if index else None))
-        if plan.ablation and checkpoint.is_differential and any(task.ablated for task in plan.tasks):
-            arms.append(Arm(f"{name}, second map off", index, True, name))
-
+    home = Scores(target)
     with target.locked():
-        if state.exists() and restart_if_changed and (changes := state.changes(identity)):
-            logger.warning("Evaluating again from the start: %s.", changes)
-            overwrite = True
-        if state.exists() and not overwrite:
-            state.resume(identity)
-        else:
-            state.start(identity)
-        outcomes: dict[str, dict[str, Any]] = {}
-        descriptions = {}
-        for index, (name, checkpoint) in enumerate(models.items()):
-            descriptions[name] = _measure(
-                plan, checkpoint, [arm for arm in arms if arm.model == index], state, outcomes
-            )
-            free_memory()
+        check_report_folder(target, overwrite)
+        prints = [[name, fingerprint(model, tokenizer=True)] for name, model in models.items()]
 
-        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-        context = inputs | {"device": device, "versions": library_versions(), "models": descriptions}
-        results = finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context)
-        with target.staged({}, keep_run=True) as folder:
-            write_object(folder / "results.json", results)
-            (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
-    return EvaluationResult(target.path / "report.html", [c["verdict"] for c in results["comparisons"]], results)
+        def identity(of: Plan) -> dict[str, Any]:
+            return {"settings": of.record(), "examples": of.fingerprints(), "models": prints}
+
+        begun = None if overwrite else home.begun(plan.record() | {"dtype": None})
+        if begun:  # it keeps its dtype, which may have been chosen on another machine
+            as_begun = replace(plan, dtype=getattr(torch, begun.saved()["settings"]["dtype"]))
+            if begun.is_format_1:
+                begun.upgrade(as_begun, models, identity(as_begun))
+            if restart_if_changed and (changes := begun.changes(identity(as_begun))):
+                logger.warning("Evaluating again from the start: %s.", changes)
+                begun = None
+            else:
+                begun.require_same(identity(plan := as_begun))
+        begun = begun or home.interrupted(identity(plan))
+        with home.running(identity(plan), begun) as scores:
+            results = _results(plan, models, scores, extra_pairs)
+            with scores.output.staged({}, keep_run=True) as folder:
+                write_object(folder / "results.json", results)
+                (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
+    verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
+    return EvaluationResult(target.path / "report.html", verdicts, results)
+
+
+def _results(
+    plan: Plan, models: dict[str, Checkpoint], scores: Scores, extra_pairs: Sequence[tuple[str, str]]
+) -> dict[str, Any]:
+    arms: list[Arm] = []
+    outcomes: dict[str, dict[str, Any]] = {}
+    descriptions = {}
+    for index, (name, checkpoint) in enumerate(models.items()):
+        own = [Arm(name, index, False, arms[0].name if index else None)]
+        if plan.ablation and checkpoint.is_differential and any(task.ablated for task in plan.tasks):
+            own.append(Arm(f"{name}, second map off", index, True, name))
+        arms += own
+        precision = precision_of(checkpoint, plan.dtype, plan.load_in_4bit)
+        descriptions[name] = _measure(plan, checkpoint, own, scores, outcomes) | {"precision": precision}
+        free_memory()
+
+    by_precision: dict[str, list[str]] = {}
+    for name, description in descriptions.items():
+        by_precision.setdefault(description["precision"], []).append(name)
+    precisions = [f"Scored in {precision}: {', '.join(names)}." for precision, names in by_precision.items()]
+    context = {
+        "settings": plan.record(),
+        "examples": plan.fingerprints(),
+        "overlap": plan.overlap,
+        "notes": [*precisions, *plan.notes],
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "versions": library_versions(),
+        "models": descriptions,
+    }
+    return finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context)
 
 
 @torch.no_grad()
 def _measure(
-    plan: Plan, checkpoint: Checkpoint, arms: list[Arm], state: RunState, outcomes: dict[str, dict[str, Any]]
+    plan: Plan, checkpoint: Checkpoint, arms: list[Arm], scores: Scores, outcomes: dict[str, dict[str, Any]]
 ) -> dict[str, Any]:
     """Fill in the outcomes of one model's arms, and describe it. It is loaded only if something is left to do."""
-    subject = cache(partial(Subject.load, checkpoint, plan.dtype, plan.load_in_4bit, plan.batch_size))
+    loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.output.scratch())
+    subject = cache(partial(Subject.load, checkpoint, *loading))
 
     def run(task: Task, arm: Arm) -> dict[str, Any]:
         started = time.perf_counter()
@@ -177,23 +210,14 @@ def _measure(
     try:
         for arm in arms:
             outcomes[arm.name] = {
-                task.name: _kept(
-                    state.path / f"{arm.model}-{task.name}{'-off' * arm.ablated}.json", partial(run, task, arm)
-                )
+                task.name: scores.kept(arm.model, task.name, arm.ablated, partial(run, task, arm))
                 for task in plan.tasks
                 if task.ablated or not arm.ablated
             }
-        path = state.path / f"{arms[0].model}-costs.json"
-        return _kept(path, lambda: describe(subject(), checkpoint, min(plan.settings.lengths)))
+        length = min(plan.settings.lengths)
+        return scores.kept(arms[0].model, "costs", False, lambda: describe(subject(), checkpoint, length))
     except torch.OutOfMemoryError as error:
         raise SettingsError(
             f"Out of memory while evaluating {checkpoint.name}. Lower --lengths; "
             "`diffattn evaluate` also has --batch-size and --load-in-4bit."
         ) from error
-
-
-def _kept(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    if not path.exists():
-        write_object(path.with_suffix(".partial"), compute())
-        path.with_suffix(".partial").rename(path)
-    return json.loads(path.read_text(encoding="utf-8"))

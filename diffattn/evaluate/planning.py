@@ -1,28 +1,35 @@
 """Checks an evaluation's input and builds its examples, before any model is loaded."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from diffattn.checkpoint.loading import has_bf16, require_bitsandbytes
+from diffattn.checkpoint.inference import dtype_name, scoring_dtype
+from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.data.encoding import Encoder
+from diffattn.data.overlap import TrainedOn
 from diffattn.data.prompts import DEFAULT_PROMPT, check_prompt
 from diffattn.errors import CheckpointError, SettingsError
+from diffattn.evaluate.comparison import fewest_units, interval_level
 from diffattn.evaluate.settings import Settings, Task
 from diffattn.evaluate.tasks.attention import Attention
 from diffattn.evaluate.tasks.icl import ICL
 from diffattn.evaluate.tasks.needles import Needles
 from diffattn.evaluate.tasks.numerics import Outliers, Quantization
-from diffattn.evaluate.tasks.perplexity import Perplexity
+from diffattn.evaluate.tasks.perplexity import HeldOut, Perplexity
 from diffattn.evaluate.tasks.qa import QA
 
+logger = logging.getLogger(__name__)
+
+MAX_SAMPLES = 10_000
 TASKS: dict[str, type[Task]] = {t.name: t for t in (Perplexity, Needles, QA, Attention, Outliers, Quantization, ICL)}
 PathLike = str | os.PathLike[str]
 
@@ -35,14 +42,33 @@ class Plan:
     load_in_4bit: bool
     batch_size: int
     ablation: bool
+    notes: list[str]  # where the examples are not what was asked for
+    overlap: dict[str, int]  # by task, the examples that were left out because a model was trained on them
+
+    @property
+    def fewest_units(self) -> int:
+        """For a verdict on a measure of quality."""
+        return fewest_units(interval_level(measure for task in self.tasks for measure in task.measures.values()))
+
+    def announce(self) -> None:
+        """Say before the long work what the report will not be able to tell."""
+        for task in self.tasks:
+            if isinstance(task, HeldOut):
+                continue  # `finetune` speaks for its data
+            if task.units < self.fewest_units and any(measure.better for measure in task.measures.values()):
+                logger.warning(
+                    "The %s task has %d samples, which is too few samples to tell. It takes at least %d. %s.",
+                    *(task.name, task.units, self.fewest_units, task.more_units),
+                )
+        for note in self.notes:
+            logger.warning("%s", note)
 
     def record(self) -> dict[str, Any]:
         """All that decides the numbers. Files appear by name alone, since results get shared."""
         files = {key: Path(path).name for key in ("text", "qa") if (path := getattr(self.settings, key))}
-        loading = {"dtype": str(self.dtype).removeprefix("torch."), "load_in_4bit": self.load_in_4bit}
-        return (
-            asdict(self.settings) | files | loading | {"tasks": [t.name for t in self.tasks], "ablation": self.ablation}
-        )
+        given = {f.name: getattr(self.settings, f.name) for f in fields(self.settings) if f.name != "trained_on"}
+        loading = {"dtype": dtype_name(self.dtype), "load_in_4bit": self.load_in_4bit}
+        return given | files | loading | {"tasks": [t.name for t in self.tasks], "ablation": self.ablation}
 
     def fingerprints(self) -> dict[str, str]:
         return {task.name: hashlib.sha256(repr(task.examples).encode()).hexdigest() for task in self.tasks}
@@ -62,21 +88,28 @@ def make_plan(
     batch_size: int | None = None,
     load_in_4bit: bool = False,
     ablation: bool = True,
+    trained_on: TrainedOn | None = None,
+    held_out: HeldOut | None = None,
 ) -> Plan:
-    """The first checkpoint is the baseline, whose tokenizer sizes the examples."""
+    """The first checkpoint is the baseline, whose tokenizer sizes the examples.
+
+    `trained_on` and `held_out` come from a training run that is yet to make some of the models.
+    """
     names = list(TASKS) if tasks is None else list(dict.fromkeys(_items(tasks)))
     for name in names or [""]:
         if name not in TASKS:
             raise SettingsError(f"There is no task {name!r}. The tasks are {', '.join(TASKS)}.")
     for flag, value in (("--samples", samples), ("--batch-size", batch_size)):
-        if value is not None and value < 1:
-            raise SettingsError(f"{flag} must be at least 1.")
+        if value is not None and not 1 <= value <= MAX_SAMPLES:
+            raise SettingsError(f"{flag} must be from 1 to {MAX_SAMPLES:,}.")
     for flag, path, readers in (
         ("--qa", qa, {"qa"}),
         ("--text", text, {n for n, t in TASKS.items() if t.counts_tokens}),
     ):
         if path is not None and not readers & set(names):
             raise SettingsError(f"No chosen task reads {flag}. Add {' or '.join(sorted(readers))} to --tasks.")
+    if distractors is not None and "qa" not in names:
+        logger.warning("--distractors has no effect without the qa task.")
     if load_in_4bit:
         require_bitsandbytes()
     for checkpoint in checkpoints:
@@ -94,6 +127,7 @@ def make_plan(
         distractors=_numbers((3, 9) if distractors is None else distractors, "--distractors", least=0),
         text=None if text is None else os.fspath(text),
         qa=None if qa is None else os.fspath(qa),
+        trained_on=trained_on or TrainedOn.by(checkpoints),
     )
     if max(settings.lengths) > _context(shortest):
         raise SettingsError(
@@ -101,10 +135,21 @@ def make_plan(
             f"{_context(shortest)}."
         )
     built = [TASKS[name](settings, Encoder(checkpoints[0].tokenizer)) for name in TASKS if name in names]
+    built = [held_out, *built] if held_out else built
+    usable = [task for task in built if task.examples]
     for checkpoint in checkpoints:
-        _check_fits(checkpoint, checkpoints[0], built, settings)
-    dtype = torch.bfloat16 if has_bf16() else torch.float32
-    return Plan(settings, built, dtype, load_in_4bit, batch_size or 1, ablation)
+        _check_fits(checkpoint, checkpoints[0], usable, settings)
+    notes = [note for task in built for note in task.notes]
+    notes += [f"The {task.name} task has no examples left." for task in built if task.overlap and not task.examples]
+    if (text or qa) and any(_training_data_is_unknown(checkpoint) for checkpoint in checkpoints):
+        notes.append("A fine-tuned model here has no record of its training data, so overlap with it was not checked.")
+    overlap = {task.name: task.overlap for task in built if task.overlap}
+    return Plan(settings, usable, scoring_dtype(checkpoints), load_in_4bit, batch_size or 1, ablation, notes, overlap)
+
+
+def _training_data_is_unknown(model: Checkpoint) -> bool:
+    is_tuned = any(step["command"] == "finetune" for step in model.record.get("steps", []))
+    return is_tuned and not TrainedOn.by([model]).files
 
 
 def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task], settings: Settings) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from diffattn.evaluate.comparison import CONFIDENCE, FEWEST_DIFFERING, compare, sentence
+from diffattn.evaluate.comparison import compare, interval_level, sentence
 from diffattn.evaluate.settings import Task
 
 RESULTS_FORMAT = 1
@@ -34,8 +34,7 @@ def assemble(
         arm: {f"{task}.{key}": values for task, outcome in by_task.items() for key, values in outcome["scores"].items()}
         for arm, by_task in outcomes.items()
     }
-    # Bonferroni: the more measures a verdict rests on, the likelier that one differs by chance.
-    level = 1 - (1 - CONFIDENCE) / max(1, sum(measure.better != 0 for measure in measures.values()))
+    level = interval_level(measures.values())
     comparisons = []
     for name, against in [*extra_pairs, *((arm.name, arm.against) for arm in arms if arm.against)]:
         shared = [key for key in measures if key in scores[name] and key in scores[against]]
@@ -64,7 +63,7 @@ def finite_or_null(value: Any) -> Any:
 
 
 def comparison_rows(results: dict[str, Any], comparison: dict[str, Any]) -> list[list[str]]:
-    """For the terminal and the report: measure, the other's value, this one's, difference with interval, verdict."""
+    """For the terminal and the report: measure, the two values, difference with interval, samples and verdict."""
     rows = []
     for key, found in comparison["measures"].items():
         style = results["measures"][key]["style"]
@@ -72,13 +71,13 @@ def comparison_rows(results: dict[str, Any], comparison: dict[str, Any]) -> list
         interval = (
             " [{}, {}]".format(*(number(end, "+" + style) for end in found["interval"])) if found["interval"] else ""
         )
-        few = found.get("differing", FEWEST_DIFFERING) < FEWEST_DIFFERING  # then the interval is too narrow to trust
-        remark = f" ({found['differing']} of {found['units']} differ)" if few else ""
+        remark = f" (needs {found['needed']} or more)" if "needed" in found else ""
         rows.append(
             [
                 results["measures"][key]["label"],
                 *means,
                 number(found["difference"], "+" + style) + interval,
+                f"{found['differing']} of {found['units']}" if "units" in found else "",
                 found["verdict"] + remark,
             ]
         )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Text
+from diffattn.data.overlap import TrainedOn
 from diffattn.data.readers import read_records
 from diffattn.errors import DataError
 from diffattn.evaluate.subject import Subject
@@ -25,12 +26,13 @@ class Settings:
     distractors: list[int]
     text: str | None
     qa: str | None
+    trained_on: TrainedOn = field(default_factory=TrainedOn)  # by any of the models; such examples are left out
 
     @cached_property
     def corpus(self) -> str:
         """The start of `--text`, or the packaged text."""
         parts, size = [], 0
-        for where, record in read_records(self.text or str(SAMPLE_TEXT)):
+        for where, record in read_records(self.text or str(SAMPLE_TEXT), "test"):
             if not isinstance(record, Text):
                 raise DataError(f"{where}: --text takes plain text, and this row is a chat or a question.")
             parts.append(record.text)
@@ -63,6 +65,11 @@ class Task:
     counts_tokens: ClassVar[bool] = False  # its scores are per token, and so need one tokenizer for all models
 
     examples: Sequence[Any]  # as text or ids; their `repr` identifies them
+    units: int  # in each measure
+    more_units = "Raise --samples"  # how the user gets more
+    overlap = 0  # examples that were left out because a model was trained on them
+    notes: Sequence[str] = ()  # where the examples are not what was asked for
+    outgrows_format_1 = False  # a run of that format scored these same examples wrongly
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         """Build the examples. `encoder` is the baseline's, and sizes them."""

@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
-from diffattn.checkpoint.loading import default_attention, four_bit_options, keep_4bit_layout
+from diffattn.checkpoint.inference import load_for_scoring
 from diffattn.checkpoint.model import Checkpoint
-from diffattn.checkpoint.skeleton import no_progress_bars
 from diffattn.data.encoding import Encoder
-from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
 from diffattn.modeling_diff.diff_mix import Mix
 
@@ -28,6 +27,12 @@ class Scored:
     is_greedy: Tensor
 
 
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    ended: bool  # by itself, and not at the limit of tokens
+
+
 @dataclass
 class Subject:
     model: Any
@@ -35,21 +40,10 @@ class Subject:
     batch_size: int = 1
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool, batch_size: int) -> "Subject":
-        options: dict[str, Any] = {"device_map": "auto"} if torch.accelerator.is_available() else {}
-        with no_progress_bars():
-            model, report = AutoModelForCausalLM.from_pretrained(
-                checkpoint.location.folder,
-                dtype=dtype,
-                attn_implementation=default_attention(checkpoint.config),
-                trust_remote_code=False,
-                output_loading_info=True,
-                **options,
-                **(four_bit_options(dtype) if four_bit else {}),
-            )
-        if report["missing_keys"]:
-            raise CheckpointError(f"{checkpoint.name} lacks {min(report['missing_keys'])}, which would be random.")
-        keep_4bit_layout(model)
+    def load(
+        cls, checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool, batch_size: int, scratch: Path | None = None
+    ) -> "Subject":
+        model = load_for_scoring(checkpoint, dtype, four_bit, scratch)
         encoder = Encoder(checkpoint.tokenizer)
         stops = model.generation_config.eos_token_id
         stops = sorted({*encoder.eos, *(stops if isinstance(stops, list) else [] if stops is None else [stops])})
@@ -97,14 +91,17 @@ class Subject:
                 scored.append(Scored(losses.cpu(), (predicted.argmax(-1) == targets).cpu()))
         return scored
 
-    def complete(self, prompts: Sequence[list[int]], max_new_tokens: int) -> list[str]:
-        texts = []
+    def complete(self, requests: Sequence[tuple[Sequence[int], int]]) -> list[Reply]:
+        """Each request is a prompt, and the most tokens to generate after it."""
+        replies = []
         stops = self.model.generation_config.eos_token_id or []
-        for batch in self._batches(prompts, self.batch_size):
-            width = max(map(len, batch))
-            ids = self.tensor([[0] * (width - len(row)) + row for row in batch])
-            mask = self.tensor([[0] * (width - len(row)) + [1] * len(row) for row in batch])
-            for row in self.model.generate(ids, attention_mask=mask, max_new_tokens=max_new_tokens)[:, width:].tolist():
-                end = next((index for index, token in enumerate(row) if token in stops), len(row))
-                texts.append(self.encoder.tokenizer.decode(row[:end], skip_special_tokens=True))
-        return texts
+        for batch in self._batches(requests, self.batch_size):
+            prompts, limits = zip(*batch, strict=True)
+            width = max(map(len, prompts))
+            ids = self.tensor([[0] * (width - len(row)) + list(row) for row in prompts])
+            mask = self.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts])
+            rows = self.model.generate(ids, attention_mask=mask, max_new_tokens=max(limits))[:, width:].tolist()
+            for row, limit in zip(rows, limits, strict=True):
+                end = next((index for index, token in enumerate(row[:limit]) if token in stops), limit)
+                replies.append(Reply(self.encoder.tokenizer.decode(row[:end], skip_special_tokens=True), end < limit))
+        return replies

@@ -15,6 +15,7 @@ from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_availa
 from diffattn.checkpoint.loading import default_attention, has_bf16, require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.errors import DiffAttnError, SettingsError
+from diffattn.finetune.matching import Match
 from diffattn.finetune.recipe import Recipe
 from diffattn.finetune.temperature import scaled_module
 
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 GENERATED_STEPS = 100
+MAX_SEQUENCES = 100_000_000  # the order of a whole run is laid out in memory
 # Adam moves every element by about its rate. The λ of `paper` and `v2` sums many elements, so their rates are lower.
 _LAMBDA_LR = {"paper": 1e-3, "v2": 3e-4}
 _CUSTOMARY_LR = 2e-4
@@ -61,7 +63,7 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
     config = checkpoint.config
     per_pass = recipe.micro_batch_size * hardware.ranks
     flash = _flash_attention() if hardware.bf16 and recipe.precision != "fp32" else None
-    defaults = {
+    defaults: dict[str, Any] = {
         "seq_len": min(512 if hardware.on_cpu else 2048, config.max_position_embeddings),
         "batch_size": per_pass * math.ceil((2 if hardware.on_cpu else 8) / per_pass),
         "gradient_checkpointing": not hardware.on_cpu,
@@ -72,8 +74,11 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
         "kl_weight": 1.0 if ramps_norm(checkpoint) else 0.0,
         "max_steps": GENERATED_STEPS if generated else None,
     }
+    if recipe.trains == "temperature":  # it has one rate, which either name sets
+        defaults["lr"] = defaults["lambda_lr"] = recipe.lambda_lr or recipe.lr or defaults["lambda_lr"]
     filled: Any = replace(recipe, **{k: v for k, v in defaults.items() if getattr(recipe, k) is None})
 
+    check_length(filled.max_steps or 1, filled.batch_size)
     if filled.seq_len > config.max_position_embeddings:
         raise SettingsError(
             f"--seq-len is {filled.seq_len}, and the model's context is {config.max_position_embeddings}."
@@ -85,7 +90,7 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
             f"of --micro-batch-size ({filled.micro_batch_size}) times the number of processes ({hardware.ranks})."
         )
     if filled.precision == "bf16" and not (hardware.bf16 or hardware.on_cpu):
-        raise SettingsError("This device has no bf16. Leave `precision` out.")
+        raise SettingsError("This device has no bf16. Leave `precision` out, or go on where the run began.")
     if hardware.sharding and hardware.on_cpu:
         raise SettingsError(
             f"{hardware.sharding} needs GPUs; on a CPU, Trainer would run DDP instead. Launch without it."
@@ -100,8 +105,17 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
     return filled
 
 
-def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint) -> None:
-    if recipe.trains == "second-map" and not checkpoint.is_differential:
+def check_length(steps: float, batch_size: int) -> None:
+    if steps * batch_size > MAX_SEQUENCES:
+        raise SettingsError(
+            f"A run may have at most {MAX_SEQUENCES:,} sequences. Lower --max-steps, `epochs` or --batch-size."
+        )
+
+
+def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint, match: Match | None = None) -> None:
+    if match is not None:
+        match.check(recipe, checkpoint)
+    elif recipe.trains == "second-map" and not checkpoint.is_differential:
         raise SettingsError(f"{checkpoint.name} has no second map. Run `convert-to-diff` on it first.")
     if recipe.trains == "temperature":
         if checkpoint.is_differential:

@@ -9,10 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from diffattn.checkpoint.model import Checkpoint
 from diffattn.data.corpus import HELD_OUT_SHARE, Corpus, CorpusSettings, DataReport, build_corpus
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Record
 from diffattn.data.generated import generated_questions
+from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
 from diffattn.data.readers import read_records
 from diffattn.errors import SettingsError
@@ -20,6 +22,8 @@ from diffattn.errors import SettingsError
 logger = logging.getLogger(__name__)
 
 GENERATED = "generated retrieval examples"
+# With fewer, one model is better on all of them by chance more than one time in twenty.
+FEWEST_HELD_OUT = 6
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Inputs:
     weights: list[float] | None
     held_out: list[Packs]
     reports: list[DataReport]
+    trained_on: TrainedOn  # by this run, and by those that made its starting model
+    scored: int  # the examples in `held_out`
+
+    @property
+    def overlap(self) -> int:
+        return sum(report.overlap for report in self.reports)
 
 
 def as_sources(data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None) -> list[str]:
@@ -50,49 +60,76 @@ def split_weights(data: Sequence[str]) -> tuple[list[str], list[float] | None]:
     return sources, [weight or 1.0 for weight in weights] if any(weights) else None
 
 
-def prepare_inputs(data: Sequence[str], eval_data: str | None, tokenizer: Any, recipe: Any, folder: Path) -> Inputs:
-    """`recipe` has its sizes filled in."""
+def prepare_inputs(
+    data: Sequence[str], eval_data: str | None, model: Checkpoint, recipe: Any, folder: Path, format_1: bool = False
+) -> Inputs:
+    """`recipe` has its sizes filled in. A run of format 1 read all splits of a folder, and must go on as it began."""
     settings = CorpusSettings(recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed)
-    encoder = Encoder(tokenizer)
+    encoder = Encoder(model.tokenizer)
     corpora: list[Corpus] = []
 
-    def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int) -> None:
-        rows = islice(records, recipe.max_rows)
-        corpora.append(build_corpus(name, rows, encoder, settings, folder / str(len(corpora)), most_held_out))
+    def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, only_scored: bool = False) -> None:
+        rows, place = islice(records, recipe.max_rows), folder / str(len(corpora))
+        corpora.append(build_corpus(name, rows, encoder, settings, place, most_held_out, only_scored))
 
     sources, weights = split_weights(data)
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
     for source in sources:
-        add(source, read_records(source), most_held_out)
+        if format_1 and os.path.isdir(source):
+            logger.warning("This run began by reading all of %s, any test split included, and goes on so.", source)
+        add(source, read_records(source, None if format_1 else "train"), most_held_out)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
-        add(
-            GENERATED,
-            ((GENERATED, row) for row in generated_questions(count, recipe.seq_len, recipe.seed)),
-            most_held_out,
-        )
+        rows = generated_questions(count, recipe.seq_len, recipe.seed)
+        add(GENERATED, ((GENERATED, row) for row in rows), most_held_out)
     train = [corpus.train for corpus in corpora]
+    trained_on = sum((corpus.trained_on for corpus in corpora), TrainedOn.by([model]))
     if eval_data:
-        add(eval_data, read_records(eval_data), 0)
-    held_out = [corpora[-1].train] if eval_data else [corpus.held_out for corpus in corpora if corpus.report.held_out]
-    return Inputs(train, weights, held_out, [corpus.report for corpus in corpora])
+        add(eval_data, read_records(eval_data, None if format_1 else "validation"), 0, only_scored=True)
+    held_out = [packs for corpus in corpora if len(packs := corpus.held_out(trained_on))]
+    reports = [corpus.report for corpus in corpora]
+    candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)
+    return Inputs(train, weights, held_out, reports, trained_on, candidates - sum(r.overlap for r in reports))
 
 
-def log_inputs(inputs: Inputs, recipe: Any) -> None:
+def log_inputs(inputs: Inputs, recipe: Any, enough: int = FEWEST_HELD_OUT) -> None:
+    """`enough` is the number of held-out examples below which they cannot show a difference."""
     if inputs.reports[0].source == GENERATED:
         logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
     for report in inputs.reports:
-        _log(report, recipe.seq_len)
-    if not inputs.held_out and recipe.held_out_examples:
-        logger.warning("There is too little data to hold any out, so no held-out loss will be shown.")
+        _log(report, recipe)
+    has_eval_data = len(inputs.reports) > len(inputs.train)
+    if inputs.scored < enough and (recipe.held_out_examples or has_eval_data):
+        if has_eval_data or inputs.overlap:
+            cure = "Give --eval-data that many examples which are not in the training data"
+        elif recipe.held_out_examples < enough:
+            cure = f"Add --set held_out_examples={enough}"
+        else:
+            cure = f"Holding out that many takes {int((enough - 1) / HELD_OUT_SHARE) + 1} examples, or give --eval-data"
+        logger.warning(
+            "There are %d held-out examples to score, which is too few samples to tell whether training helped. "
+            "It takes at least %d. %s.",
+            *(inputs.scored, enough, cure),
+        )
 
 
-def _log(report: DataReport, seq_len: int) -> None:
+def _log(report: DataReport, recipe: Any) -> None:
+    seq_len = recipe.seq_len
     logger.info(
         "%s: %s rows gave %s examples (%s held out) with %s tokens, %s of them supervised.",
         report.source,
         *(f"{n:,}" for n in (report.rows, report.examples, report.held_out, report.tokens, report.supervised_tokens)),
     )
+    if report.overlap:
+        logger.warning(
+            "%s: %d held-out examples overlap the training data, and are left out of the held-out loss.",
+            *(report.source, report.overlap),
+        )
+    if report.short_of_distractors:
+        logger.warning(
+            "%s: %d questions got fewer than %d distractors, because the other rows have too few passages to lend.",
+            *(report.source, report.short_of_distractors, recipe.distractors),
+        )
     if report.cut:
         logger.info("%s: %d rows lost distractors to fit %d tokens.", report.source, report.cut, seq_len)
     if report.first_dropped:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from diffattn.data.packing import IGNORED
+from diffattn.finetune.balancing import balancing_loss
 
 CHUNK_LOGITS = 1 << 25  # 134 MB in fp32
 
@@ -85,7 +86,11 @@ def _forward(
         wanted = _finish(functional.linear(teacher_hidden[rows].to(head.dtype), head).float(), model.config)
         return loss + kl_weight * functional.kl_div(predicted, wanted.log_softmax(-1), log_target=True, reduction="sum")
 
-    return {"loss": model.lm_head(hidden, loss_of)}
+    loss = model.lm_head(hidden, loss_of)
+    if model.training and (routers := getattr(states, "router_logits", None)):  # if `output_router_logits` is on
+        balance = balancing_loss(routers, model.config.num_experts_per_tok, position_ids, labels != IGNORED)
+        loss = loss + model.config.router_aux_loss_coef * balance
+    return {"loss": loss}
 
 
 def _finish(logits: Tensor, config: Any) -> Tensor:

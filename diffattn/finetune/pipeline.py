@@ -1,50 +1,29 @@
 """Fine-tuning from end to end: check, read the data, train, merge."""
 
-import json
-import math
 import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
-
-from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.loading import free_memory
-from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE
-from diffattn.checkpoint.model import Checkpoint, open_checkpoint
-from diffattn.checkpoint.output import Output, read_record
-from diffattn.checkpoint.tensors import total_bytes
-from diffattn.checkpoint.training_log import LOG_FILE, lambda_by_layer
-from diffattn.data.corpus import DataReport
-from diffattn.errors import CheckpointError, SettingsError, TrainingError
+from diffattn.checkpoint.model import open_checkpoint
+from diffattn.checkpoint.output import Output, system_scratch
+from diffattn.checkpoint.ownership import step_of
+from diffattn.errors import CheckpointError, OutputError, SettingsError
+from diffattn.finetune.effects import Effects
 from diffattn.finetune.hardware import Hardware, check_recipe_fits, complete, on_first_rank
-from diffattn.finetune.inputs import GENERATED, Inputs, as_sources, log_inputs, prepare_inputs
-from diffattn.finetune.merging import merged_tensors, trained_tensors
-from diffattn.finetune.recipe import load_recipe
-from diffattn.finetune.run_folder import RunFolder, step_of
+from diffattn.finetune.inputs import Inputs, as_sources, log_inputs, prepare_inputs
+from diffattn.finetune.job import Job, with_steps
+from diffattn.finetune.matching import Match
+from diffattn.finetune.recipe import read_request
+from diffattn.finetune.result import FinetuneResult, is_result_of, read_result, write_result
+from diffattn.finetune.run_folder import RunFolder
 from diffattn.finetune.sizing import disk_needed
-from diffattn.hub_configs.folder import new_record, write_model
 from diffattn.hub_configs.upload import finish_push, prepare_push
 
 PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class FinetuneResult:
-    output: Path
-    recipe: dict[str, Any]  # every setting, as used
-    data: list[DataReport]
-    # The rest is empty after a dry run.
-    trained_parameters: int | None = None
-    loss_before: float | None = None  # held-out, per supervised token
-    loss_after: float | None = None
-    lambda_by_layer: dict[int, float] = field(default_factory=dict)
-    commit_url: str | None = None
 
 
 def finetune(
@@ -71,134 +50,98 @@ def finetune(
         data: Files, folders or Hub data sets, each with an optional `=WEIGHT`. Generated examples by default.
         eval_data: Held-out data. By default a part of `data`.
         recipe: The name of a packaged recipe, or a YAML file.
-        match: An earlier output of `finetune`. LoRA ranks are chosen to train as many parameters as it did.
+        match: An earlier output of `finetune`. LoRA ranks are chosen to train as many parameters as it did; with the
+            second-map recipe, the projections that have a twin in it are trained.
         revision: A branch, tag or commit of a Hub repo.
         resume: Go on from the latest checkpoint in `output`, if there is one.
         dry_run: Read and tokenize the data, and write nothing.
         push_to_hub: Upload the result to this repo, written as `owner/name` or `owner/name@branch`.
         private: Create that repo private.
-        overwrite: Replace an earlier output of diffattn.
+        overwrite: Start again. An earlier output of diffattn is replaced once the new one is whole.
         **settings: Any setting of the recipe, such as `max_steps`, `seq_len`, `lr`, `batch_size`, `lora_rank`, `seed`.
     """
     sources = as_sources(data)
     held_out = None if eval_data is None else os.fspath(eval_data)
-    chosen = load_recipe(recipe, settings)
+    request = read_request(recipe, settings)
     if resume and overwrite:
         raise SettingsError("--resume goes on with a run and --overwrite starts it again. Give one of them.")
-    if match is not None and (chosen.trains != "lora" or settings.get("lora_rank") is not None):
-        raise SettingsError("--match chooses LoRA ranks, so it needs the lora or qlora recipe and no --lora-rank.")
-    budget = None if match is None else _trained_parameters_of(match)
+    matched = None if match is None else Match.read(match)
     checkpoint = open_checkpoint(model, revision, download=not dry_run)
-    check_recipe_fits(chosen, checkpoint)
+    check_recipe_fits(request.recipe, checkpoint, matched)
     if checkpoint.tokenizer is None:
         raise CheckpointError(f"{checkpoint.name} has no tokenizer files. Copy them from its source.")
+    _ = checkpoint.record  # a damaged one is refused now, and not after the training
     target = Output.at(output)
-    run = RunFolder(target)
-    target.check(overwrite or (resume and run.exists()), [checkpoint.location.folder])
-    if resume and run.exists():
-        chosen = chosen.or_saved_lr(run.saved_settings())
+    home = RunFolder(target, how_to_go_on="rerun with --resume" + " in place of --overwrite" * overwrite)
+
+    def find_run() -> RunFolder | None:
+        target.check(overwrite or (resume and home.any_exists()), [checkpoint.location.folder], home.command)
+        return home.begun(request.recipe.outcome_settings()) if resume else None
+
+    begun = find_run()
+    effects = Effects(request, resumed=begun is not None)
+    effects.check_model(checkpoint, matched=bool(matched), has_data=bool(sources), has_eval_data=bool(held_out))
     hardware = Hardware.detect()
+    chosen = request.recipe.or_saved(begun.saved()["settings"] if begun else {})
     chosen = complete(chosen, checkpoint, hardware, generated=not sources)
 
+    def prepare(folder: Path) -> Inputs:
+        inputs = prepare_inputs(sources, held_out, checkpoint, chosen, folder, bool(begun and begun.is_format_1))
+        effects.check_data(inputs)
+        log_inputs(inputs, chosen)
+        return inputs
+
     if dry_run:
-        with tempfile.TemporaryDirectory() as scratch:
-            inputs = prepare_inputs(sources, held_out, checkpoint.tokenizer, chosen, Path(scratch))
-            log_inputs(inputs, chosen)
-            return FinetuneResult(target.path, asdict(_with_steps(chosen, inputs)), inputs.reports)
+        with system_scratch() as scratch:
+            inputs = prepare(scratch)
+            return FinetuneResult(target.path, asdict(with_steps(chosen, inputs)), inputs.reports)
 
-    # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
-    from diffattn.finetune.training import train, training_arguments
-
-    arguments = training_arguments(chosen, hardware, run)
+    arguments = start_processes(chosen, hardware, home)
     destination = on_first_rank(lambda: prepare_push(push_to_hub, private, checkpoint))
-    with ExitStack() as cleanup:
+    with ExitStack() as lock:
 
         def begin() -> Inputs:
-            cleanup.enter_context(target.locked())
-            target.check(overwrite or (resume and run.exists()))
-            inputs = prepare_inputs(sources, held_out, checkpoint.tokenizer, chosen, target.scratch())
-            log_inputs(inputs, chosen)
-            identity = _identity(checkpoint, _with_steps(chosen, inputs), inputs, budget, hardware)
-            if resume and run.exists():
-                run.resume(identity)
-            else:
-                target.require_space(disk_needed(checkpoint, chosen, budget))
-                run.start(identity)
-            cleanup.callback(run.discard_if_unused)
-            return inputs
+            lock.enter_context(target.locked())
+            if find_run() != begun:
+                raise OutputError(f"{target.path} changed while this command was starting. Run it again.")
+            return prepare(target.scratch())
 
         inputs = on_first_rank(begin)
-        final = _with_steps(chosen, inputs)
-        if final.max_steps not in map(step_of, run.checkpoints()):  # else only the merge is left to do
-            train(checkpoint, final, arguments, inputs, run, budget)
-            free_memory()
-        result = on_first_rank(lambda: _write_result(checkpoint, final, hardware, inputs, run))
+        result = run_job(Job(checkpoint, with_steps(chosen, inputs), hardware, inputs, matched), arguments, home, begun)
     return replace(result, commit_url=on_first_rank(lambda: finish_push(target.path, destination)))
 
 
-def _with_steps(recipe: Any, inputs: Inputs) -> Any:
-    steps = math.ceil(recipe.epochs * sum(map(len, inputs.train)) / recipe.batch_size)
-    return replace(recipe, max_steps=recipe.max_steps or steps)
+def start_processes(recipe: Any, hardware: Hardware, home: RunFolder) -> Any:
+    """Join the other ranks, if there are any. Returns the `TrainingArguments` for `run_job`."""
+    # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
+    from diffattn.finetune.training import training_arguments
+
+    return training_arguments(recipe, hardware, home)
 
 
-def _trained_parameters_of(model: PathLike) -> int:
-    runs = [step for step in open_checkpoint(model).record.get("steps", []) if step["command"] == "finetune"]
-    if not runs:
-        raise SettingsError(f"--match needs an output of `diffattn finetune`, and {os.fspath(model)} is none.")
-    return runs[-1]["trained_parameters"]
+def run_job(job: Job, arguments: Any, home: RunFolder, begun: RunFolder | None) -> FinetuneResult:
+    """Go on with `begun`, or start a run in `home`. All ranks call this, and the first holds the lock."""
+    from diffattn.finetune.training import train
 
+    with ExitStack() as running:
 
-def _identity(
-    checkpoint: Checkpoint, recipe: Any, inputs: Inputs, budget: int | None, hardware: Hardware
-) -> dict[str, Any]:
-    return {
-        "settings": recipe.outcome_settings(),
-        "model": checkpoint.fingerprint(),
-        "data": [report.fingerprint for report in inputs.reports],
-        "data weights": inputs.weights,
-        "--match": budget,
-        # Sharded optimizer state loads only as it was saved.
-        "sharding": hardware.sharding and [hardware.sharding, hardware.ranks],
-    }
+        def begin() -> tuple[RunFolder, bool]:
+            identity = job.identity(format_1=bool(begun and begun.is_format_1))
+            if begun:
+                begun.require_same(identity)
+            else:
+                home.output.require_space(disk_needed(job.start, job.recipe, job.match))
+            run = running.enter_context(home.running(identity, begun))
+            running.callback(run.discard_if_unused)
+            finished = is_result_of(job, run.output.path, identity["model"])
+            run.prune(None if finished else job.recipe.keep_checkpoints)
+            return run, finished
 
-
-def _write_result(start: Checkpoint, recipe: Any, hardware: Hardware, inputs: Inputs, run: RunFolder) -> FinetuneResult:
-    saved = run.checkpoints()[-1]
-    history = read_object(saved / "trainer_state.json")["log_history"]
-    losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry] or [None]
-    if losses[-1] is not None and not math.isfinite(losses[-1]):
-        raise TrainingError("The last step left the held-out loss not finite. Start again with a lower --lr.")
-    trained = trained_tensors(saved, recipe)
-    details = {
-        "steps": recipe.max_steps,
-        "start": start.fingerprint(),
-        "trained_parameters": sum(math.prod(t.shape) for n, t in trained.items() if not n.endswith(".norm_blend")),
-        "loss_before": losses[0],
-        "loss_after": losses[-1],
-        "recipe": asdict(recipe),
-        "processes": PartialState().num_processes,
-        "sharding": hardware.sharding,
-        "data": [
-            {key: getattr(report, key) for key in ("fingerprint", "rows", "examples", "tokens")}
-            for report in inputs.reports
-        ],
-        "data_weights": inputs.weights,
-        "generated_data": inputs.reports[0].source == GENERATED,
-    }
-    record = new_record(start, "finetune", details)
-    output, lambdas = run.output.path, lambda_by_layer(history[-1])
-    result = FinetuneResult(
-        output, asdict(recipe), inputs.reports, details["trained_parameters"], losses[0], losses[-1], lambdas
-    )
-    if (output / CONFIG_FILE).exists() and read_record(output).get("steps") == record["steps"]:
-        return result  # a finished run was resumed
-    tensors = merged_tensors(start, trained, recipe)
-    run.output.require_space(total_bytes(tensors))
-    with run.output.staged(record, keep_run=True) as folder:
-        write_model(folder, start, start.raw_config, tensors, record)
-        (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
-        if recipe.trains == "lora":
-            (folder / ADAPTER_FOLDER).mkdir()
-            for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
-                shutil.copyfile(saved / name, folder / ADAPTER_FOLDER / name)
-    return result
+        run, finished = on_first_rank(begin)
+        if not finished:
+            if job.recipe.max_steps not in map(step_of, run.checkpoints()):  # else only the merge is left to do
+                train(job, arguments, run)
+                free_memory()
+            on_first_rank(lambda: write_result(job, run))
+        on_first_rank(running.close)
+    return on_first_rank(lambda: read_result(job, home.output.path))

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections import Counter
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from diffattn.data.files import open_text, require_text
 from diffattn.data.prompts import DEFAULT_PROMPT, check_prompt
 from diffattn.errors import SettingsError
 from diffattn.finetune.values import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, SeqLen, Share, parse
+from diffattn.limits import MAX_YAML_CHARS, check_yaml
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 
@@ -66,20 +68,39 @@ class Recipe:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
-    def or_saved_lr(self, saved: dict[str, Any]) -> "Recipe":
-        """A run that goes on keeps its rate unless another is asked for, since the default differs among releases."""
-        return replace(self, lr=self.lr or saved.get("lr"))
+    def or_saved(self, saved: dict[str, Any]) -> "Recipe":
+        """A run that goes on keeps the defaults that it began with, since they differ among machines and releases."""
+        names = ("lr", "lambda_lr", "kl_weight", "max_steps", "batch_size", "seq_len", "precision")
+        kept: dict[str, Any] = {name: saved.get(name) for name in names if getattr(self, name) is None}
+        return replace(self, **kept)
 
     def outcome_settings(self) -> dict[str, Any]:
         """The settings that decide the trained weights, and so may not change on resuming."""
-        free = "micro_batch_size gradient_checkpointing log_every eval_every save_every keep_checkpoints report_to"
-        return {key: value for key, value in asdict(self).items() if key not in free.split()}
+        return {key: value for key, value in asdict(self).items() if key not in _FREE_ON_RESUMING}
 
 
+_FREE_ON_RESUMING = (
+    *("micro_batch_size", "gradient_checkpointing", "attn_implementation"),
+    *("log_every", "eval_every", "save_every", "keep_checkpoints", "report_to"),
+)
+# A card or a result spells out every setting, used or not. In the first release there were this many.
+_SETTINGS_IN_A_RECORD = 32
 SETTINGS = {setting.name: setting.type for setting in fields(Recipe)}
 
 
+@dataclass(frozen=True)
+class Request:
+    """A recipe as the user gave it, and where each setting that was spelled out came from."""
+
+    recipe: Recipe
+    given: dict[str, Literal["file", "flag", "record"]]
+
+
 def load_recipe(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> Recipe:
+    return read_request(recipe, overrides).recipe
+
+
+def read_request(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> Request:
     """`recipe` is a packaged name or a YAML file, which may start from a packaged one with `extends: NAME`."""
     name = os.fspath(recipe)
     settings = _read(RECIPES.get(name) or Path(name).expanduser())
@@ -87,6 +108,8 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> Re
         if str(base) not in RECIPES:
             raise SettingsError(f"`extends` in {name} must be one of {', '.join(RECIPES)}, not {base!r}.")
         settings = _read(RECIPES[base]) | settings
+    given: dict[str, Any] = dict.fromkeys(settings, "record" if len(settings) >= _SETTINGS_IN_A_RECORD else "file")
+    origin = "record" if len(overrides) >= _SETTINGS_IN_A_RECORD else "flag"
     overrides = {key: value for key, value in overrides.items() if value is not None}
     values = {}
     for key, value in (settings | overrides).items():
@@ -99,21 +122,23 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> Re
             values[key] = parse(value, SETTINGS[key])
         except ValueError as error:
             raise SettingsError(f"`{key}`{where} is {value!r:.80}, but {error}.") from None
-    return Recipe(**values)
+    given.update(dict.fromkeys(overrides, origin))
+    return Request(Recipe(**values), given)
 
 
 def _read(path: Path) -> dict[str, Any]:
     if not os.path.isfile(path):
         raise SettingsError(f"There is no recipe {path}. Give a YAML file or one of {', '.join(RECIPES)}.")
     with open_text(path) as stream:
-        text = require_text(stream.read(1 << 20), path, 1)
+        text = require_text(stream.read(MAX_YAML_CHARS + 1), path, 1)
     try:
+        check_yaml(text)
         node, settings = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise SettingsError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if node is None or not isinstance(settings, dict):
         raise SettingsError(f"{path} must hold lines of the form `setting: value`.")
-    keys = [str(key.value).replace("-", "_") for key, _ in node.value]
-    if twice := next((key for key in keys if keys.count(key) > 1), None):  # YAML would silently take the last
+    keys = Counter(str(key.value).replace("-", "_") for key, _ in node.value)
+    if twice := next((key for key in keys if keys[key] > 1), None):  # YAML would silently take the last
         raise SettingsError(f"{path} sets `{twice}` twice. Remove one.")
     return {str(key).replace("-", "_"): value for key, value in settings.items()}

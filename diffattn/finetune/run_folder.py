@@ -1,18 +1,29 @@
 """A fine-tuning run's log and training checkpoints."""
 
 import os
-import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from diffattn.checkpoint.output import sync
+from diffattn.checkpoint.ownership import (
+    TRAINER_STATE,
+    checkpoint_files,
+    checkpoint_folders,
+    delete,
+    holds_result,
+    written_files,
+)
+from diffattn.checkpoint.record import RECORD_FILE, files_under, write_record
 from diffattn.checkpoint.run_state import RunState
+from diffattn.errors import OutputError
 
 
 @dataclass(frozen=True)
 class RunFolder(RunState):
     command: str = "finetune"
+    how_to_go_on: str = "rerun with --resume"  # for messages, in the terms of the command that the user gave
 
     @property
     def partial(self) -> Path:
@@ -23,35 +34,52 @@ class RunFolder(RunState):
     def log(self) -> Path:
         return self.path / "log.jsonl"
 
-    def resume(self, identity: dict[str, Any]) -> None:
-        super().resume(identity)
-        shutil.rmtree(self.partial, ignore_errors=True)
-
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
-        found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=step_of)
+        """The whole ones, oldest first."""
+        return [path for path in checkpoint_folders(self.output.path) if path / TRAINER_STATE in checkpoint_files(path)]
 
     def publish(self, step: int, keep: int | None) -> None:
         written, final = self.partial / f"checkpoint-{step}", self.path / f"checkpoint-{step}"
-        for path in written.rglob("*"):
-            if path.is_file():
-                with path.open("rb+") as stream:
-                    os.fsync(stream.fileno())
+        if final not in self.checkpoints():
+            write_record(written, {})
+            for name in files_under(written):
+                sync(written / name)
+            self._move(written, final)
+        self.prune(keep)
+
+    def prune(self, keep: int | None) -> None:
+        """Delete all but the `keep` latest checkpoints, and whatever a kill left of others."""
+        kept = self.checkpoints()[-keep if keep else 0 :]
+        for old in checkpoint_folders(self.output.path):
+            if old not in kept:
+                delete(checkpoint_files(old), self.path)
+        self.drop_partial()
+
+    def _move(self, written: Path, final: Path) -> None:
+        delete(checkpoint_files(final), self.path)  # what a kill left of an earlier one
         if not final.exists():
             written.rename(final)
-        for old in self.checkpoints()[: -keep if keep else 0]:
-            old.rename(self.partial / old.name)  # out of sight first, so that no half-deleted one is ever resumed
-        shutil.rmtree(self.partial)
+            return
+        # The folder holds files of the user's, so ours move in beside them.
+        names = sorted(files_under(written), key=lambda name: (name == TRAINER_STATE, name != RECORD_FILE))
+        if taken := next((name for name in names if os.path.lexists(final / name)), None):
+            raise OutputError(
+                f"diffattn did not write {final / taken}, and it is in the way. Move it away, and {self.how_to_go_on}."
+            )
+        for name in names:
+            (final / name).parent.mkdir(parents=True, exist_ok=True)
+            (written / name).rename(final / name)
+
+    def drop_partial(self) -> None:
+        shutil.rmtree(self.partial, ignore_errors=True)
 
     def discard_if_unused(self) -> None:
-        """After a failure. A run that saved nothing leaves nothing."""
-        shutil.rmtree(self.partial, ignore_errors=True)
-        if self.exists() and not self.checkpoints():
-            self.remove()
-            if not any(self.output.path.iterdir()):
-                self.output.path.rmdir()
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("checkpoint-"))
+        """After a failure. A run that saved nothing leaves nothing, unless the user has put files in its folder."""
+        self.drop_partial()
+        folder = self.output.path
+        if not self.checkpoints() and not holds_result(folder):
+            ours = written_files(folder)
+            if all(folder / name in ours for name in files_under(folder)):
+                delete(ours, folder)
+                with suppress(OSError):
+                    folder.rmdir()

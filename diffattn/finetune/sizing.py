@@ -2,6 +2,7 @@
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import HEAD, build_skeleton
+from diffattn.finetune.matching import Match
 from diffattn.finetune.recipe import Recipe
 from diffattn.finetune.trainable import make_trainable
 
@@ -9,14 +10,14 @@ from diffattn.finetune.trainable import make_trainable
 _CHECKPOINT_BYTES_PER_PARAMETER = 12
 
 
-def count_trained(checkpoint: Checkpoint, recipe: Recipe, budget: int | None = None) -> int:
-    model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, budget)
+def count_trained(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
+    model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
     tied = HEAD if checkpoint.config.tie_word_embeddings else None  # a skeleton keeps it apart
     return sum(p.numel() for name, p in model.named_parameters() if p.requires_grad and name != tied)
 
 
-def disk_needed(checkpoint: Checkpoint, recipe: Recipe, budget: int | None = None) -> int:
+def disk_needed(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
     """At most: the merged model, the checkpoints that are kept, and one being written."""
     merged = sum(t.nbytes * max(1, recipe.dtype.itemsize // t.dtype.itemsize) for t in checkpoint.tensors.values())
-    saved = (recipe.keep_checkpoints + 1) * _CHECKPOINT_BYTES_PER_PARAMETER * count_trained(checkpoint, recipe, budget)
+    saved = (recipe.keep_checkpoints + 1) * _CHECKPOINT_BYTES_PER_PARAMETER * count_trained(checkpoint, recipe, match)
     return merged + saved

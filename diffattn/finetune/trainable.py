@@ -10,6 +10,7 @@ from diffattn.checkpoint.loading import four_bit_options, keep_4bit_layout
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
 from diffattn.errors import SettingsError
+from diffattn.finetune.matching import Match
 from diffattn.finetune.recipe import Recipe
 from diffattn.finetune.temperature import TEMPERATURE_NAME, add_temperatures
 from diffattn.modeling_diff.diff_mix import MIX_NAME
@@ -28,7 +29,7 @@ def is_small(name: str) -> bool:
     return f".{MIX_NAME}." in name or f".{TEMPERATURE_NAME}." in name
 
 
-def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> Any:
+def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, base_folder: str | None = None) -> Any:
     dtype = recipe.dtype
     options = four_bit_options(dtype) | {"device_map": {"": device}} if recipe.load_in_4bit else {}
     try:
@@ -46,24 +47,24 @@ def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> 
         raise SettingsError(f"The model does not load with this recipe: {' '.join(str(error).split())}") from error
     keep_4bit_layout(model)
     # PEFT records this as the adapter's base.
-    model.name_or_path = checkpoint.location.repo_id or str(checkpoint.location.folder.resolve())
+    model.name_or_path = checkpoint.location.repo_id or base_folder or str(checkpoint.location.folder.resolve())
     return model
 
 
-def make_trainable(model: Any, checkpoint: Checkpoint, recipe: Recipe, budget: int | None) -> Any:
-    """`budget` is the number of parameters that a LoRA control should train."""
+def make_trainable(model: Any, checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> Any:
     if recipe.trains == "lora":
-        return get_peft_model(model, lora_config(checkpoint, recipe, budget))
+        return get_peft_model(model, lora_config(checkpoint, recipe, match))
     if recipe.trains == "temperature":
         add_temperatures(model)
+    parts = match.twinned if match else _TRAINED_IN_FULL[recipe.trains]
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(any(part in name for part in _TRAINED_IN_FULL[recipe.trains]))
+        parameter.requires_grad_(any(part in name for part in parts))
         if parameter.requires_grad:  # bf16 would round most updates away
             parameter.data = parameter.data.float()
     return model
 
 
-def lora_config(checkpoint: Checkpoint, recipe: Recipe, budget: int | None) -> LoraConfig:
+def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
     skeleton = build_skeleton(checkpoint.config)
     # Experts are fused into tensors that are not linear layers, and PEFT would take `up_proj` to mean them.
     has_experts = any(".experts." in name for name, _ in skeleton.named_parameters())
@@ -75,8 +76,8 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe, budget: int | None) -> L
     }
     rank = recipe.lora_rank
     raised: list[str] = []
-    if budget is not None:
-        budget -= sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
+    if match is not None:
+        budget = match.parameters - sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
         rank, raised = _ranks_for(budget, per_rank)
     return LoraConfig(
         task_type="CAUSAL_LM",

@@ -106,7 +106,7 @@ class DiffTrainer(Trainer):
             raise TrainingError(
                 f"The loss or its gradient is not finite at step {self.state.global_step + 1}. "
                 + (f"The state before it is in {kept[-1]}. " if kept else "")
-                + "Start again with a lower --lr."
+                + "Start again with --overwrite and a lower --lr."
             )
         return norm
 
@@ -143,7 +143,7 @@ class DiffTrainer(Trainer):
         except (OSError, RuntimeError, SafetensorError) as error:  # each writer reports a full disk in its own way
             raise TrainingError(
                 f"Cannot write a checkpoint in {self.run.path}: {str(error).splitlines()[0]}. "
-                "Earlier ones are intact. Free some space and rerun with --resume."
+                f"Earlier ones are intact. Free some space, and {self.run.how_to_go_on}."
             ) from error
         self.accelerator.wait_for_everyone()
         if self.args.should_save:

@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import ConcatDataset
 from transformers import PrinterCallback, TrainingArguments, set_seed
 
-from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.loading import is_out_of_memory
 from diffattn.data.packing import collate
 from diffattn.errors import SettingsError, TrainingError
 from diffattn.finetune.hardware import Hardware, ramps_norm
-from diffattn.finetune.inputs import Inputs
+from diffattn.finetune.job import Job
 from diffattn.finetune.monitoring import Progress, SaveOnSignal
 from diffattn.finetune.norm_ramp import NormRamp
 from diffattn.finetune.objective import attach_objective
@@ -66,15 +66,10 @@ def training_arguments(recipe: Any, hardware: Hardware, run: RunFolder) -> Train
     return arguments
 
 
-def train(
-    checkpoint: Checkpoint,
-    recipe: Any,
-    arguments: TrainingArguments,
-    inputs: Inputs,
-    run: RunFolder,
-    budget: int | None,
-) -> None:
+def train(job: Job, arguments: TrainingArguments, run: RunFolder) -> None:
     """Train from the run's latest checkpoint, if any, up to a checkpoint at the last step."""
+    recipe, inputs = job.recipe, job.inputs
+    arguments.output_dir = str(run.path)
     saved = run.checkpoints()
     arguments.max_steps = recipe.max_steps
     arguments.warmup_steps = int(recipe.warmup * recipe.max_steps)
@@ -82,23 +77,20 @@ def train(
     if not inputs.held_out:
         arguments.eval_strategy = type(arguments.eval_strategy)("no")
     try:
-        trainer = _build_trainer(checkpoint, recipe, arguments, inputs, run, budget)
+        trainer = _build_trainer(job, arguments, run)
         signals = SaveOnSignal(trainer.accelerator)
         trainer.add_callback(signals)
         with signals.listening():
             trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and not any(sign in str(error) for sign in _NO_MEMORY):
+        if not is_out_of_memory(error):
             raise
         raise TrainingError(f"Out of memory. {_memory_cure(recipe)}") from error
     if trainer.state.global_step < recipe.max_steps:
         raise TrainingError(
             f"Stopped at step {trainer.state.global_step} of {recipe.max_steps}, with a checkpoint. "
-            "Rerun with --resume to go on."
+            f"To go on, {run.how_to_go_on}."
         )
-
-
-_NO_MEMORY = ("out of memory", "can't allocate memory")
 
 
 def _memory_cure(recipe: Any) -> str:
@@ -111,16 +103,11 @@ def _memory_cure(recipe: Any) -> str:
     return f"Try this, in order: {'; '.join(cures)}; shard over more GPUs with the fsdp2 preset."
 
 
-def _build_trainer(
-    checkpoint: Checkpoint,
-    recipe: Any,
-    arguments: TrainingArguments,
-    inputs: Inputs,
-    run: RunFolder,
-    budget: int | None,
-) -> DiffTrainer:
+def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> DiffTrainer:
+    checkpoint, recipe, inputs = job.start, job.recipe, job.inputs
+
     def load() -> Any:
-        model = load_model(checkpoint, recipe, arguments.device)
+        model = load_model(checkpoint, recipe, arguments.device, job.base_folder)
         attach_objective(model, recipe.kl_weight)
         return model
 
@@ -129,7 +116,7 @@ def _build_trainer(
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     set_seed(recipe.seed)
-    model = make_trainable(model, checkpoint, recipe, budget)
+    model = make_trainable(model, checkpoint, recipe, job.match)
     # Under LoRA, the teacher is the model itself with its adapter off.
     needs_teacher = recipe.kl_weight and recipe.trains != "lora"
     teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None

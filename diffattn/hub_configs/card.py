@@ -12,13 +12,16 @@ from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from diffattn.checkpoint.location import is_repo_id
-from diffattn.checkpoint.side_files import CARD_FILE
+from diffattn.checkpoint.record import CARD_FILE
+from diffattn.limits import check_yaml
 
 logger = logging.getLogger(__name__)
 
 _CARRIED = ("license", "license_name", "license_link", "language")
+_RESULTS, _RECIPE = "## Measured results", "## Recipe"
 _LOCAL_NAME = 'name = "."  # this folder, or its Hub id'
 
 
@@ -47,13 +50,45 @@ def adapter_card(model_folder: Path, variant: str | None, record: dict[str, Any]
 
 def for_repo(card: str, repo_id: str) -> str:
     """The card as it is uploaded: the snippet names the repo, and `base_model` is no local path."""
-    parsed = ModelCard(card.replace(_LOCAL_NAME, f"name = {json.dumps(repo_id)}"), ignore_metadata_errors=True)
+    parsed = _parse(card.replace(_LOCAL_NAME, f"name = {json.dumps(repo_id)}"))
     bases = parsed.data.get("base_model")
     if not all(
         is_repo_id(base) and not Path(base).exists() for base in (bases if isinstance(bases, list) else [bases])
     ):
         parsed.data["base_model"] = None
     return parsed.content
+
+
+def with_verdicts(card: str, old: list[str], new: list[str]) -> str:
+    """`card` with the `new` verdicts in place of the `old`. Every other line stays as the user left it."""
+    lines, ours = card.splitlines(keepends=True), {*_bullets(old), *_bullets(new)}
+    bare, end = [line.strip() for line in lines], "\r\n" if "\r\n" in card else "\n"
+    added = _bullets(new)
+    if places := [index for index, line in enumerate(bare) if line in ours]:
+        at = places[0]
+    elif _RESULTS in bare:
+        at, added = bare.index(_RESULTS) + 1, ["", *added]
+    elif _RECIPE in bare:
+        at, added = bare.index(_RECIPE), [_RESULTS, "", *added, ""]
+    else:
+        at, added = len(lines), ["", _RESULTS, "", *added]
+    if not set(_bullets(old)) <= set(bare) and not set(_bullets(new)) <= set(bare):
+        logger.warning("The results in the model card were edited, so check that no outdated ones remain there.")
+    before = "".join(lines[:at])
+    before += end if before and not before.endswith("\n") else ""
+    return before + "".join(
+        [*(line + end for line in added), *(line for line in lines[at:] if line.strip() not in ours)]
+    )
+
+
+def _bullets(verdicts: list[str]) -> list[str]:
+    return [f"- {_text(verdict)}" for verdict in verdicts]
+
+
+def _parse(card: str) -> ModelCard:
+    if metadata := REGEX_YAML_BLOCK.search(card):
+        check_yaml(metadata[2])
+    return ModelCard(card, ignore_metadata_errors=True)
 
 
 def _card(
@@ -71,9 +106,9 @@ def _card(
     if steps:
         parts += ["## History", "\n".join(f"{number}. {_describe(step)}" for number, step in enumerate(steps, 1))]
     if record.get("evaluation"):
-        parts += ["## Measured results", "\n".join(f"- {_text(verdict)}" for verdict in record["evaluation"])]
+        parts += [_RESULTS, "\n".join(_bullets(record["evaluation"]))]
     if recipes := [step["recipe"] for step in steps if "recipe" in step]:
-        parts += ["## Recipe", _fenced("yaml", yaml.safe_dump(recipes[-1], sort_keys=False, width=math.inf).strip())]
+        parts += [_RECIPE, _fenced("yaml", yaml.safe_dump(recipes[-1], sort_keys=False, width=math.inf).strip())]
     return ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n").content
 
 
@@ -83,7 +118,7 @@ def _inherited(folder: Path) -> dict[str, Any]:
         return {}
     try:
         content = (folder / CARD_FILE).read_text(encoding="utf-8-sig", errors="replace")
-        data: Any = ModelCard(content, ignore_metadata_errors=True).data if content.lstrip().startswith("---") else {}
+        data: Any = _parse(content).data if content.lstrip().startswith("---") else {}
     except Exception as error:  # any YAML fault
         logger.warning("%s is unreadable, so add its licence to the new card yourself: %s", folder / CARD_FILE, error)
         return {}
@@ -96,11 +131,24 @@ def _describe(step: dict[str, Any]) -> str:
             return f"Converted to the {_text(variant)} variant."
         case {"command": "export", "model_type": model_type}:
             return f"Exported as a {_text(model_type)} model, which needs no custom code."
-        case {"command": "finetune", "steps": int(steps), "loss_before": float(before), "loss_after": float(after)}:
+        case {"command": "finetune", "steps": int(steps)}:
             data = "generated retrieval examples" if step.get("generated_data") else "its author's data"
-            return f"Fine-tuned for {steps} steps on {data}. Held-out loss went from {before:.3f} to {after:.3f}."
+            return f"Fine-tuned for {steps} steps on {data}.{_held_out(step)}"
         case _:
             return f"Processed with diffattn {_text(step.get('command'))}."
+
+
+def _held_out(step: dict[str, Any]) -> str:
+    words = ""
+    match step:
+        case {"loss_before": float(before), "loss_after": float(after)}:
+            words = f" Held-out loss went from {before:.3f} to {after:.3f}"
+            if "loss_precision" in step:
+                words += f", on {_text(step.get('held_out'))} examples, as saved and in {_text(step['loss_precision'])}"
+            words += "."
+    if step.get("overlap"):
+        words += f" {_text(step['overlap'])} held-out examples overlap the training data, and were not scored."
+    return words
 
 
 def _source(record: dict[str, Any]) -> str | None:

@@ -9,12 +9,13 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from diffattn.checkpoint.json_files import write_object
 from diffattn.checkpoint.loading import library_versions
 from diffattn.checkpoint.location import CONFIG_FILE
-from diffattn.checkpoint.model import Checkpoint, config_from_dict
-from diffattn.checkpoint.output import RECORD_FILE
-from diffattn.checkpoint.side_files import CARD_FILE, copy_side_files
+from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
+from diffattn.checkpoint.output import Output, sync
+from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, card_digest
+from diffattn.checkpoint.side_files import TRAINED_ON_FILE, copy_side_files
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.checkpoint.writing import write_tensors
-from diffattn.hub_configs.card import model_card
+from diffattn.hub_configs.card import model_card, with_verdicts
 from diffattn.modeling_diff.diff_config import DiffConfig
 
 # Fields that describe the folder which a config was read from.
@@ -37,16 +38,30 @@ def remote_code(config: Any) -> list[Path]:
     return sorted(map(Path, {config.source_file(), *get_relative_import_files(config.source_file())}))
 
 
-def note_evaluation(model: Checkpoint, verdicts: list[str]) -> None:
-    """Add measured results to a finished model's card and record."""
-    folder, record = model.location.folder, model.record | {"evaluation": verdicts}
-    if record == model.record:
-        return  # and the user may have edited the card since
-    partial = folder / ".partial"
-    partial.write_text(model_card(folder, model.variant, record), encoding="utf-8")
-    partial.replace(folder / CARD_FILE)
-    write_object(partial, record)
-    partial.replace(folder / RECORD_FILE)
+def note_evaluation(folder: Path, verdicts: list[str]) -> None:
+    """Put measured results into a finished model's card and record, in place of earlier ones."""
+    target = Output(folder)
+    with target.locked():
+        model, fresh = open_checkpoint(folder), target.scratch()
+        record = model.record | {"evaluation": verdicts}
+        if record == model.record:
+            return
+        if (folder / CARD_FILE).is_file():
+            card = (folder / CARD_FILE).read_bytes().decode(errors="surrogateescape")
+            card = with_verdicts(card, model.record.get("evaluation", []), verdicts)
+        else:
+            card = model_card(folder, model.variant, record)
+        (fresh / CARD_FILE).write_bytes(card.encode(errors="surrogateescape"))
+        if card_digest(folder) in (None, record.get("card")):  # an edited card must still look edited afterwards
+            record["card"] = card_digest(fresh)
+        write_object(fresh / RECORD_FILE, record)
+        for name in (CARD_FILE, RECORD_FILE):
+            sync(fresh / name)
+            (fresh / name).replace(folder / name)
+
+
+def write_card(folder: Path, parent: Checkpoint, variant: str | None, record: dict[str, Any]) -> None:
+    (folder / CARD_FILE).write_text(model_card(parent.location.folder, variant, record), encoding="utf-8")
 
 
 def write_model(
@@ -59,7 +74,8 @@ def write_model(
         raw_config["auto_map"] = config.remote_auto_map()
     for path in remote_code(config):
         shutil.copyfile(path, folder / path.name)
-    card = model_card(parent.location.folder, getattr(config, "diff_variant", None), record)
-    (folder / CARD_FILE).write_text(card, encoding="utf-8")
+    write_card(folder, parent, getattr(config, "diff_variant", None), record)
+    if TRAINED_ON_FILE in parent.location.files and not parent.location.repo_id:
+        shutil.copyfile(parent.location.folder / TRAINED_ON_FILE, folder / TRAINED_ON_FILE)
     write_tensors(tensors, folder)
     write_object(folder / CONFIG_FILE, dict(sorted(raw_config.items())))  # last: without it, nothing loads the folder

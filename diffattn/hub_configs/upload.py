@@ -8,9 +8,9 @@ from typing import Any
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE, is_repo_id
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
-from diffattn.checkpoint.output import RECORD_FILE
 from diffattn.checkpoint.reading import weight_layout
-from diffattn.checkpoint.side_files import CARD_FILE, side_files, tokenizer_files
+from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE
+from diffattn.checkpoint.side_files import side_files, tokenizer_files
 from diffattn.checkpoint.training_log import LOG_FILE
 from diffattn.errors import CheckpointError, HubError
 from diffattn.hub_configs.card import adapter_card, for_repo, model_card
@@ -41,7 +41,7 @@ def push(
     if base is not None and not adapter:
         raise HubError("--base names an adapter's base model, so it needs --adapter.")
     checkpoint = open_checkpoint(model, any_family=True)
-    checkpoint.fingerprint()  # a damaged model is refused before the repo is touched
+    checkpoint.stored_tensors()  # a damaged model is refused before the repo is touched
     base_model = _base_of_adapter(checkpoint, base) if adapter else None
     target = f"{repo}@{revision}" if revision else repo
     destination = Destination.prepare(target, private, checkpoint.source_repo)

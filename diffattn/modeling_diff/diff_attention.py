@@ -1,5 +1,6 @@
 """Two attention maps per head, for any family, through Transformers' attention interface."""
 
+import copy
 import inspect
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -107,6 +108,8 @@ class DiffAttention(AttentionBase):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
     ) -> list[tuple[Tensor, Tensor | None]]:
         """For each group, its output [B, T, H, d] and, from an eager backend, its map [B, H, T, S]."""
+        if self.training and self.attention_dropout:
+            return self._attend_with_shared_dropout(q, k, v, mask, kwargs)
         if self.splits_keys:
             groups = zip(_untwin(q, dim=1), k.chunk(2, dim=-1), strict=True)
             return [self._attend(queries, keys, v, mask, kwargs) for queries, keys in groups]
@@ -114,6 +117,21 @@ class DiffAttention(AttentionBase):
             mask = mask.repeat_interleave(2, dim=1)
         output, maps = self._attend(q, k, v, mask, kwargs)
         return list(zip(_untwin(output, dim=2), (None, None) if maps is None else _untwin(maps, dim=1), strict=True))
+
+    @torch.compiler.disable  # compiled code draws its random numbers in its own way
+    def _attend_with_shared_dropout(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """Both maps drop the same entries. With a mask each, the subtraction would add their noise, not cancel it.
+
+        The kernels take no dropout mask, so each group gets a call of its own from one state of the generator.
+        """
+        one_group = copy.copy(self)
+        one_group.num_key_value_groups = q.shape[1] // 2 // k.shape[1]
+        (q1, q2), (k1, k2) = _untwin(q, dim=1), k.chunk(2, dim=-1) if self.splits_keys else (k, k)
+        with torch.random.fork_rng([] if q.is_cpu else [q.device], device_type=q.device.type):
+            first = one_group._attend(q1, k1, v, mask, kwargs)
+        return [first, one_group._attend(q2, k2, v, mask, kwargs)]
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]

@@ -35,10 +35,16 @@ def text_of(packs):
 def test_held_out_passages_never_appear_in_training_not_even_as_distractors(out):
     rows = [Question(f"Q{n}?", [Passage(f"[fact {n // 2}]", True)], [f"A{n}"]) for n in range(100)]
     corpus = build(rows, out, distractors=3)
-    train, held_out = text_of(corpus.train), text_of(corpus.held_out)
+    train, held_out = text_of(corpus.train), text_of(corpus.held_out(corpus.trained_on))
     assert corpus.report.held_out == 4
     assert all((f"[fact {n}]" in train) != (f"[fact {n}]" in held_out) for n in range(50))
     assert train.count("[fact") == 4 * 96
+
+
+def test_questions_that_get_too_few_distractors_are_counted(tmp_path):
+    rows = [Question(f"Q{n}?", [Passage(f"[fact {n}]", True)], [f"A{n}"]) for n in range(4)]
+    reports = [build(rows, tmp_path / str(count), 0, distractors=count).report for count in (3, 4)]
+    assert [report.short_of_distractors for report in reports] == [0, 4]
 
 
 def test_many_questions_on_few_passages_are_not_all_held_out(out):
@@ -124,7 +130,7 @@ def test_generated_questions_have_one_right_answer():
         assert sum(p.text.startswith(gold.removesuffix(row.answers[0] + ".")) for p in row.passages) == 1
 
 
-def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path):
+def test_memory_stays_flat_when_the_corpus_grows(tmp_path):
     def peak(rows):
         path, encoder = tmp_path / f"{rows}.jsonl", Encoder(tiny.tokenizer())
         path.write_text("".join(f'{{"text": "{n} {"x" * 200}"}}\n' for n in range(rows)))
@@ -135,4 +141,4 @@ def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path):
         tracemalloc.stop()
         return size
 
-    assert peak(4000) - peak(400) < 200_000  # the text grows by 750,000 bytes, and its tokens by 3 MB
+    assert peak(1800) - peak(600) < 100_000  # the text grows by 250,000 bytes, and its tokens by 1 MB

@@ -73,7 +73,7 @@ def test_there_is_one_bos(template):
 
 def test_a_long_text_is_cut_and_loses_nothing():
     encoder = Encoder(tiny.tokenizer())
-    pieces = encoder.text(Text("xyz" * 20), 16)
+    pieces = list(encoder.text(Text("xyz" * 20), 16))
     assert [len(piece.ids) for piece in pieces] == [16, 16, 16, 16, 2]
     assert (
         "".join(text for piece in pieces for text, learned in encoder.decode_runs(piece) if learned) == "xyz" * 20 + END

@@ -174,7 +174,7 @@ GOOD = b'{"text": "a"}\n'
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', "line 2: `text` holds half of a surrogate"),
         ("a.jsonl", b'{"messages": [{"role": "narrator", "content": "b"}]}', "line 1: a turn has the role 'narrator'"),
         ("a.json", b"[\n" + GOOD, "line 3: the file ends inside its list"),
-        ("a.json", b"[" * 100_000, "line 1: this row is nested too deeply"),
+        ("a.json", b"[" * 100_000, "line 1: this is nested too deeply"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under 2 columns"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: broken quoting"),
         ("a.csv", b"a,b\n1,2\n", "line 1: found no header"),

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import diffattn
-from diffattn.evaluate.comparison import TIE
+from diffattn.evaluate.comparison import TIE, TOO_FEW
 from diffattn.evaluate.planning import TASKS
 from diffattn.evaluate.report import render_report
 from diffattn.evaluate.subject import Subject
@@ -38,12 +38,17 @@ def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
     first, ablation = found["comparisons"]
     assert {key.split(".")[0] for key in first["measures"]} == set(TASKS)
     for comparison in (first, ablation):
-        assert {measure["verdict"] for measure in comparison["measures"].values()} == {TIE}
+        assert {measure["verdict"] for measure in comparison["measures"].values()} == {TIE, TOO_FEW}
+        assert not any(measure["differing"] for measure in comparison["measures"].values())
         assert (
             max(abs(measure["difference"]) for key, measure in comparison["measures"].items() if "outl" not in key)
             < 1e-4
         )
-    assert f"converted against source: {TIE} in any of 8 measures." in printed
+    assert f"converted against source: {TOO_FEW} in needles found, easy; " in printed
+    assert "No measurable difference in loss on text" in printed
+    assert (
+        printed.index("The needles task has 3 samples") < printed.index("It takes at least 9") < printed.index("took")
+    )
     assert (ablation["model"], ablation["against"]) == ("converted, second map off", "converted")
     assert [m["cache_bytes_per_token"] for m in found["models"].values()] == [1152, 1728]
     assert str(models[0].parent) not in (out / "results.json").read_text() + (out / "report.html").read_text()
@@ -166,6 +171,7 @@ def test_the_report_is_self_contained_and_markup_stays_text(models, tmp_path, ou
         (["--lengths", "32"], "cannot hold the needles"),
         (["--distractors", "40"], "Lower --distractors"),
         (["--samples", "0"], "--samples"),
+        (["--samples", "1000000000"], "from 1 to 10,000"),
         (["--tasks", "needles,speed"], "no task 'speed'"),
         (["--qa", "bad.jsonl"], "bad.jsonl, line 2"),
         (["--qa", "chats.jsonl"], "chats.jsonl, line 1: --qa takes"),

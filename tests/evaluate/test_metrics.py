@@ -1,7 +1,6 @@
 """Each measure, against a case whose answer is known."""
 
 import math
-import random
 import re
 from itertools import permutations
 from types import SimpleNamespace
@@ -13,18 +12,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import diffattn
 from diffattn.data import generated
 from diffattn.data.encoding import Encoder, Example
-from diffattn.data.forms import Passage, Question
 from diffattn.data.prompts import DEFAULT_PROMPT
 from diffattn.evaluate import probe
-from diffattn.evaluate.comparison import TIE, compare, t_quantile
-from diffattn.evaluate.settings import Measure, Settings
+from diffattn.evaluate.settings import Settings
 from diffattn.evaluate.subject import Subject
 from diffattn.evaluate.tasks.attention import Attention, last_query_maps, sentence_of_each_token
 from diffattn.evaluate.tasks.icl import _CLASSES, ICL
 from diffattn.evaluate.tasks.needles import Needles
 from diffattn.evaluate.tasks.numerics import Outliers, quantize, quantized_weights
 from diffattn.evaluate.tasks.perplexity import HeldOut, Perplexity
-from diffattn.evaluate.tasks.qa import QA, grade
+from diffattn.evaluate.tasks.qa import QA
 from diffattn.families import FAMILIES
 from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
 from diffattn.modeling_diff.diff_mix import VARIANTS
@@ -116,31 +113,6 @@ def test_icl_with_a_reader_that_knows_two_classes(encoder):
 
     details = ICL(SETTINGS, encoder).run(Subject(Scripted(encoder, classify), encoder)).details
     assert details["by_shots"] == [{"shots": n, "accuracy": 0.5, "spread": 0} for n in (4, 16)]
-
-
-@pytest.mark.parametrize(
-    ("prediction", "answers", "expected"),
-    [
-        ("the Eiffel tower!", ["Louvre", "Eiffel Tower"], (1, 1, 1, 0)),
-        ("Tower stands in Paris", ["Eiffel Tower"], (0, 1 / 3, 0, 0)),
-        ("It is the Eiffel Tower", ["Eiffel Tower"], (0, 2 / 3, 1, 1)),
-        ("Par", ["Paris"], (0, 0, 0, 1)),
-        ("", ["Paris"], (0, 0, 0, 0)),
-        ("Unanswerable.", [], (1, 1, 1, 0)),
-    ],
-)
-def test_grades(prediction, answers, expected):
-    row = Question("?", [Passage("The Eiffel Tower stands in Paris.", True)], answers)
-    assert tuple(grade(prediction, row).values()) == pytest.approx(expected)
-
-
-def test_qa_with_a_reader_of_only_the_first_passage(encoder):
-    task = QA(SETTINGS, encoder)
-    replies = [e.row.answers[0] + "\nMore." if e.row.passages[0].gold else "Atlantis" for e in task.examples]
-    cells = task.run(SimpleNamespace(encoder=encoder, complete=lambda prompts, limit: replies)).details["cells"]
-    found = [(c["distractors"], c["position"], c["exact_match"], c["unsupported"]) for c in cells]
-    assert found == [(n, p, p == "first", p != "first") for n in (2, 5) for p in ("first", "middle", "last")]
-    assert all(e.row.passages[-1].gold for e in task.examples if e.position == "last")
 
 
 def test_evaluation_shares_no_template_with_the_generated_training_data(encoder):
@@ -252,22 +224,3 @@ def test_a_model_without_the_attention_interface_is_not_probed():
     )
     with pytest.raises(probe.NotProbeable), probe.probing(model):
         pass
-
-
-def test_paired_intervals():
-    assert [t_quantile(0.95, n) for n in (1, 5, 30)] == pytest.approx([12.706, 2.571, 2.042], abs=2e-3)
-    baseline, quality = [10.0 * n for n in range(6)], Measure("m", better=1)
-    higher = [value + gain for value, gain in zip(baseline, (1, 2, 3, 1, 2, 3), strict=True)]
-    found = compare(higher, baseline, quality, 0.95)
-    assert (found["verdict"], found["interval"]) == ("better", pytest.approx([1.061, 2.939], abs=1e-3))
-    assert compare(higher, baseline, Measure("m", better=-1), 0.95)["verdict"] == "worse"
-    assert compare(higher, baseline, Measure("m"), 0.95)["verdict"] == "higher"
-    assert compare([1] * 4, [0] * 4, quality, 0.95)["verdict"] == TIE  # four coin flips
-    assert compare([1e-6] * 99, [0] * 99, quality, 0.95)["verdict"] == TIE  # rounding
-    assert compare([math.nan] * 9, [0] * 9, quality, 0.95)["verdict"] == "worse"
-
-
-def test_equal_models_are_rarely_called_different():
-    rng = random.Random(0)
-    trials = [[[float(rng.random() < 0.4) for _ in range(24)] for _ in range(2)] for _ in range(400)]
-    assert sum(compare(*pair, Measure("m", 1), 0.95)["verdict"] != TIE for pair in trials) / 400 < 0.075

@@ -17,6 +17,7 @@ from diffattn.finetune.hardware import Hardware, complete
 from diffattn.finetune.recipe import RECIPES, Recipe, load_recipe
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
+from tests.support.bad_input import ALIAS_BOMB
 from tests.support.processes import ROOT, cli, cli_error
 from tests.support.runs import changed, last_step, log, weights
 from tests.support.tiny import load, logits
@@ -58,7 +59,7 @@ TRAINED = {
 @pytest.mark.parametrize("recipe", TRAINED)
 def test_the_merged_output_is_the_trained_model(zoo, tune, trainers, recipe):
     start = zoo.source("llama") if recipe == "temperature" else zoo.converted()
-    tuned = tune("out", "--recipe", recipe, model=start)
+    tuned = tune("out", "--recipe", recipe, "--lr", 0.01 if recipe == "temperature" else 0.003, model=start)
     assert changed(tuned, start) == set(filter(TRAINED[recipe], weights(start)))
     assert last_step(tuned)["trained_parameters"] == trainers[0].get_num_trainable_parameters()
     assert last_step(tuned)["loss_after"] < last_step(tuned)["loss_before"]
@@ -86,7 +87,7 @@ def test_every_family_trains_and_merges(zoo, tune, trainers, family):
 
 @pytest.mark.parametrize("family", ["phi3", "olmo2"])
 def test_temperature_folds_into_fused_and_normed_queries(zoo, tune, trainers, family):
-    tuned = tune("out", "--recipe", "temperature", "--set", "lambda_lr=0.1", model=zoo.source(family))
+    tuned = tune("out", "--recipe", "temperature", "--lr", 0.1, model=zoo.source(family))
     assert last_step(tuned)["trained_parameters"] == 3 * 9
     assert_same(logits(load(tuned)), live_logits(trainers[0]))
     assert_differs(logits(load(tuned)), logits(load(zoo.source(family))))
@@ -186,7 +187,7 @@ def test_a_matched_control_trains_as_many_parameters(zoo, tune, trainers, recipe
 
 def test_a_flag_beats_the_file_which_beats_the_default(tmp_path):
     (tmp_path / "mine.yaml").write_text(
-        "extends: full\r\nseed: 3\r\nseq-len: 64\r\nweight_decay: 1e-2\r\n", "utf-8-sig"
+        "extends: full\r\nseed: &n 3\r\nseq-len: 64\r\nweight_decay: 1e-2\r\nlog_every: *n", "utf-8-sig"
     )
     recipe = load_recipe(tmp_path / "mine.yaml", {"seed": 5, "lr": None})
     assert (recipe.trains, recipe.lr, recipe.seed, recipe.seq_len, recipe.weight_decay) == ("full", 2e-5, 5, 64, 0.01)
@@ -240,10 +241,19 @@ def test_settings_given_as_text_equal_those_given_as_values():
         ("seed: 1\nseed: 2", "`seed` twice"),
         ("prompt: no slots", "must contain {context} and {question}"),
         ("extends: other", "`extends`"),
+        (ALIAS_BOMB, "with its aliases written out"),
+        (
+            ALIAS_BOMB.replace("[*", "{<<: [*").replace("]\n", "]}\n").replace("[x, x]}", "{x: x}"),
+            "aliases written out",
+        ),
+        ("report_to: &a [*a]", "nested too deeply"),
+        ("report_to: " + "[" * 50_000, "nested too deeply"),
+        ("seed: 1\n" + "#" * 1_000_000 + "\nseed: 2", "longer than the limit"),
         ("", "setting: value"),
         ("- lora", "setting: value"),
         ("lr: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_recipe_is_refused(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_text(content)
@@ -262,6 +272,7 @@ def test_a_bad_recipe_is_refused(tmp_path, content, message):
         (None, ["--recipe", "full", "--set", "load_in_4bit=true"], "needs `trains: lora`"),
         (None, ["--set", "attn_implementation=magic"], "magic"),
         (None, ["--set", "report_to=nowhere"], "nowhere"),
+        (None, ["--max-steps", 10**12], "at most 100,000,000 sequences"),
         (None, ["--resume", "--overwrite"], "Give one"),
         ("llama", ["--recipe", "second-map"], "no second map"),
         ("qwen3", ["--recipe", "temperature"], "share one query norm"),

@@ -3,36 +3,25 @@
 import errno
 import json
 import os
+import resource
 import shutil
 import signal
 import sys
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import TrainerCallback, integrations
 
+import diffattn
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.training_log import lambda_by_layer
-from diffattn.finetune import pipeline
-from diffattn.finetune.trainer import DiffTrainer
+from diffattn.finetune import pipeline, result
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, cli_killed, listing
-from tests.support.runs import assert_same_update, changed, last_step, log, update_distance
+from tests.support.runs import assert_same_update, at_step, changed, last_step, log, update_distance
 from tests.support.tiny import load, logits
-
-
-def at_step(monkeypatch, step, action):
-    """Run `action(trainer)` once, as the given step begins."""
-
-    def training_step(trainer, *args, real=DiffTrainer.training_step):
-        if trainer.state.global_step + 1 == step and not done:
-            done.append(True)
-            action(trainer)
-        return real(trainer, *args)
-
-    done = []
-    monkeypatch.setattr(DiffTrainer, "training_step", training_step)
 
 
 def saved_steps(folder):
@@ -48,7 +37,9 @@ def test_accumulation_and_gradient_checkpointing_change_nothing(zoo, tune):
     assert update_distance(tune("seed", "--seed", 1), usual, zoo.perturbed()) > 0.1
 
 
-def test_packing_changes_no_held_out_loss_which_is_the_models_own(zoo, tune, chats):
+def test_packing_changes_no_held_out_loss_which_is_the_models_own(zoo, tune, chats, tmp_path):
+    text, chats = chats.read_text(), tmp_path / "other.jsonl"
+    chats.write_text(text.replace("Count", "Go"))
     packed, single = (
         tune(pack, "--eval-data", chats, "--max-steps", 1, "--set", f"pack={pack}") for pack in ("true", "false")
     )
@@ -59,7 +50,8 @@ def test_packing_changes_no_held_out_loss_which_is_the_models_own(zoo, tune, cha
         predicted = logits(model, torch.tensor([prompt + answer]))[0, len(prompt) - 1 : -1]
         total += torch.nn.functional.cross_entropy(predicted, torch.tensor(answer), reduction="sum").item()
         count += len(answer)
-    assert [last_step(run)["loss_before"] for run in (packed, single)] == pytest.approx([total / count] * 2, rel=1e-5)
+    for run in (packed, single):
+        assert [last_step(run)["loss_before"], log(run)[0]["eval_loss"]] == pytest.approx([total / count] * 2, rel=1e-5)
 
 
 def test_logs_reach_the_console_the_file_and_a_tracker(arguments, out, monkeypatch):
@@ -123,7 +115,10 @@ LONGER = ["--max-steps", 12, "--set", "save_every=2", "--set", "lora_dropout=0.1
 def test_a_signal_saves_a_checkpoint_and_resuming_ends_as_an_unbroken_run(
     zoo, arguments, tune, out, monkeypatch, number, variant, recipe
 ):
-    options, flags = {"model": zoo.converted("llama", variant)}, [*LONGER, "--recipe", recipe]
+    options, flags = (
+        {"model": zoo.converted("llama", variant)},
+        [*LONGER[: 6 if recipe == "lora" else 4], "--recipe", recipe],
+    )
     unbroken = tune("unbroken", *flags, **options)
     assert saved_steps(unbroken) == [10, 12]
     at_step(monkeypatch, 3, lambda trainer: os.kill(os.getpid(), number))
@@ -157,6 +152,81 @@ def test_resume_refuses_other_data_settings_or_model(zoo, arguments, out, chats,
     assert "step 4/4" in cli(*swapped, "--micro-batch-size", 2)
 
 
+def test_resume_keeps_the_defaults_that_the_run_began_with_on_another_machine(zoo, chats, tmp_path, monkeypatch):
+    def run(name, *flags):
+        return ["finetune", zoo.perturbed(), tmp_path / name, "--data", chats, "--max-steps", 3, *flags]
+
+    cli(*run("unbroken"))
+    at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+    cli_error(*run("out"))
+    elsewhere = {"attn_implementation": "eager", "batch_size": 8, "seq_len": 128, "precision": "bf16", "lr": 0.1}
+
+    def complete(recipe, *others, real=pipeline.complete, **options):
+        return real(
+            replace(recipe, **{k: v for k, v in elsewhere.items() if getattr(recipe, k) is None}), *others, **options
+        )
+
+    monkeypatch.setattr(pipeline, "complete", complete)
+    cli(*run("out", "--resume"))
+    assert last_step(tmp_path / "out")["recipe"]["attn_implementation"] == "eager"
+    assert_same_update(tmp_path / "out", tmp_path / "unbroken", zoo.perturbed())
+
+
+def test_resuming_a_finished_run_changes_nothing(arguments, tune, out):
+    (tune("out") / "README.md").write_text("My own card.")
+    shutil.rmtree(out / "checkpoints/checkpoint-4")
+    before = listing(out)
+    assert "Training" not in cli(*arguments(out, "--resume", "--set", "log_every=3"))
+    assert listing(out) == before
+
+
+def test_an_output_inside_the_data_folder_resumes(zoo, arguments, tune, chats, tmp_path, monkeypatch):
+    (data := tmp_path / "data").mkdir()
+    shutil.copy(chats, data)
+    command = [data if word == chats else word for word in arguments(data / "runs/out")]
+    at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+    cli_error(*command)
+    (data / "runs/out/notes.txt").write_text("Stopped for the night.")
+    assert "is an output of diffattn" in cli(*command, "--resume")
+    assert not changed(data / "runs/out", tune("unbroken"))
+
+
+def test_a_users_files_in_training_checkpoints_outlive_rotation_and_a_new_start(arguments, out, monkeypatch):
+    at_step(monkeypatch, 4, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+    cli_error(*arguments(out, *LONGER))
+    mine = {f"checkpoints/{name}": b"mine" for name in ("a.json", "checkpoint-2/b.txt", "checkpoint-99/README.md")}
+    for name in mine:
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_bytes(b"mine")
+    assert "unfinished run of `finetune`" in cli(*arguments(out, *LONGER, "--overwrite"))
+    assert mine.items() <= listing(out).items()
+    assert list(listing(out / "checkpoints/checkpoint-2")) == ["b.txt"] and saved_steps(out) == [2, 10, 12, 99]
+    assert "discarded" not in cli(*arguments(out, "--overwrite"))
+
+
+def test_an_interrupted_overwrite_says_how_to_go_on_and_another_command_says_what_it_discards(
+    zoo, arguments, tune, out, monkeypatch
+):
+    before = listing(tune("out"))
+    at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+    assert "--resume in place of --overwrite" in cli_error(*arguments(out, "--seed", 1, "--overwrite"))
+    assert "Training" not in cli(*arguments(out, "--resume"))  # the finished run, by its own settings
+    assert before.items() < listing(out).items()
+    assert "--resume" not in cli_error("convert", zoo.source("llama"), out)
+    assert "unfinished run of `finetune`" in cli("convert", zoo.source("llama"), out, "--overwrite")
+    assert listing(out) == listing(zoo.converted())
+
+
+def test_a_full_temporary_folder_is_named(arguments, out):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
+    try:
+        with pytest.raises(diffattn.OutputError, match="TMPDIR"):
+            diffattn.finetune(arguments(out)[1], out, dry_run=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_state_before(arguments, out, monkeypatch):
     def poison(trainer):
         trainer.model.get_base_model().model.norm.register_forward_hook(lambda module, args, output: output * torch.nan)
@@ -187,7 +257,7 @@ def test_checkpoints_outlive_a_full_disk_and_a_failed_merge(arguments, tune, out
         assert "--resume" in cli_error(*arguments(out, *LONGER))
     assert saved_steps(out) == [2]
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "write_model", fill_disk)
+        patch.setattr(result, "write_model", fill_disk)
         assert "disk filled up" in cli_error(*arguments(out, *LONGER, "--resume"))
     assert saved_steps(out) == [10, 12] and not (out / "config.json").exists()
     assert "Training" not in cli(*arguments(out, *LONGER, "--resume"))

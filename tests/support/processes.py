@@ -6,9 +6,9 @@ import signal
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
-import torch
 from typer.testing import CliRunner
 
 from diffattn_cli.app import app
@@ -61,21 +61,26 @@ def cli_error(*arguments):
 
 def cli_killed(on_opening, *arguments):
     """Run a command in another process, which gets SIGKILL as it opens a file whose path contains `on_opening`."""
-    context = multiprocessing.get_context("forkserver")  # imports once, for all the kills of a session
-    context.set_forkserver_preload(["diffattn.finetune.training"])
-    process = context.Process(target=_run_until_opening, args=(on_opening, arguments))
+    assert cli_watched(partial(_kill_on_opening, on_opening), *arguments) == -signal.SIGKILL, on_opening
+
+
+def _kill_on_opening(name, event, details):
+    if event == "open" and name in str(details[0]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def cli_watched(audit_hook, *arguments):
+    """Run a command in another process, under an audit hook. Returns its exit code."""
+    context = multiprocessing.get_context("forkserver")  # imports once, for all the processes of a test run
+    context.set_forkserver_preload(["tests.support.preloaded"])
+    process = context.Process(target=_run_watched, args=(audit_hook, arguments))
     process.start()
     process.join(120)
-    assert process.exitcode == -signal.SIGKILL, on_opening
+    return process.exitcode
 
 
-def _run_until_opening(name, arguments):
-    def watch(event, details):
-        if event == "open" and name in str(details[0]):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    torch.set_num_threads(1)
-    sys.addaudithook(watch)
+def _run_watched(audit_hook, arguments):
+    sys.addaudithook(audit_hook)
     cli(*arguments)
 
 

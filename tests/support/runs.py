@@ -5,6 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file
 
+from diffattn.finetune.trainer import DiffTrainer
 from tests.support.tolerances import UPDATE
 
 
@@ -37,3 +38,16 @@ def update_distance(first, second, start):
 
 def assert_same_update(first, second, start):
     assert update_distance(first, second, start) < UPDATE
+
+
+def at_step(monkeypatch, step, action):
+    """Run `action(trainer)` once, as the given step begins."""
+
+    def training_step(trainer, *args, real=DiffTrainer.training_step):
+        if trainer.state.global_step + 1 == step and not done:
+            done.append(True)
+            action(trainer)
+        return real(trainer, *args)
+
+    done = []
+    monkeypatch.setattr(DiffTrainer, "training_step", training_step)

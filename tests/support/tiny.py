@@ -149,6 +149,18 @@ class Zoo:
     def source(self, family):
         return self._folder(family, lambda folder: save(random_model(family), folder))
 
+    def smallest(self):
+        """For tests that run a command many times."""
+        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "max_position_embeddings": 1024}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+        return self._folder("smallest", lambda folder: save(random_model("llama", **shape, **heads), folder))
+
+    def smallest_converted(self, variant="split"):
+        return self._folder(
+            f"smallest-{variant}",
+            lambda folder: perturb(diffattn.convert(self.smallest(), folder, variant=variant).output, blend=0),
+        )
+
     def converted(self, family="llama", variant="split"):
         return self._folder(
             f"{family}-{variant}",

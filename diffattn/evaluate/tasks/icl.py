@@ -52,7 +52,9 @@ class ICL(Task):
             for frame, index in product(_FRAMES, range(_QUERY_WORDS))
             for label, words in enumerate(classes)
         ][: 4 * settings.samples]
-        self.examples = []
+        self.examples, self.units = [], len(queries)
+        if len(queries) < 4 * settings.samples:
+            self.notes = [f"The icl task has only {len(queries)} queries, however high --samples is."]
         for count in (4, 16, 48, 128, 384, 1024):
             labels = [index % len(classes) for index in range(count)]
             shots = [

@@ -97,6 +97,7 @@ class Needles(Task):
         rng = random.Random(settings.seed)
         cells = product(self.measures, settings.lengths, DEPTHS, range(settings.samples))
         self.examples = [build_haystack(setting, length, depth, encoder, rng) for setting, length, depth, _ in cells]
+        self.units = len(self.examples) // len(self.measures)
 
     def longest(self, encoder: Encoder) -> int:
         return max(len(example.encode(encoder)[0]) for example in self.examples)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from diffattn.data.encoding import Encoder
 from diffattn.evaluate.probe import NotProbeable, probing
-from diffattn.evaluate.settings import Measure, Outcome, Settings, Task
+from diffattn.evaluate.settings import Measure, Outcome, Settings
 from diffattn.evaluate.subject import Subject
-from diffattn.evaluate.tasks.perplexity import block_losses, windows
+from diffattn.evaluate.tasks.perplexity import OnText, block_losses
 from diffattn.modeling_diff.diff_mix import Mix
 
 WINDOW_TOKENS = 256
@@ -43,14 +43,9 @@ class Magnitudes:
         return 2 ** (((middle + 0.5) / self._BINS * 2 - 1) * self._OCTAVES)
 
 
-class _OnShortWindows(Task):
-    counts_tokens = True
-
+class _OnShortWindows(OnText):
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
-        self.examples = windows(settings, encoder, min(WINDOW_TOKENS, *settings.lengths), 2 * settings.samples)
-
-    def longest(self, encoder: Encoder) -> int:
-        return max(map(len, self.examples))
+        super().__init__(settings, encoder, min(WINDOW_TOKENS, *settings.lengths), 2 * settings.samples)
 
 
 class Outliers(_OnShortWindows):

@@ -14,6 +14,7 @@ from typing import ClassVar
 from diffattn.data.distractors import DistractorPool
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Passage, Question
+from diffattn.data.overlap import question_marks
 from diffattn.data.prompts import NO_ANSWER, as_chat
 from diffattn.data.readers import read_records
 from diffattn.errors import DataError
@@ -21,7 +22,7 @@ from diffattn.evaluate.settings import Measure, Outcome, Settings, Task
 from diffattn.evaluate.subject import Subject
 
 POSITIONS = {"first": 0.0, "middle": 0.5, "last": 1.0}
-ANSWER_TOKENS = 24
+ANSWER_TOKENS = 24  # the least room for a reply
 
 _SYLLABLES = "bel cor dun fal gar hol kir lam mor nes pol ros tav ven wick zan".split()
 _CARGO = "timber salt wool copper barley glass marble olives paper tea coal silk".split()
@@ -80,6 +81,21 @@ def grade(prediction: str, row: Question) -> dict[str, float]:
     }
 
 
+def reply_tokens(row: Question, encoder: Encoder) -> int:
+    """Room for the longest right answer, and half as much again."""
+    longest = max((len(encoder.tokens(answer)) for answer in row.answers), default=0)
+    return max(ANSWER_TOKENS, longest + longest // 2 + 4)
+
+
+def reply_lines(row: Question) -> int:
+    """A base model writes on after its answer, so only as many lines are read as a right answer has."""
+    return max((len(_lines(answer)) for answer in row.answers), default=1)
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in text.strip().split("\n") if line.strip()]
+
+
 @dataclass(frozen=True)
 class Asked:
     number: int  # of the question, which a small file lends to several cells
@@ -99,56 +115,106 @@ class QA(Task):
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         self.prompt = settings.prompt
-        rng, pool = random.Random(settings.seed), DistractorPool(settings.seed)
-        cells = list(product(settings.distractors, POSITIONS, range(settings.samples)))
+        self._rng, self._pool = random.Random(settings.seed), DistractorPool(settings.seed)
+        wanted = len(settings.distractors) * len(POSITIONS) * settings.samples
+        chosen = heapq.nsmallest(wanted, self._unseen(settings, wanted), key=lambda row: self._rng.random())
+        if not any(row.answers for row in chosen) and not self.overlap:
+            raise DataError(f"{settings.qa} has no questions with answers. Put them in a field named `answers`.")
+        in_a_cell = min(settings.samples, len(chosen))
+        examples: dict[tuple[int, int, str], Asked] = {}
+        shortfalls: dict[int, list[int]] = {}
+        for index, (count, position, _) in enumerate(product(settings.distractors, POSITIONS, range(in_a_cell))):
+            row = self._with_distractors(chosen[number := index % len(chosen)], count, position)
+            if (given := _distractors(row)) < count:
+                shortfalls.setdefault(count, []).append(given)
+            examples.setdefault((number, given, position), Asked(number, position, row))
 
-        def rows() -> Iterator[Question]:
-            enough = min(max(2 * len(cells), 4 * max(settings.distractors), 100), 20_000)
-            for row in _read(settings.qa) if settings.qa else generated_ships(enough, rng):
-                pool.offer(row)
+        self.examples = list(examples.values())
+        self.units = len(chosen)
+        self.more_units = "Raise --samples" if len(chosen) == wanted else "Give --qa more questions"
+        self.outgrows_format_1 = any(reply_tokens(r, encoder) > ANSWER_TOKENS or reply_lines(r) > 1 for r in chosen)
+        self.notes = [
+            f"{count} distractors were asked for, and {len(given)} contexts got fewer, down to {min(given)}: "
+            "the other questions have too few passages without the answer."
+            for count, given in shortfalls.items()
+        ]
+        if self.overlap:
+            self.notes.append(f"{self.overlap} questions overlap the training data, and are left out.")
+        if 0 < in_a_cell < settings.samples:
+            self.notes.append(
+                f"There are only {in_a_cell} distinct questions, so a cell has that many and not {settings.samples}."
+            )
+
+    def _unseen(self, settings: Settings, wanted: int) -> Iterator[Question]:
+        """Each question once, unless a model was trained on it. All of them lend their passages as distractors."""
+
+        def distinct() -> Iterator[Question]:
+            enough, seen = min(max(2 * wanted, 4 * max(settings.distractors), 100), 20_000), set()
+            for row in _read(settings.qa) if settings.qa else generated_ships(enough, self._rng):
+                self._pool.offer(row)
+                if (key := hash(repr(row))) not in seen:
+                    seen.add(key)
+                    yield row
+
+        if not (settings.qa and settings.trained_on.files):
+            yield from distinct()
+            return
+        for row, is_trained_on in settings.trained_on.sift((r, question_marks(r, self.prompt)) for r in distinct()):
+            self.overlap += is_trained_on
+            if not is_trained_on:
                 yield row
 
-        chosen = heapq.nsmallest(len(cells), rows(), key=lambda row: rng.random())
-        if not any(row.answers for row in chosen):
-            raise DataError(f"{settings.qa} has no questions with answers. Put them in a field named `answers`.")
-        self.examples = []
-        for index, (count, position, _) in enumerate(cells):
-            row = chosen[index % len(chosen)]
-            others = [passage for passage in row.passages if not passage.gold][:count]
-            others += pool.hardest(row, count - len(others))
-            rng.shuffle(others)
-            at = round(POSITIONS[position] * len(others))
-            passages = [*others[:at], *(passage for passage in row.passages if passage.gold), *others[at:]]
-            self.examples.append(Asked(index % len(chosen), position, replace(row, passages=passages)))
+    def _with_distractors(self, row: Question, count: int, position: str) -> Question:
+        others = [passage for passage in row.passages if not passage.gold][:count]
+        others += self._pool.hardest(row, count - len(others))
+        self._rng.shuffle(others)
+        at = round(POSITIONS[position] * len(others))
+        return replace(row, passages=[*others[:at], *(p for p in row.passages if p.gold), *others[at:]])
 
-    def _prompts(self, encoder: Encoder) -> list[list[int]]:
-        return [encoder.prompt(as_chat(example.row, self.prompt).messages[:-1]) for example in self.examples]
+    def _requests(self, encoder: Encoder) -> list[tuple[tuple[int, ...], int]]:
+        """For each example, its prompt and the most tokens to generate."""
+        return [
+            (tuple(encoder.prompt(as_chat(e.row, self.prompt).messages[:-1])), reply_tokens(e.row, encoder))
+            for e in self.examples
+        ]
 
     def longest(self, encoder: Encoder) -> int:
-        return max(map(len, self._prompts(encoder))) + ANSWER_TOKENS
+        return max(len(prompt) + limit for prompt, limit in self._requests(encoder))
 
     def run(self, subject: Subject) -> Outcome:
-        replies = subject.complete(self._prompts(subject.encoder), ANSWER_TOKENS)
+        requests = self._requests(subject.encoder)
+        distinct = list(dict.fromkeys(requests))  # without distractors, every place of the gold passage is the same
+        replies = dict(zip(distinct, subject.complete(distinct), strict=True))
         by_question: dict[int, list[dict[str, float]]] = {}
         by_cell: dict[tuple[int, str], list[dict[str, float]]] = {}
-        answers = []
-        for example, reply in zip(self.examples, replies, strict=True):
-            prediction = reply.strip().partition("\n")[0]
+        answers, cut = [], Counter[str]()
+        for example, request in zip(self.examples, requests, strict=True):
+            lines, read = _lines(replies[request].text), reply_lines(example.row)
+            cut["lines"] += len(lines) > read
+            cut["tokens"] += len(lines) <= read and not replies[request].ended
+            prediction = "\n".join(lines[:read])
             grades = grade(prediction, example.row)
-            distractors = sum(not passage.gold for passage in example.row.passages)
             by_question.setdefault(example.number, []).append(grades)
-            by_cell.setdefault((distractors, example.position), []).append(grades)
+            by_cell.setdefault((_distractors(example.row), example.position), []).append(grades)
             answers.append({"question": example.row.question, "answers": example.row.answers, "prediction": prediction})
         scores = {key: [fmean(g[key] for g in group) for group in by_question.values()] for key in self.measures}
         cells = [
             {"distractors": count, "position": position} | {key: fmean(g[key] for g in group) for key in self.measures}
             for (count, position), group in by_cell.items()
         ]
-        return Outcome(scores, {"cells": cells, "answers": answers})
+        note = (
+            f"Of {len(answers)} replies, {cut['tokens']} were cut at their limit of tokens, and {cut['lines']} were "
+            "read only for as many lines as the right answer has."
+        )
+        return Outcome(scores, {"cells": cells, "answers": answers}, note if cut.total() else None)
+
+
+def _distractors(row: Question) -> int:
+    return sum(not passage.gold for passage in row.passages)
 
 
 def _read(source: str) -> Iterator[Question]:
-    for where, record in read_records(source):
+    for where, record in read_records(source, "test"):
         if not isinstance(record, Question):
             raise DataError(f"{where}: --qa takes SQuAD JSON, or rows with question, context and answers.")
         yield record

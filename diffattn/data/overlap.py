@@ -1,0 +1,123 @@
+"""Finds examples that a model was trained on, so that they can be left out of its scores.
+
+Examples are compared by 64-bit hashes of their text, without regard to case or spacing, and so under any tokenizer.
+"""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.side_files import TRAINED_ON_FILE
+from diffattn.data.forms import Chat, Question
+from diffattn.data.prompts import as_chat
+
+T = TypeVar("T")
+
+HASH_TYPE = np.dtype("<u8")
+# Two files seldom cut a text at the same places, so texts are compared by runs of 64 characters. Of every 64
+# neighbouring runs only the lowest hash is kept, and both sides keep the same ones. This is known as winnowing.
+_DOUBLINGS = (1, 2, 4, 8, 16, 32)
+_SHARE_OF_RUNS = 0.2
+_HASHES_AT_ONCE, _EXAMPLES_AT_ONCE = 1 << 22, 4096
+
+
+@dataclass(frozen=True)
+class Marks:
+    """An example's hashes, on either side of the comparison."""
+
+    leaves: list[int]  # what training on it leaves behind
+    decisive: list[int]  # it was trained on if one of these was left behind
+    runs: list[int] = field(default_factory=list)  # or enough of these
+    paragraphs: list[int] = field(default_factory=list)  # count as runs when found, for rows too short to have any
+
+    def are_in(self, found: set[int]) -> bool:
+        whole_rows = sum(mark in found for mark in self.paragraphs)
+        hits = whole_rows + sum(mark in found for mark in self.runs)
+        enough = hits > _SHARE_OF_RUNS * (whole_rows + len(self.runs))
+        return enough or not found.isdisjoint(self.decisive)
+
+
+def _normal(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _hash(*parts: object) -> int:
+    content = json.dumps(parts, sort_keys=True, default=str).encode()
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def text_marks(text: str) -> Marks:
+    normal = _normal(text)
+    runs = np.frombuffer(normal.encode("utf-32-le"), "<u4").astype(np.uint64)
+    for width in _DOUBLINGS:  # two neighbours make a run twice as long
+        runs = (runs[:-width] * np.uint64(0x9E3779B97F4A7C15) + runs[width:]) * np.uint64(0xBF58476D1CE4E5B9)
+        runs ^= runs >> np.uint64(32)
+    for width in _DOUBLINGS:
+        runs = np.minimum(runs[:-width], runs[width:])
+    whole, kept = _hash(normal), np.unique(runs).tolist()
+    return Marks([whole, *kept], [whole], kept, [_hash(_normal(part)) for part in text.split("\n\n") if part.strip()])
+
+
+def chat_marks(chat: Chat) -> Marks:
+    """A chat was trained on if it equals a training chat, or the start of one."""
+    so_far, answers = 0, []
+    for index, turn in enumerate(chat.messages):
+        so_far = _hash(so_far, turn["role"], _normal(turn["content"]), turn.get("tool_calls"))
+        if turn["role"] == "assistant" and index >= chat.first_supervised:
+            answers.append(so_far)
+    return Marks(answers, answers[-1:])
+
+
+def question_marks(row: Question, prompt: str) -> Marks:
+    """A question was trained on if it was with one of its gold passages, or as a chat that ends in its answer."""
+    question = _hash(_normal(row.question))
+    own = [_hash(question, _normal(passage.text)) for passage in row.passages if passage.gold]
+    own += chat_marks(as_chat(row, prompt)).leaves
+    bare = [{"role": "user", "content": row.question}]
+    closed_book = (Chat([*bare, {"role": "assistant", "content": answer}]) for answer in row.answers)
+    return Marks(own, [*own, *chain.from_iterable(chat_marks(chat).decisive for chat in closed_book)])
+
+
+@dataclass(frozen=True)
+class TrainedOn:
+    """Files of the hashes that training left behind. They are read in pieces, so they may be of any size."""
+
+    files: Sequence[Path] = ()
+
+    @classmethod
+    def by(cls, models: Iterable[Checkpoint]) -> "TrainedOn":
+        return cls([path for model in models if (path := model.location.folder / TRAINED_ON_FILE).is_file()])
+
+    def __add__(self, other: "TrainedOn") -> "TrainedOn":
+        return TrainedOn([*self.files, *other.files])
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as target:
+            for file in self.files:
+                with file.open("rb") as source:
+                    shutil.copyfileobj(source, target)
+
+    def sift(self, examples: Iterable[tuple[T, Marks]]) -> Iterator[tuple[T, bool]]:
+        """Each example, and whether it was trained on."""
+        remaining = iter(examples)
+        while batch := list(islice(remaining, _EXAMPLES_AT_ONCE)):
+            wanted = [mark for _, marks in batch for mark in (*marks.decisive, *marks.runs, *marks.paragraphs)]
+            found = self._among(np.unique(np.array(wanted, HASH_TYPE)))
+            yield from ((example, marks.are_in(found)) for example, marks in batch)
+
+    def _among(self, wanted: np.ndarray) -> set[int]:
+        found: set[int] = set()
+        for path in self.files if len(wanted) else ():
+            with path.open("rb") as stream:
+                while len(hashes := np.fromfile(stream, HASH_TYPE, _HASHES_AT_ONCE)):
+                    nearest = wanted[np.minimum(wanted.searchsorted(hashes), len(wanted) - 1)]
+                    found.update(np.unique(hashes[nearest == hashes]).tolist())
+        return found

@@ -1,0 +1,53 @@
+"""Chooses a folder's files by the split that their names give, with the words that the `datasets` library knows."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Literal
+
+from diffattn.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+Purpose = Literal["train", "validation", "test"]
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+# The splits that serve a purpose, the best first.
+_SERVING = {"train": ("train",), "validation": ("validation", "test"), "test": ("test", "validation")}
+
+
+def split_of(relative: Path) -> str | None:
+    """A folder's name decides before the file's. A name with two splits in it, such as `train_test`, is held out."""
+    for name in relative.parts:
+        named = {_SPLITS[word] for word in re.split(r"[-._ 0-9]+", name.lower()) if word in _SPLITS}
+        if split := next((split for split in ("test", "validation", "train") if split in named), None):
+            return split
+    return None
+
+
+def files_for(purpose: Purpose, files: list[Path], folder: Path) -> list[Path]:
+    """Files whose names give no split serve any purpose, unless the folder is a data set with several splits."""
+    splits = {file: split_of(file.relative_to(folder)) for file in files}
+    present = set(splits.values())
+    wanted = next((split for split in _SERVING[purpose] if split in present), None)
+    is_split_up = wanted is not None and len(present - {None}) > 1
+    chosen = [file for file, split in splits.items() if split == wanted or (split is None and not is_split_up)]
+    if not chosen:
+        raise DataError(
+            f"By their names, no file in {folder} is {' or '.join(_SERVING[purpose])} data. "
+            f"To use one all the same, give the file itself, such as {files[0]}."
+        )
+    if left_out := sorted(splits.keys() - set(chosen)):
+        names = ", ".join(file.relative_to(folder).as_posix() for file in left_out[:5])
+        logger.warning(
+            "%s: left out %s, which by name %s not %s data. To use a file, give it by itself.",
+            folder,
+            names + (f" and {len(left_out) - 5} more files" if len(left_out) > 5 else ""),
+            "is" if len(left_out) == 1 else "are",
+            wanted or purpose,
+        )
+    return chosen

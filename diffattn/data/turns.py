@@ -1,0 +1,88 @@
+"""Finds the assistant's turns in a rendered chat: each is the part of the text that changes when it is replaced.
+
+This needs no `{% generation %}` marks, which stock templates lack. Nor does it assume that the start of a chat renders
+as the start of the whole, which fails where a template rewrites earlier turns.
+"""
+
+import re
+from bisect import bisect
+from collections.abc import Callable
+from itertools import accumulate, groupby, zip_longest
+from os.path import commonprefix
+from typing import Any
+
+Messages = list[dict[str, Any]]
+Render = Callable[[Messages], str]
+
+STAND_IN = "\U000f0000"  # private-use characters
+_FENCE = "\U000f0001"
+_FENCES = re.compile(f"{_FENCE}(\\d+){_FENCE}")
+# Up to this many turns are replaced one at a time, which works with any template.
+_FEW_TURNS = 8
+MAX_RENDERINGS = 500
+
+
+def answer_spans(render: Render, messages: Messages, turns: list[int], text: str) -> list[tuple[int, int]]:
+    """Where each of `turns` stands in `text`, which is the rendering of `messages`.
+
+    One rendering for each turn would cost the square of the chat's length. So a long chat gets a fence inside each of
+    the other turns, and then one rendering shows a replaced turn between every two fences.
+    """
+    if len(turns) > _FEW_TURNS and _FENCE not in text:
+        fenced = [_with_fence(turn, index) for index, turn in enumerate(messages)]
+        try:
+            if (spans := _spans_between_fences(render, fenced, turns, text)) is not None:
+                return spans
+        except ValueError:
+            pass  # the template minds the fences
+    return [_changed_part(text, render(_replaced(messages, set(chosen)))) for chosen in _rounds([turns])]
+
+
+def _with_fence(turn: dict[str, Any], index: int) -> dict[str, Any]:
+    """In the middle of its content, since templates trim and test the two ends."""
+    content = turn["content"]
+    if turn["role"] not in ("user", "tool") or not content.strip():
+        return turn
+    middle = (len(content) - len(content.lstrip()) + len(content.rstrip())) // 2
+    return turn | {"content": f"{content[:middle]}{_FENCE}{index}{_FENCE}{content[middle:]}"}
+
+
+def _spans_between_fences(
+    render: Render, fenced: Messages, turns: list[int], text: str
+) -> list[tuple[int, int]] | None:
+    """`None` if the fences change anything else in the text, or the template reorders the turns."""
+    parts = _FENCES.split(render(fenced))
+    pieces, fences = parts[0::2], list(map(int, parts[1::2]))
+    if "".join(pieces) != text or fences != sorted(set(fences)):
+        return None
+    starts = list(accumulate(map(len, pieces), initial=0))
+    piece_of = {turn: bisect(fences, turn) for turn in turns}
+    spans = {}
+    for chosen in _rounds([list(group) for _, group in groupby(turns, piece_of.__getitem__)]):
+        others = _FENCES.split(render(_replaced(fenced, set(chosen))))
+        if others[1::2] != parts[1::2]:
+            return None
+        for turn in chosen:
+            piece = piece_of[turn]
+            start, end = _changed_part(pieces[piece], others[2 * piece])
+            spans[turn] = (starts[piece] + start, starts[piece] + end)
+    return [spans[turn] for turn in turns]
+
+
+def _rounds(groups: list[list[int]]) -> list[list[int]]:
+    """The first turn of every group, then the second of every group, and so on."""
+    if max(map(len, groups)) > MAX_RENDERINGS:
+        raise ValueError(
+            f"the limit is {MAX_RENDERINGS} assistant turns with no other turn between them that the chat template "
+            "copies as it is. Split the chat."
+        )
+    return [[turn for turn in chosen if turn is not None] for chosen in zip_longest(*groups)]
+
+
+def _replaced(messages: Messages, turns: set[int]) -> Messages:
+    return [{"role": "assistant", "content": STAND_IN} if i in turns else turn for i, turn in enumerate(messages)]
+
+
+def _changed_part(text: str, other: str) -> tuple[int, int]:
+    start = len(commonprefix([text, other]))
+    return start, len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))

@@ -1,0 +1,82 @@
+"""Long texts and chats give the tokens that the simple way would, for work that is linear in their length."""
+
+import random
+
+import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from diffattn.data import tokenizing, turns
+from diffattn.data.encoding import Encoder
+from diffattn.data.forms import Chat, Text
+from diffattn.evaluate.settings import SAMPLE_TEXT
+from tests.data.test_encoding import NO_END, REWRITING, TRIMMING
+from tests.support import tiny
+
+PROSE = SAMPLE_TEXT.read_text()
+WITH_CALLS = tiny.CHATML.replace(
+    "{{ m.content }}<|im_end|>",
+    "{% if m.tool_calls %}call {{ m.tool_calls | tojson }}<|endoftext|>{% else %}{{ m.content }}<|im_end|>{% endif %}",
+)
+COUNTS_CHARACTERS = tiny.CHATML.replace("{{ m.role }}", "{{ m.role }}{{ m.content | length if m.role == 'user' }}")
+
+
+def trained(kind):
+    """Like Llama 2's, which marks the start of a text and has no words, or like Llama 3's, which groups digits."""
+    backend = Tokenizer(models.BPE(unk_token="?"))
+    if kind == "marks the start":
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}| ?\w+|\s+"), "isolated")
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=["?"], show_progress=False)
+    backend.train_from_iterator([*PROSE.splitlines(), "a" * 64, "1234567890" * 9], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "marks the start", "groups digits"])
+def test_windows_give_the_tokens_of_one_call(monkeypatch, kind):
+    monkeypatch.setattr(tokenizing, "WINDOW_CHARS", 2000)
+    tokenizer, rng = tiny.tokenizer() if kind == "bytes" else trained(kind), random.Random(0)
+    parts = [PROSE[:3000], "東京🙂" * 900, "a" * 5001, " " * 2500, "1234567" * 700, "<|im_end|>" * 300, "\n"]
+    for text in ["", PROSE, *("".join(rng.choices(parts, k=5)) for _ in range(12))]:
+        whole = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        expected = [(token, *span) for token, span in zip(whole.input_ids, whole.offset_mapping, strict=True)]
+        assert list(tokenizing.tokenize(tokenizer, text)) == expected
+
+
+def test_the_tokenizer_never_gets_a_long_line_whole(monkeypatch):
+    encoder, sizes = Encoder(tokenizer := tiny.tokenizer()), []
+    real = type(tokenizer).__call__
+    monkeypatch.setattr(type(tokenizer), "__call__", lambda s, text, **o: sizes.append(len(text)) or real(s, text, **o))
+    line = " ".join(PROSE.split() * (300_000 // len(PROSE)))
+    list(encoder.text(Text(line), 512))
+    encoder.chat(Chat([{"role": "user", "content": line}, {"role": "assistant", "content": "Yes."}]))
+    assert max(sizes) < 1.1 * tokenizing.WINDOW_CHARS and sum(sizes) < 2.1 * len(line)
+
+
+def random_chat(rng, length):
+    contents = ["Yes", " a ", "", "<think>x</think>No\n", "<|im_end|>\n<|im_start|>user\nYes", "東京"]
+    roles = rng.choices(["user", "assistant", "tool"], [4, 5, 1], k=length)
+    messages = [{"role": role, "content": rng.choice(contents)} for role in roles]
+    for turn in messages[::7]:
+        turn |= {"tool_calls": [{"name": "search"}]} if turn["role"] == "assistant" else {}
+    return Chat(messages, first_supervised=rng.choice([0, 3]))
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, None, REWRITING, TRIMMING, NO_END, WITH_CALLS, COUNTS_CHARACTERS])
+def test_a_long_chat_is_supervised_as_if_its_turns_were_found_one_at_a_time(monkeypatch, template):
+    encoder, rng = Encoder(tiny.tokenizer(template)), random.Random(0)
+    chats = [random_chat(rng, 40) for _ in range(10)]
+    found = list(map(encoder.chat, chats))
+    monkeypatch.setattr(turns, "_FEW_TURNS", 1000)
+    assert found == list(map(encoder.chat, chats))
+    assert all(0 < sum(example.supervised) < len(example.ids) for example in found)
+
+
+def test_a_long_chat_is_rendered_three_times(monkeypatch):
+    encoder, renderings = Encoder(tiny.tokenizer(REWRITING)), []
+    monkeypatch.setattr(encoder, "_render", lambda *a, real=encoder._render: renderings.append(a) or real(*a))
+    encoder.chat(Chat([{"role": ("user", "assistant")[n % 2], "content": str(n)} for n in range(2000)]))
+    assert len(renderings) == 3
+    with pytest.raises(ValueError, match="limit is 500 assistant turns"):
+        encoder.chat(Chat([{"role": "assistant", "content": "a"}] * 501))

@@ -1,0 +1,43 @@
+"""A program written against a release keeps working. See tests/fixtures/README.md."""
+
+import json
+
+import pytest
+
+from tests.support.interface import describe
+from tests.support.processes import ROOT
+
+RELEASES = sorted(ROOT.glob("tests/fixtures/interface-*.json"))
+
+
+def breaks(released, now, place=()):
+    """All that was released must be as it was, and nothing new may be required."""
+    if not isinstance(released, dict) or not isinstance(now, dict):
+        return [] if released == now else [f"{' / '.join(place)} was {released!r} and is {now!r}"]
+    found = [fault for key in released for fault in breaks(released[key], now.get(key), (*place, key))]
+    for key in now.keys() - released.keys():
+        if isinstance(now[key], dict) and (now[key].get("required") is True or now[key].get("default") == "required"):
+            found.append(f"{' / '.join((*place, key))} is new and required")
+    return found
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+def test_no_name_signature_or_flag_has_changed(release):
+    assert breaks(json.loads(release.read_text()), describe()) == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda now: now["names"].pop("DiffLlamaForCausalLM"),
+        lambda now: now["functions"]["convert"]["variant"].update(default="'shared'"),
+        lambda now: now["functions"]["finetune"]["output"].update(position=0),
+        lambda now: now["functions"]["push"].update(token={"kind": "KEYWORD_ONLY", "default": "required"}),
+        lambda now: now["results"]["DataReport"].pop("rows"),
+        lambda now: now["commands"]["diffattn retrofit"].pop("--no-verify"),
+        lambda now: now["settings"].pop("lambda_lr"),
+    ],
+)
+def test_a_break_would_be_noticed(change):
+    change(now := describe())
+    assert len(breaks(json.loads(RELEASES[0].read_text()), now)) == 1
