@@ -4,16 +4,21 @@ VENV ?= .venv
 PINS ?= requirements/pinned.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint gpu-check
+.PHONY: demo test test-sweeps test-oldest lint gpu-check
 
+# Run it again to go on after an interruption, or with ARGS=--overwrite to start again.
 demo: $(VENV)/.package
-	$(BIN)/diffattn retrofit HuggingFaceTB/SmolLM2-135M-Instruct demo --control --overwrite \
-		--max-steps 30 --seq-len 256 --set held_out_examples=24 --tasks needles,attention --lengths 384 --samples 2
+	$(BIN)/diffattn retrofit HuggingFaceTB/SmolLM2-135M-Instruct demo --control \
+		--max-steps 40 --batch-size 4 --seq-len 144 --set save_every=5 --set held_out_examples=24 \
+		--tasks needles,attention --lengths 384 --samples 3 $(ARGS)
 	$(BIN)/diffattn inspect demo/model
 	$(BIN)/python examples/ask.py demo/model
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-sweeps: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m sweep $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt

@@ -1,24 +1,43 @@
-"""Load a model as any other and ask it something: python examples/ask.py MODEL"""
+"""Load a model as any other, and ask it questions about passages: python examples/ask.py MODEL [QUESTIONS]
 
+The questions are drawn at random, so the count of right answers shows whether the last one was luck.
+"""
+
+import random
 import sys
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import diffattn  # noqa: F401 (registers the model classes; without it, pass trust_remote_code=True)
 
-QUESTION = """Answer the question from the passages, in a few words. If they do not answer it, say: unanswerable
+INSTRUCTION = "Answer the question from the passages, in a few words. If they do not answer it, say: unanswerable"
+# The demo's training data has facts of these kinds, but none of these people or towns.
+PEOPLE = ["Alice Moreno", "Ben Okafor", "Clara Weiss", "David Tanaka", "Eva Larsen", "Felix Romano"]
+FACTS = [
+    ("{} rents locker number {}.", "Which locker does {} rent?", [str(number) for number in range(100, 1000)]),
+    ("{} was born in {}.", "Where was {} born?", ["Madrid", "Cairo", "Dublin", "Lima", "Vienna", "Seoul"]),
+    ("{} joined the club in {}.", "When did {} join the club?", [str(year) for year in range(1950, 2020)]),
+]
 
-Lena Berg rents locker number 412.
 
-Omar Berg rents locker number 958.
+def draw(rng: random.Random) -> tuple[str, str]:
+    """A question about one of three passages, and its answer."""
+    pairs = zip(rng.sample(PEOPLE, 3), rng.sample(FACTS, 3), strict=True)
+    facts = [(who, fact, question, rng.choice(values)) for who, (fact, question, values) in pairs]
+    passages = [fact.format(who, value) for who, fact, _, value in facts]
+    who, _, question, answer = rng.choice(facts)
+    return "\n\n".join([INSTRUCTION, *passages, f"Question: {question.format(who)}"]), answer
 
-Omar Costa rents locker number 207.
-
-Question: Which locker does Omar Berg rent?"""
 
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="auto")
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
-chat = [{"role": "user", "content": QUESTION}]
-inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(model.device)
-answer = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0, inputs.input_ids.shape[1] :]
-print(f"\n{QUESTION}\n{type(model).__name__}: {tokenizer.decode(answer, skip_special_tokens=True)}")
+rng, count, right = random.Random(0), int(sys.argv[2]) if len(sys.argv) > 2 else 20, 0
+for _ in range(count):
+    prompt, answer = draw(rng)
+    chat = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(model.device)
+    tokens = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    reply = tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    right += reply == answer
+print(f"\n{right} of {count} questions were answered exactly. The last one, whose answer is {answer}:")
+print(f"\n{prompt}\n{type(model).__name__}: {reply}")

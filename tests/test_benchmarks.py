@@ -6,10 +6,12 @@ import sys
 import pytest
 import torch
 
+from benchmarks import long_rows
 from benchmarks.cost.arms import ARMS, load_arms
 from benchmarks.cost.measuring import with_peak
 from benchmarks.cost.workloads import decode, prefill
 from benchmarks.gpu_check import run_module
+from diffattn.data.readers import read_records
 from tests.support.processes import ROOT, run
 from tests.support.tiny import load, logits
 from tests.support.tolerances import assert_differs, assert_same
@@ -17,6 +19,7 @@ from tests.support.tolerances import assert_differs, assert_same
 CPU = torch.device("cpu")
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(torch.cuda.is_available(), reason="run `make gpu-check` itself")
 def test_gpu_check_rehearsed_on_the_cpu(tmp_path):
     command = ["make", "-C", ROOT, "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--rehearse --out {tmp_path}"]
@@ -32,6 +35,13 @@ def test_gpu_check_rehearsed_on_the_cpu(tmp_path):
     assert rows["decode", "diffllama"]["over"] == "even-llama"
     caches = {arm: rows["decode", arm]["cache_bytes"] / rows["decode", "source"]["cache_bytes"] for arm in ARMS[:-1]}
     assert {arm: size for arm, size in caches.items() if size != 1} == {"split": 1.5, "paper": 1.5, "split-export": 2}
+
+
+@pytest.mark.parametrize("kind", long_rows.USUAL)
+def test_the_benchmark_of_long_rows(zoo, tmp_path, kind):
+    assert len(long_rows.measure(str(zoo.smallest()), kind, 200)) == 2
+    (_, longest), *_ = reversed(list(read_records(str(long_rows.write_data(kind, 200, tmp_path)))))
+    assert len(getattr(longest, "messages", None) or longest.text) in (199, 200)
 
 
 def test_the_arms_are_what_the_product_would_load(zoo):

@@ -31,7 +31,7 @@ def example(monkeypatch, capsys):
 
 def test_the_python_api_then_a_question_then_an_export(zoo, example, tmp_path):
     assert "tuned against control" in example("python_api.py", zoo.source("llama"), tmp_path, 2)
-    assert "DiffLlamaForCausalLM: " in example("ask.py", tmp_path / "tuned")
+    assert "DiffLlamaForCausalLM: " in example("ask.py", tmp_path / "tuned", 2)
     odd = tmp_path / "it's $(here)"
     assert shlex.split(example("serve_export.py", tmp_path / "tuned", odd).splitlines()[1]) == [
         "vllm",

@@ -11,11 +11,11 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
-        command: [bash .ci/run, make test-oldest]
+        command: [bash .ci/run, make test-oldest, make test-sweeps]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -10,6 +10,7 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.initialization import no_init_weights
 from transformers.integrations import deepspeed
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
@@ -22,7 +23,7 @@ HEAD = "lm_head.weight"
 
 def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Parameters take no memory. Buffers, such as RoPE's frequencies, are real."""
-    with without_zero3(), init_empty_weights(include_buffers=False):
+    with without_zero3(), init_empty_weights(include_buffers=False), no_init_weights():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
             dtype=dtype,

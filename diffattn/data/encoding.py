@@ -12,7 +12,7 @@ from typing import Any
 from diffattn.data.forms import Chat, Question, Text
 from diffattn.data.prompts import as_chat
 from diffattn.data.tokenizing import WINDOW_CHARS, tokenize
-from diffattn.data.turns import STAND_IN, Messages, answer_spans
+from diffattn.data.turns import STAND_IN, Messages, answer_spans, spans_one_at_a_time
 from diffattn.errors import CheckpointError
 
 # For a base model that has no template of its own.
@@ -35,12 +35,14 @@ def _thinks(record: Chat) -> bool:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, format_1: bool = False) -> None:
+        """`format_1` finds a long chat's answers as a run of that format did, which differs under a few templates."""
         if not getattr(tokenizer, "is_fast", False):
             raise CheckpointError(
                 "This model's tokenizer cannot tell where its tokens stand. It needs a tokenizer.json."
             )
         self.tokenizer = tokenizer
+        self._answer_spans = spans_one_at_a_time if format_1 else answer_spans
         self._template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
         starts_with_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
         self.bos: list[int] = [tokenizer.bos_token_id] if starts_with_bos else []
@@ -77,7 +79,7 @@ class Encoder:
 
         text = render(record.messages)
         turns = [i for i, turn in enumerate(record.messages) if turn["role"] == "assistant"]
-        spans = answer_spans(render, record.messages, [i for i in turns if i >= record.first_supervised], text)
+        spans = self._answer_spans(render, record.messages, [i for i in turns if i >= record.first_supervised], text)
         spans = [(start, end) for start, end in spans if start < end]
         marks = [self._end_of_turn.match(text, end) for _, end in spans]
         spans = [(start, mark.end() if mark else end) for (start, end), mark in zip(spans, marks, strict=True)]

@@ -35,7 +35,12 @@ def answer_spans(render: Render, messages: Messages, turns: list[int], text: str
                 return spans
         except ValueError:
             pass  # the template minds the fences
-    return [_changed_part(text, render(_replaced(messages, set(chosen)))) for chosen in _rounds([turns])]
+    _refuse_too_many(len(turns))
+    return spans_one_at_a_time(render, messages, turns, text)
+
+
+def spans_one_at_a_time(render: Render, messages: Messages, turns: list[int], text: str) -> list[tuple[int, int]]:
+    return [_changed_part(text, render(_replaced(messages, {turn}))) for turn in turns]
 
 
 def _with_fence(turn: dict[str, Any], index: int) -> dict[str, Any]:
@@ -58,8 +63,11 @@ def _spans_between_fences(
     starts = list(accumulate(map(len, pieces), initial=0))
     piece_of = {turn: bisect(fences, turn) for turn in turns}
     spans = {}
-    for chosen in _rounds([list(group) for _, group in groupby(turns, piece_of.__getitem__)]):
-        others = _FENCES.split(render(_replaced(fenced, set(chosen))))
+    groups = [list(group) for _, group in groupby(turns, piece_of.__getitem__)]
+    _refuse_too_many(max(map(len, groups)))
+    for nth_of_each_group in zip_longest(*groups):
+        chosen = {turn for turn in nth_of_each_group if turn is not None}
+        others = _FENCES.split(render(_replaced(fenced, chosen)))
         if others[1::2] != parts[1::2]:
             return None
         for turn in chosen:
@@ -69,14 +77,12 @@ def _spans_between_fences(
     return [spans[turn] for turn in turns]
 
 
-def _rounds(groups: list[list[int]]) -> list[list[int]]:
-    """The first turn of every group, then the second of every group, and so on."""
-    if max(map(len, groups)) > MAX_RENDERINGS:
+def _refuse_too_many(renderings: int) -> None:
+    if renderings > MAX_RENDERINGS:
         raise ValueError(
-            f"the limit is {MAX_RENDERINGS} assistant turns with no other turn between them that the chat template "
-            "copies as it is. Split the chat."
+            f"the limit is {MAX_RENDERINGS} assistant turns in a row, or in a whole chat if the chat template rewrites "
+            "the other turns. Split the chat."
         )
-    return [[turn for turn in chosen if turn is not None] for chosen in zip_longest(*groups)]
 
 
 def _replaced(messages: Messages, turns: set[int]) -> Messages:

@@ -65,7 +65,7 @@ def prepare_inputs(
 ) -> Inputs:
     """`recipe` has its sizes filled in. A run of format 1 read all splits of a folder, and must go on as it began."""
     settings = CorpusSettings(recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed)
-    encoder = Encoder(model.tokenizer)
+    encoder = Encoder(model.tokenizer, format_1)
     corpora: list[Corpus] = []
 
     def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, only_scored: bool = False) -> None:

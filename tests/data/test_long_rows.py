@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from diffattn.data import tokenizing, turns
+from diffattn.data import tokenizing
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Chat, Text
 from diffattn.evaluate.settings import SAMPLE_TEXT
@@ -64,12 +64,11 @@ def random_chat(rng, length):
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, None, REWRITING, TRIMMING, NO_END, WITH_CALLS, COUNTS_CHARACTERS])
-def test_a_long_chat_is_supervised_as_if_its_turns_were_found_one_at_a_time(monkeypatch, template):
+def test_a_long_chat_is_supervised_as_if_its_turns_were_found_one_at_a_time(template):
     encoder, rng = Encoder(tiny.tokenizer(template)), random.Random(0)
     chats = [random_chat(rng, 40) for _ in range(10)]
     found = list(map(encoder.chat, chats))
-    monkeypatch.setattr(turns, "_FEW_TURNS", 1000)
-    assert found == list(map(encoder.chat, chats))
+    assert found == list(map(Encoder(encoder.tokenizer, format_1=True).chat, chats))
     assert all(0 < sum(example.supervised) < len(example.ids) for example in found)
 
 

@@ -69,7 +69,10 @@ def observe(zoo, tmp_path_factory):
         yield run
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+SWEPT = ("qlora", "second-map", "attention")  # each goes through the same code as one of the others
+
+
+@pytest.mark.parametrize("recipe", [pytest.param(r, marks=[pytest.mark.sweep] * (r in SWEPT)) for r in RECIPES])
 def test_each_setting_has_an_effect_or_is_refused_by_name(observe, recipe):
     assert OTHER_VALUES.keys() == SETTINGS.keys()
     if recipe == "qlora":

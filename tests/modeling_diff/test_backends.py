@@ -98,6 +98,7 @@ def test_flex_attention(zoo, monkeypatch, family, variant):
     assert_differs(found[:, 6:], logits(load(zoo.source(family)), **padded())[:, 6:])
 
 
+@pytest.mark.sweep
 def test_flex_attention_compiled(zoo):
     folder = zoo.perturbed("llama", "split")
     assert_same(logits(load(folder, "flex_attention")), logits(load(folder, "eager")))

@@ -53,7 +53,8 @@ def test_beam_search_and_assisted_decoding(zoo, family, variant):
 @pytest.mark.parametrize(
     ("family", "variant", "backend"),
     [
-        ("llama", "split", "inductor"),
+        pytest.param("llama", "split", "inductor", marks=pytest.mark.sweep),
+        ("llama", "split", "eager"),
         ("gemma2", "shared", "eager"),
         ("phi3", "v2", "eager"),
         ("olmo2", "paper", "eager"),
