@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,8 @@ from diffattn.checkpoint.fingerprints import fingerprint
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
-from diffattn.checkpoint.run_state import RunState
+from diffattn.checkpoint.ownership import holds_result
+from diffattn.checkpoint.run_state import RunState, as_asked
 from diffattn.checkpoint.tensors import total_bytes
 from diffattn.convert.conversion import convert, plan_conversion
 from diffattn.errors import CheckpointError, OutputError, SettingsError
@@ -94,16 +94,18 @@ def retrofit(
     sources, held_out = as_sources(data), None if eval_data is None else os.fspath(eval_data)
     config = planned.config
     conversion = {"variant": variant, "layers": config.diff_layers, "lambda_init": config.diff_lambda_init}
-    asked = conversion | {"control": control}
     evaluating: dict[str, Any] = {"tasks": tasks, "text": text, "qa": qa, "lengths": lengths, "samples": samples}
     evaluating["ablation"] = ablation
     request = read_request(recipe or "lora", settings)
+    own = conversion | {"control": control}
+    by_default = {"load_in_4bit": None} if recipe is None and "load_in_4bit" not in request.given else {}
+    asked = as_asked(own | request.recipe.outcome_settings() | by_default, start.name, sources, held_out)
     target.check(overwrite or home.any_exists(), [start.location.folder])
 
     with target.locked():
-        begun = None if overwrite else home.begun(asked | request.recipe.outcome_settings())
-        saved, format_1 = (begun.saved()["settings"], begun.is_format_1) if begun else ({}, False)
-        if recipe is None and saved.get("load_in_4bit", _needs_4_bits(planned)):
+        begun = None if overwrite else home.begun(asked)
+        saved, format_1 = (begun.defaults(), begun.is_format_1) if begun else ({}, False)
+        if by_default and saved.get("load_in_4bit", _needs_4_bits(planned)):
             request = read_request("qlora", settings)
         check_recipe_fits(request.recipe, planned)
         effects = Effects(request, resumed=begun is not None)
@@ -115,13 +117,13 @@ def retrofit(
 
         inputs = prepare_inputs(sources, held_out, start, chosen, target.scratch(), format_1)
         effects.check_data(inputs, prompt_is_used_later=asks_questions)
-        examples = chain.from_iterable(packs.examples() for packs in inputs.held_out)
-        plan = plan_report(trained_on=inputs.trained_on, held_out=HeldOut(examples, inputs.overlap))
+        plan = plan_report(trained_on=inputs.trained_on, held_out=HeldOut(inputs.held_out_examples(), inputs.overlap))
         log_inputs(inputs, chosen, plan.fewest_units)
         plan.announce()
 
         identity = {
-            "settings": asked | chosen.outcome_settings(),
+            "settings": own | chosen.outcome_settings(),
+            "asked": asked,
             "source": fingerprint(start, format_1),
             "data": [[report.fingerprint for report in inputs.reports], inputs.weights],
         }
@@ -141,8 +143,10 @@ def retrofit(
                 _convert(start, folder / "converted", verify, conversion)
             jobs["model"] = replace(job, start=open_checkpoint(folder / "converted"))
             for stage, stage_job in jobs.items():
-                _train(stage_job, Output(folder / stage))
+                # In format 1 a control was LoRA, whatever the recipe.
+                _train(stage_job, Output(folder / stage), format_1 and stage == "control" and chosen.trains != "lora")
             evaluation = _evaluate(plan, start, folder, control)
+            _note_in_card(evaluation, read_result(job, folder / "model"))
         results = {stage: read_result(stage_job, target.path / stage) for stage, stage_job in jobs.items()}
 
     evaluation = replace(evaluation, report=target.path / evaluation.report.relative_to(folder))
@@ -179,15 +183,17 @@ def _convert(source: Checkpoint, folder: Path, verify: bool, conversion: dict[st
     logger.info("Converted %s.%s", source.name, checked)
 
 
-def _train(job: Job, stage: Output) -> None:
+def _train(job: Job, stage: Output, may_replace: bool) -> None:
     home = RunFolder(stage, how_to_go_on="run the same command again")
     with stage.locked():
         if is_result_of(job, stage.path):
             return
         logger.info("Training the %s.", stage.path.name)
         stage.check(overwrite=True)
-        begun = home.begun(job.recipe.outcome_settings())
-        if begun and begun.saved()["settings"]["trains"] != job.recipe.trains:  # a control of format 1 is always LoRA
+        begun = home.begun(job.call())
+        if not (begun or may_replace) and holds_result(stage.path):
+            raise OutputError(f"{stage.path} holds a model that this run did not train. Move it away.")
+        if may_replace and begun and begun.saved()["settings"]["trains"] == "lora":
             logger.warning("%s was trained with another recipe than the retrofit, so it is trained again.", stage.path)
             begun = None
         run_job(job, start_processes(job.recipe, job.hardware, home), home, begun)
@@ -198,8 +204,11 @@ def _evaluate(plan: Plan, source: Checkpoint, folder: Path, control: bool) -> Ev
     models |= {"control": open_checkpoint(folder / "control")} if control else {}
     pairs = [("retrofit", "control")] if control else []
     report = Output(folder / "report")
-    evaluation = run_plan(
-        plan, models, report, not RunState(report, "evaluate").own_runs(), pairs, restart_if_changed=True
-    )
-    note_evaluation(folder / "model", [*evaluation.verdicts, *evaluation.results["notes"]])
-    return evaluation
+    return run_plan(plan, models, report, not RunState(report, "evaluate").own_runs(), pairs, restart_if_changed=True)
+
+
+def _note_in_card(evaluation: EvaluationResult, model: FinetuneResult) -> None:
+    notes = list(evaluation.results["notes"])
+    if model.loss_after is not None and model.loss_precision is None and any(data.overlap for data in model.data):
+        notes.append("The held-out loss under History still includes the overlap, and is too low.")
+    note_evaluation(model.output, [*evaluation.verdicts, *notes])

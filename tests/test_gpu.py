@@ -1,4 +1,4 @@
-"""What only a GPU can show. `make gpu-check` runs these, and `make test-sweeps` rehearses them on the CPU at toy size."""
+"""What only a GPU can show. `make gpu-check` runs these, and `make test-sweeps` rehearses them on the CPU."""
 
 import sys
 from functools import cache

@@ -6,7 +6,9 @@ import random
 import pytest
 
 import diffattn
+from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.side_files import TRAINED_ON_FILE
+from diffattn.evaluate.planning import make_plan
 from tests.support.processes import cli
 
 SHORT = {"max_steps": 1, "seq_len": 256}
@@ -55,6 +57,31 @@ def test_what_counts_as_overlap(zoo, tmp_path, out, trained, held_out, overlap):
     assert (report.examples, report.overlap) == (1, overlap)
 
 
+def test_an_instruction_that_all_rows_share_is_no_overlap(zoo, tmp_path, out):
+    for words in (20, 150):
+        data = write(tmp_path / "a.jsonl", ({"text": f"{prose(0, words)}\n\n{prose(n, 12)}"} for n in range(1, 101)))
+        (report,) = diffattn.finetune(zoo.smallest(), out, data=data, seq_len=1024, dry_run=True).data
+        assert (report.held_out, report.overlap) == (5, 0)
+
+
+@pytest.mark.parametrize(("words", "between"), [(6, " "), (13, " "), (10, "\n\n")])
+def test_short_training_rows_are_found_in_a_text(zoo, tmp_path, out, words, between):
+    data = write(tmp_path / "a.jsonl", ({"text": prose(n, words) + between + prose(-n, words)} for n in range(1, 60)))
+    diffattn.finetune(zoo.smallest(), out, data=data, held_out_examples=0, **SHORT)
+    plan = make_plan([open_checkpoint(out)], tasks="perplexity", text=data, lengths=[512])
+    assert plan.overlap["perplexity"] > 3 and sum(task.units for task in plan.tasks) <= 2  # at most the text's last bit
+
+
+def test_copies_do_not_make_up_for_too_few_held_out_rows(zoo, tmp_path, out):
+    files = [
+        "--data",
+        write(tmp_path / "a.jsonl", [chat(0)]),
+        "--eval-data",
+        write(tmp_path / "b.jsonl", [chat(1)] * 20),
+    ]
+    assert "There are 1 distinct held-out examples" in cli("finetune", zoo.smallest(), out, *files, "--dry-run")
+
+
 def test_the_loss_is_that_of_the_other_rows_and_the_count_is_shown(zoo, tmp_path):
     def run(name, numbers):
         files = ["--data", data, "--eval-data", write(tmp_path / f"{name}.jsonl", map(chat, numbers))]
@@ -101,6 +128,9 @@ def test_evaluate_knows_what_a_model_and_its_ancestors_were_trained_on(zoo, tmp_
     unchecked = diffattn.evaluate(model, tmp_path / "unchecked", **options).results
     assert 0.15 < scored / unchecked["outcomes"]["exported"]["perplexity"]["details"]["tokens"] < 0.3  # of 0.24 new
     assert "overlap with it was not checked" in " ".join(unchecked["notes"])
+    again = diffattn.finetune(model, tmp_path / "again", held_out_examples=0, **SHORT).output
+    assert "was not checked" in " ".join(make_plan([open_checkpoint(again)], **options).notes)
+    assert "was not checked" not in " ".join(results["notes"])
 
 
 def test_questions_that_all_overlap_give_no_score(zoo, tmp_path, out):

@@ -54,21 +54,18 @@ COMMANDS = {
 
 @dataclass
 class Killer:
-    """An audit hook that notes each change below `root`, and sends SIGKILL just before change number `point`."""
+    """An audit hook that sends SIGKILL just before a change below `root`, once changes have matched all `signs`."""
 
     root: Path
-    point: int | None = None
-    changes: int = 0
+    signs: list[str]
 
     def __call__(self, event, details):
         writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
         is_change = writes or event in ("os.rename", "os.mkdir", "os.link", "os.remove", "os.rmdir", "shutil.rmtree")
-        if is_change and str(self.root) in str(details):
-            if self.changes == self.point:
+        if is_change and str(self.root) in str(details) and self.signs[0] in f"{event} {details}":
+            del self.signs[0]
+            if not self.signs:
                 os.kill(os.getpid(), signal.SIGKILL)
-            self.changes += 1
-            with self.root.with_name("changes.txt").open("a") as notes:
-                notes.write(f"{event} {details}\n")
 
 
 def result_of(folder):
@@ -79,39 +76,64 @@ def result_of(folder):
     return files.keys(), weights, scores
 
 
-@pytest.mark.parametrize("where", ["in each stage", pytest.param("before each change", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("command", COMMANDS)
-def test_a_kill_keeps_the_earlier_result_and_the_users_files_and_a_rerun_finishes(zoo, tmp_path, command, where):
-    place, earlier = tmp_path / "place", tmp_path / "earlier"
-    arguments, other_settings, stages = COMMANDS[command]
-    first = [command, *arguments(zoo, out := place / "out")]
-    second = [*first, *other_settings]
-    cli(*first)
-    for folder in [out, *filter(Path.is_dir, out.rglob("*"))]:
-        (folder / "mine.txt").write_text(f"mine, in {folder.name}")
-    old = listing(out.rename(earlier))
-    mine = {name: content for name, content in old.items() if name.endswith("mine.txt")}
+class Overwriting:
+    """A finished result with a file of the user's in each folder, and the command that replaces it."""
 
-    shutil.copytree(earlier, out)
-    assert cli_watched(Killer(place), *second, "--overwrite") == 0
-    changes, new = (tmp_path / "changes.txt").read_text().splitlines(), result_of(out)
-    assert new != result_of(earlier) and mine.items() <= listing(out).items()
-    points = [next(n for n, change in enumerate(changes) if stage in change) for stage in stages]
-    after_the_swap = next(
-        n for n, change in enumerate(changes) if change.startswith("shutil.rmtree") and n > points[-1]
-    )
+    def __init__(self, zoo, root, command):
+        arguments, other_settings, self.stages = COMMANDS[command]
+        self.out, self.earlier = root / "place/out", root / "earlier"
+        cli(command, *arguments(zoo, self.out))
+        for folder in [self.out, *filter(Path.is_dir, self.out.rglob("*"))]:
+            (folder / "mine.txt").write_text(f"mine, in {folder.name}")
+        self.old = listing(shutil.copytree(self.out, self.earlier))
+        self.arguments = [command, *arguments(zoo, self.out), *other_settings]
+        cli(*self.command())
+        self.new = result_of(self.out)
+        assert self.new != result_of(self.earlier)
 
-    for point in [*points, after_the_swap] if where == "in each stage" else range(len(changes)):
-        shutil.rmtree(place)
-        shutil.copytree(earlier, out)
-        assert cli_watched(Killer(place, point), *second, "--overwrite") == -signal.SIGKILL
-        if point < after_the_swap:
-            assert old.items() <= listing(out).items(), changes[point]
-        else:
-            assert result_of(out) == new
-        for config in (path for pattern in ("config.json", "*/config.json") for path in out.glob(pattern)):
+    def restore(self):
+        shutil.rmtree(self.out.parent)
+        shutil.copytree(self.earlier, self.out)
+
+    def command(self):
+        begun = self.arguments[0] == "finetune" and (self.out / "checkpoints/replacement/checkpoints/run.json").exists()
+        return [*self.arguments, "--resume" if begun else "--overwrite"]
+
+    def killed(self, *signs):
+        """Which result stands after the kill, or `None` if the command finished first."""
+        if (status := cli_watched(Killer(self.out.parent, list(signs)), *self.command())) == 0:
+            return None
+        assert status == -signal.SIGKILL
+        for config in (path for pattern in ("config.json", "*/config.json") for path in self.out.glob(pattern)):
             load(config.parent)
-        resumes = command == "finetune" and (out / "checkpoints/replacement/checkpoints/run.json").exists()
-        cli(*second, "--resume" if resumes else "--overwrite")
-        assert result_of(out) == new, changes[point]
-        assert mine.items() <= listing(out).items() and list(place.iterdir()) == [out]
+        if self.old.items() <= listing(self.out).items():
+            return "earlier"
+        assert result_of(self.out) == self.new
+        return "new"
+
+    def finish(self):
+        cli(*self.command())
+        assert result_of(self.out) == self.new and list(self.out.parent.iterdir()) == [self.out]
+        assert {item for item in self.old.items() if item[0].endswith("mine.txt")} <= listing(self.out).items()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_killed_in_each_stage_it_keeps_the_earlier_result_and_the_users_files(zoo, tmp_path, command):
+    (run := Overwriting(zoo, tmp_path, command)).restore()
+    for stage in run.stages:  # each rerun gets past the kill before it
+        assert run.killed(stage) == "earlier", stage
+    assert run.killed(run.stages[-1], "shutil.rmtree") == "new"
+    assert result_of(run.out) == run.new
+    run.finish()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("command", COMMANDS)
+def test_killed_before_any_change_on_disk_a_rerun_finishes(zoo, tmp_path, command):
+    run, results = Overwriting(zoo, tmp_path, command), []
+    run.restore()
+    while result := run.killed(*[""] * (len(results) + 1)):
+        results.append(result)
+        run.finish()
+        run.restore()
+    assert results == sorted(results) and results.count("earlier") > 20 and "new" in results

@@ -125,6 +125,38 @@ def test_overwrite_mixes_nothing(zoo, unbroken, out):
     assert_same(logits(adapter), logits(load(out / "model")))
 
 
+@pytest.mark.parametrize("experiment", [["--lr", 0.5], ["--data", "other.jsonl"]])
+def test_an_abandoned_overwrite_is_not_finished_by_the_first_command(zoo, out, tmp_path, monkeypatch, experiment):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.jsonl").write_text('{"text": "Other words."}')
+    flags = ["--max-steps", 2, "--set", "held_out_examples=0", "--tasks", "outliers", "--samples", 1]
+    cli("retrofit", zoo.smallest(), out, *flags)
+    first = listing(out / "model")
+    at_step(monkeypatch, 1, lambda trainer: os.kill(os.getpid(), signal.SIGINT))
+    cli_error("retrofit", zoo.smallest(), out, *flags, *experiment, "--overwrite")
+    assert "holds another, unfinished run" in cli("retrofit", zoo.smallest(), out, *flags)
+    assert listing(out / "model") == first
+    assert "step 1/2" not in cli("retrofit", zoo.smallest(), out, *flags, *experiment)
+    assert listing(out / "model")["model.safetensors"] != first["model.safetensors"]
+
+
+def test_dropping_the_flag_of_a_trial_run_does_not_return_that_run(zoo, unbroken):
+    assert "`max_steps` was 4" in cli_error("retrofit", zoo.smallest(), unbroken[0], "--control", *FLAGS[3:])
+
+
+def test_models_that_the_user_trained_in_its_folder_are_kept(zoo, out):
+    short = ["--max-steps", 1, "--set", "held_out_examples=0"]
+    command = ["retrofit", zoo.smallest(), out, *short, "--tasks", "outliers", "--samples", 1]
+    cli(*command)
+    cli("finetune", zoo.smallest(), out / "control", *short, "--match", out / "model")
+    cli("finetune", out / "converted", out / "model", *short, "--recipe", "full", "--overwrite")
+    before = listing(out)
+    assert "`trains` was 'full'" in cli_error(*command)
+    assert listing(out) == before
+    cli(*command, "--overwrite")
+    assert {name: before[name] for name in before if name.startswith("control/")}.items() <= listing(out).items()
+
+
 def test_finished_stages_stay_done_without_their_checkpoints(zoo, unbroken, out):
     shutil.copytree(unbroken[0], out)
     shutil.rmtree(out / "model/checkpoints")
@@ -177,7 +209,9 @@ def test_too_few_held_out_rows_are_announced_with_the_number_that_would_do(zoo, 
         return cli("retrofit", zoo.smallest(), tmp_path / str(rows), *flags, "--no-ablation")
 
     printed = run(80)
-    assert printed.index("4 held-out examples") < printed.index("takes 101 examples") < printed.index("Training")
+    assert (
+        printed.index("4 distinct held-out examples") < printed.index("takes 101 examples") < printed.index("Training")
+    )
     assert f"retrofit against source: {TOO_FEW} in loss on held-out data." in printed
     assert "retrofit against source: better in loss on held-out data." in (printed := run(101))
     assert "Warning" not in printed

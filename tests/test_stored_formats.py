@@ -13,6 +13,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import diffattn
+from diffattn.data.overlap import Marks
 from diffattn.evaluate.report import render_report
 from diffattn.finetune.recipe import load_recipe
 from tests.support.processes import ROOT, cli, cli_error, listing, run_python
@@ -99,6 +100,13 @@ def test_a_retrofit_goes_on_with_the_data_that_it_began_with(runs):
     assert not Path("lora/control/checkpoints/checkpoint-1").exists()
 
 
+def test_a_stored_loss_that_included_training_rows_is_marked(runs, monkeypatch):
+    monkeypatch.setattr(Marks, "are_in", lambda self, found: True)
+    printed = cli("retrofit", "source", "lora", *RETROFIT[:-6], "--set", "lora_targets=attention", "--tasks", "icl")
+    assert "measured during training, and too low: 2 of its examples overlap" in printed
+    assert "still includes the overlap" in Path("lora/model/README.md").read_text()
+
+
 def test_a_control_of_another_recipe_is_trained_again(runs):
     printed = cli("retrofit", "source", "attention", *RETROFIT, "--recipe", "attention")
     assert "trained again" in printed and "Training the model" not in printed
@@ -124,6 +132,7 @@ def test_a_report_is_measured_again_only_if_its_model_was_touched(runs, edited):
         edit_weights(Path("source"), lambda tensors: tensors["model.embed_tokens.weight"][200, 7].add_(1))
     printed = cli(*EVALUATE, "--out", "report", "--tasks", "perplexity,qa")
     assert re.findall(r"(\w+) took", printed) == ["perplexity", "qa"] * edited
+    assert ("only file times show" in Path("report/report.html").read_text()) != edited
 
 
 def test_a_recorded_recipe_opens_though_it_spells_out_settings_that_its_run_did_not_use(runs):
@@ -132,3 +141,10 @@ def test_a_recorded_recipe_opens_though_it_spells_out_settings_that_its_run_did_
     Path("again.yaml").write_text(yaml.safe_dump(recipe))
     for options in ({"recipe": "again.yaml"}, recipe):
         assert diffattn.finetune("source", "out", data="data", dry_run=True, **options).recipe == recipe
+
+
+def test_runs_of_format_2_go_on(runs):
+    shutil.copytree(ROOT / "tests/fixtures/format-2", "later")
+    assert re.findall(r"(\w+) took", cli(*EVALUATE, "--out", "later/evaluation", "--tasks", "perplexity,qa")) == ["qa"]
+    printed = cli("retrofit", "source", "later/lora", *RETROFIT, "--set", "lora_targets=attention")
+    assert "Training the model" not in printed and "step 1/2" not in printed and "step 2/2" in printed

@@ -57,7 +57,7 @@ def test_questions_side_by_side_are_scored_as_if_each_were_alone(zoo):
     for row, found, loss in zip(context, answers, losses, strict=True):
         chat = as_chat(question(row, context), DEFAULT_PROMPT)
         prompt, example = subject.encoder.prompt(chat.messages[:-1]), subject.encoder.chat(chat)
-        assert found["prediction"] == subject.complete([prompt], ANSWER_TOKENS)[0].strip().partition("\n")[0]
+        assert found["prediction"] == subject.complete([(prompt, ANSWER_TOKENS)])[0].text.strip().partition("\n")[0]
         assert loss == pytest.approx(subject.score([example.ids])[0].losses[example.supervised[1:]].sum().item(), 1e-4)
         gold = subject.encoder.tokens(row["context"])
         start = next(i for i in range(len(prompt)) if prompt[i : i + len(gold)] == gold)
@@ -142,6 +142,7 @@ def test_the_focus_loss_draws_a_combined_map_to_the_gold_passage(zoo, tmp_path):
     assert on_gold("focused", focusing([(1, 2)], [example])) > on_gold("usual", nullcontext()) + 0.2
 
 
+@pytest.mark.sweep
 def test_the_study_runs_in_stages_and_resumes(tmp_path, out, monkeypatch):
     kept = ("split-2e-4", "shared-blurred", "split-retrieval-layers", "lora-focus", "temperature-1e-2")
     for name in CANDIDATES.keys() - set(kept):

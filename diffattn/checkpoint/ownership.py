@@ -20,7 +20,6 @@ RETROFIT_STAGES = ("converted", "model", "control", "report")
 # A training checkpoint counts as whole while it has this file.
 TRAINER_STATE = "trainer_state.json"
 
-_PROGRESS = re.compile(r"run\.json|log\.jsonl|\.partial/.*|\d+-\w+(-off)?\.(json|partial)")
 _TEMPORARY = re.compile(r"\.\w+\.diffattn-(lock|(tmp|scratch)/.*)")  # what a killed writer leaves beside its folder
 # The training checkpoints of run format 1 have no list of their files.
 _TRAINERS_FILES = re.compile(
@@ -41,6 +40,10 @@ def _run(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def _settings(folder: Path) -> dict[str, Any]:
+    return settings if isinstance(settings := _run(folder).get("settings"), dict) else {}
+
+
 def run_command(folder: Path) -> str | None:
     return _run(folder).get("command")
 
@@ -48,7 +51,8 @@ def run_command(folder: Path) -> str | None:
 def with_stages(folder: Path, command: str | None = None) -> list[Path]:
     """`folder` and, if it holds a run of `retrofit`, its stages. With `command`, only if that is `retrofit` too."""
     staged = run_command(folder) == "retrofit" and command in (None, "retrofit")
-    return [folder, *(folder / name for name in RETROFIT_STAGES if staged)]
+    names = [name for name in RETROFIT_STAGES if staged and (name != "control" or _settings(folder).get("control"))]
+    return [folder, *(folder / name for name in names)]
 
 
 def holds_result(folder: Path) -> bool:
@@ -82,6 +86,17 @@ def _recorded_files(folder: Path) -> set[Path]:
     return {folder / name for name in files_under(folder) if name in listed}  # a record cannot reach outside
 
 
+def _progress_files(folder: Path) -> str:
+    """A pattern for what the run in `folder` keeps in `checkpoints/`, training checkpoints aside."""
+    match run_command(folder), _settings(folder).get("tasks"):
+        case "evaluate", list(tasks):
+            parts = "|".join(re.escape(str(part)) for part in ("costs", *tasks))
+            return rf"run\.json|\d{{1,3}}-({parts})(-off)?\.(json|partial)"
+        case "retrofit", _:
+            return r"run\.json"
+    return r"run\.json|log\.jsonl|\.partial/.*"
+
+
 def written_files(folder: Path, command: str | None = None) -> set[Path]:
     """The result, the run and any replacement in `folder`. See `with_stages` for `command`."""
     files = _recorded_files(folder)
@@ -91,7 +106,8 @@ def written_files(folder: Path, command: str | None = None) -> set[Path]:
         files |= written_files(folder / REPLACEMENT_FOLDER)
     progress = folder / CHECKPOINTS_FOLDER
     if (folder / RUN_FILE).is_file():
-        files |= {progress / name for name in files_under(progress) if _PROGRESS.fullmatch(name)}
+        pattern = _progress_files(folder)
+        files |= {progress / name for name in files_under(progress) if re.fullmatch(pattern, name)}
         files = files.union(*map(checkpoint_files, checkpoint_folders(folder)))
     return files | {at / name for at in (folder, progress) for name in files_under(at) if _TEMPORARY.fullmatch(name)}
 

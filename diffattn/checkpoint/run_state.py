@@ -1,6 +1,8 @@
 """`OUTPUT/checkpoints`: where a long command keeps its progress, with a record of what it was started on."""
 
+import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -22,9 +24,16 @@ from diffattn.checkpoint.ownership import (
 )
 from diffattn.errors import OutputError, SettingsError
 
+logger = logging.getLogger(__name__)
+
 # In format 1, a model's fingerprint covers only the first row of each tensor, a data folder is read whatever its
 # splits, and a training checkpoint has no list of its files.
 RUN_FORMAT = 2
+
+
+def as_asked(settings: dict[str, Any], *inputs: Any) -> dict[str, Any]:
+    """A call as the user made it, with `None` for a default. `inputs` are hashed, so that no path is stored."""
+    return {"settings": settings, "inputs": hashlib.sha256(json.dumps(inputs).encode()).hexdigest()}
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class RunState:
     """A run of `command` in `output`. Change it only under the lock.
 
     A run's identity is all that decides its result: `settings`, whose changes are named one by one, and other entries.
+    The entries `asked` and `unverified` only describe the run, and are not compared.
     """
 
     output: Output
@@ -58,15 +68,30 @@ class RunState:
         """The runs of this command that are here, the newer first."""
         return [run for run in (self.replacement, self) if run_command(run.output.path) == self.command]
 
-    def begun(self, settings: dict[str, Any]) -> Self | None:
-        """The run that a call with these settings goes on with. `None` stands for a setting that was not given."""
-        if not (runs := self.own_runs()):
-            if self.any_exists():
-                other = (self if self.exists() else self.replacement).saved()["command"]
-                raise OutputError(f"{self.output.path} holds a run of `{other}`. Choose another folder.")
-            return None
-        given = {key: value for key, value in settings.items() if value is not None}
-        return next((run for run in runs if not run.changed_settings(run.saved()["settings"] | given)), runs[0])
+    def begun(self, asked: dict[str, Any]) -> Self | None:
+        """The run that a call goes on with. `asked` comes from `as_asked`.
+
+        Finishing a replacement deletes the earlier result, so in doubt the call belongs to the earlier run.
+        """
+        runs = self.own_runs()
+        if not runs and self.any_exists():
+            other = (self if self.exists() else self.replacement).saved()["command"]
+            raise OutputError(f"{self.output.path} holds a run of `{other}`. Choose another folder.")
+        if len(runs) == 2 and self.replacement.saved().get("asked") != json.loads(json.dumps(asked)):
+            given = {key: value for key, value in asked["settings"].items() if value is not None}
+            if not self.changed_settings(self.saved()["settings"] | given):
+                logger.warning("%s holds another, unfinished run, which stays as it is.", self.replacement.output.path)
+                return self
+        return runs[0] if runs else None
+
+    def defaults(self) -> dict[str, Any]:
+        """The values of the settings that were not given when the run began, and the learning rate in any case.
+
+        Format 1 does not say which those were.
+        """
+        saved = self.saved()
+        asked = saved.get("asked", {"settings": {"lambda_lr": None}})["settings"] | {"lr": None}
+        return {key: saved["settings"].get(key) for key, value in asked.items() if value is None}
 
     def interrupted(self, identity: dict[str, Any]) -> Self | None:
         """An unfinished run of exactly this. To start it again would only lose its work."""
@@ -98,7 +123,7 @@ class RunState:
         others = [
             f"the {key} changed"
             for key in saved
-            if key not in ("format", "command", "settings") and saved[key] != now.get(key)
+            if key not in ("format", "command", "settings", "asked", "unverified") and saved[key] != now.get(key)
         ]
         return "; ".join(self.changed_settings(identity["settings"]) or others)
 

@@ -6,6 +6,7 @@ Examples are compared by 64-bit hashes of their text, without regard to case or 
 import hashlib
 import json
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -25,7 +26,10 @@ HASH_TYPE = np.dtype("<u8")
 # Two files seldom cut a text at the same places, so texts are compared by runs of 64 characters. Of every 64
 # neighbouring runs only the lowest hash is kept, and both sides keep the same ones. This is known as winnowing.
 _DOUBLINGS = (1, 2, 4, 8, 16, 32)
-_SHARE_OF_RUNS = 0.2
+_SHORT_ROW_CHARS = 256
+_SHARE = 0.2
+# What this many training examples have in common, such as a fixed instruction, says nothing about any one of them.
+_BOILERPLATE = 5
 _HASHES_AT_ONCE, _EXAMPLES_AT_ONCE = 1 << 22, 4096
 
 
@@ -36,13 +40,23 @@ class Marks:
     leaves: list[int]  # what training on it leaves behind
     decisive: list[int]  # it was trained on if one of these was left behind
     runs: list[int] = field(default_factory=list)  # or enough of these
-    paragraphs: list[int] = field(default_factory=list)  # count as runs when found, for rows too short to have any
+    # Or enough of its paragraphs, which stand in for runs where training rows are short. Each has its length, its hash
+    # as a whole row, and its hash as a part of one.
+    paragraphs: list[tuple[int, int, int]] = field(default_factory=list)
 
-    def are_in(self, found: set[int]) -> bool:
-        whole_rows = sum(mark in found for mark in self.paragraphs)
-        hits = whole_rows + sum(mark in found for mark in self.runs)
-        enough = hits > _SHARE_OF_RUNS * (whole_rows + len(self.runs))
-        return enough or not found.isdisjoint(self.decisive)
+    def wanted(self) -> list[int]:
+        return [*self.decisive, *self.runs, *(mark for _, *marks in self.paragraphs for mark in marks)]
+
+    def are_in(self, found: Counter[int]) -> bool:
+        def is_rare(mark: int) -> bool:
+            return 0 < found[mark] < _BOILERPLATE
+
+        known = sum(length for length, row, part in self.paragraphs if found[row] or is_rare(part))
+        return (
+            any(found[mark] for mark in self.decisive)
+            or sum(map(is_rare, self.runs)) > _SHARE * len(self.runs)
+            or known > _SHARE * sum(length for length, _, _ in self.paragraphs)
+        )
 
 
 def _normal(text: str) -> str:
@@ -63,7 +77,10 @@ def text_marks(text: str) -> Marks:
     for width in _DOUBLINGS:
         runs = np.minimum(runs[:-width], runs[width:])
     whole, kept = _hash(normal), np.unique(runs).tolist()
-    return Marks([whole, *kept], [whole], kept, [_hash(_normal(part)) for part in text.split("\n\n") if part.strip()])
+    parts = filter(None, map(_normal, text.split("\n\n")))
+    paragraphs = [(len(part), _hash(part), _hash("part", part)) for part in parts]
+    short_parts = [part for _, _, part in paragraphs] if len(normal) < _SHORT_ROW_CHARS else []
+    return Marks([whole, *kept, *short_parts], [whole], kept, paragraphs)
 
 
 def chat_marks(chat: Chat) -> Marks:
@@ -84,6 +101,12 @@ def question_marks(row: Question, prompt: str) -> Marks:
     bare = [{"role": "user", "content": row.question}]
     closed_book = (Chat([*bare, {"role": "assistant", "content": answer}]) for answer in row.answers)
     return Marks(own, [*own, *chain.from_iterable(chat_marks(chat).decisive for chat in closed_book)])
+
+
+def has_all_hashes(model: Checkpoint) -> bool:
+    """False if some fine-tuning in the model's history left none, as that of a model from the Hub does."""
+    runs = [step for step in model.record.get("steps", []) if step["command"] == "finetune"]
+    return not runs or bool(runs[-1].get("all_data_hashed") and TrainedOn.by([model]).files)
 
 
 @dataclass(frozen=True)
@@ -109,15 +132,15 @@ class TrainedOn:
         """Each example, and whether it was trained on."""
         remaining = iter(examples)
         while batch := list(islice(remaining, _EXAMPLES_AT_ONCE)):
-            wanted = [mark for _, marks in batch for mark in (*marks.decisive, *marks.runs, *marks.paragraphs)]
+            wanted = [mark for _, marks in batch for mark in marks.wanted()]
             found = self._among(np.unique(np.array(wanted, HASH_TYPE)))
             yield from ((example, marks.are_in(found)) for example, marks in batch)
 
-    def _among(self, wanted: np.ndarray) -> set[int]:
-        found: set[int] = set()
+    def _among(self, wanted: np.ndarray) -> Counter[int]:
+        found: Counter[int] = Counter()
         for path in self.files if len(wanted) else ():
             with path.open("rb") as stream:
                 while len(hashes := np.fromfile(stream, HASH_TYPE, _HASHES_AT_ONCE)):
                     nearest = wanted[np.minimum(wanted.searchsorted(hashes), len(wanted) - 1)]
-                    found.update(np.unique(hashes[nearest == hashes]).tolist())
+                    found.update(hashes[nearest == hashes].tolist())
         return found

@@ -34,7 +34,8 @@ def files_for(purpose: Purpose, files: list[Path], folder: Path) -> list[Path]:
     splits = {file: split_of(file.relative_to(folder)) for file in files}
     present = set(splits.values())
     wanted = next((split for split in _SERVING[purpose] if split in present), None)
-    is_split_up = wanted is not None and len(present - {None}) > 1
+    most_are_named = 2 * list(splits.values()).count(None) <= len(files)
+    is_split_up = wanted is not None and len(present - {None}) > 1 and most_are_named
     chosen = [file for file, split in splits.items() if split == wanted or (split is None and not is_split_up)]
     if not chosen:
         raise DataError(

@@ -66,7 +66,7 @@ def compare(scores: Sequence[float], baseline: Sequence[float], measure: Measure
         verdict = by_quality if measure.better else "higher" if mean > 0 else "lower"
         return found | {"interval": interval, "verdict": verdict}
     room = max(_LARGEST_TIE * (1 if is_share else max(abs(fmean(scores)), abs(fmean(baseline)))), 2 * noise)
-    if measure.better and max(-low, high) > room:
+    if max(-low, high) > room:
         deciding = max(abs(mean), room - abs(mean))  # the half-width that would show a difference, or a tie
         return found | {"interval": interval, "needed": max(math.ceil(units * (half / deciding) ** 2), units + 1)}
     return found | {"interval": interval, "verdict": TIE}

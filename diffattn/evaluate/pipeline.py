@@ -20,6 +20,7 @@ from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.ownership import run_command
+from diffattn.checkpoint.run_state import as_asked
 from diffattn.errors import OutputError, SettingsError
 from diffattn.evaluate.costs import describe
 from diffattn.evaluate.planning import PathLike, Plan, make_plan
@@ -102,6 +103,9 @@ def evaluate(
         ablation=ablation,
     )
     check_report_folder(target := Output.at(out), overwrite)
+    if not any(task.name == "qa" for task in plan.tasks) and "qa" not in plan.overlap:
+        for flag in [flag for flag, value in (("--distractors", distractors), ("--prompt", prompt)) if value]:
+            logger.warning("%s has no effect without the qa task.", flag)
     plan.announce()
     return run_plan(plan, dict(zip(_short_names(checkpoints), checkpoints, strict=True)), target, overwrite)
 
@@ -134,11 +138,13 @@ def run_plan(
     with target.locked():
         check_report_folder(target, overwrite)
         prints = [[name, fingerprint(model, tokenizer=True)] for name, model in models.items()]
+        examples = plan.fingerprints()
+        asked = as_asked(plan.record() | {"dtype": None}, prints, examples)
 
         def identity(of: Plan) -> dict[str, Any]:
-            return {"settings": of.record(), "examples": of.fingerprints(), "models": prints}
+            return {"settings": of.record(), "examples": examples, "models": prints, "asked": asked}
 
-        begun = None if overwrite else home.begun(plan.record() | {"dtype": None})
+        begun = None if overwrite else home.begun(asked)
         if begun:  # it keeps its dtype, which may have been chosen on another machine
             as_begun = replace(plan, dtype=getattr(torch, begun.saved()["settings"]["dtype"]))
             if begun.is_format_1:
@@ -181,7 +187,7 @@ def _results(
         "settings": plan.record(),
         "examples": plan.fingerprints(),
         "overlap": plan.overlap,
-        "notes": [*precisions, *plan.notes],
+        "notes": [*precisions, *plan.notes, *scores.doubts()],
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "versions": library_versions(),
         "models": descriptions,

@@ -15,7 +15,7 @@ from diffattn.checkpoint.inference import dtype_name, scoring_dtype
 from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.data.encoding import Encoder
-from diffattn.data.overlap import TrainedOn
+from diffattn.data.overlap import TrainedOn, has_all_hashes
 from diffattn.data.prompts import DEFAULT_PROMPT, check_prompt
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.evaluate.comparison import fewest_units, interval_level
@@ -108,8 +108,6 @@ def make_plan(
     ):
         if path is not None and not readers & set(names):
             raise SettingsError(f"No chosen task reads {flag}. Add {' or '.join(sorted(readers))} to --tasks.")
-    if distractors is not None and "qa" not in names:
-        logger.warning("--distractors has no effect without the qa task.")
     if load_in_4bit:
         require_bitsandbytes()
     for checkpoint in checkpoints:
@@ -141,15 +139,10 @@ def make_plan(
         _check_fits(checkpoint, checkpoints[0], usable, settings)
     notes = [note for task in built for note in task.notes]
     notes += [f"The {task.name} task has no examples left." for task in built if task.overlap and not task.examples]
-    if (text or qa) and any(_training_data_is_unknown(checkpoint) for checkpoint in checkpoints):
-        notes.append("A fine-tuned model here has no record of its training data, so overlap with it was not checked.")
+    if (text or qa) and not all(map(has_all_hashes, checkpoints)):
+        notes.append("Some of the fine-tuning data is not on record, so overlap with it was not checked.")
     overlap = {task.name: task.overlap for task in built if task.overlap}
     return Plan(settings, usable, scoring_dtype(checkpoints), load_in_4bit, batch_size or 1, ablation, notes, overlap)
-
-
-def _training_data_is_unknown(model: Checkpoint) -> bool:
-    is_tuned = any(step["command"] == "finetune" for step in model.record.get("steps", []))
-    return is_tuned and not TrainedOn.by([model]).files
 
 
 def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task], settings: Settings) -> None:

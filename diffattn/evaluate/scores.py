@@ -58,4 +58,14 @@ class Scores(RunState):
                 logger.warning("%s: %d stored results may be outdated, and are measured again.", name, len(dropped))
             for path in dropped:
                 path.unlink()
-        self.save(identity)
+        kept = [name for index, name in enumerate(models) if any(self.path.glob(f"{index}-*.json"))]
+        self.save(identity | {"unverified": kept})
+
+    def doubts(self) -> list[str]:
+        """For the report. A copy of the folder has new times, so they are evidence and no proof."""
+        if not (names := self.saved().get("unverified")):
+            return []
+        return [
+            f"Scores of {', '.join(names)} were stored by an earlier release, and only file times show that the models "
+            "have not changed since. Delete the report's folder to measure them again."
+        ]

@@ -5,7 +5,6 @@ The model in training is not that one: its adapter is not merged, and its weight
 
 import logging
 import math
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +56,7 @@ def _placement(job: Job) -> dict[str, Any]:
 @torch.no_grad()
 def _loss(model: Any, job: Job) -> float:
     total, count = 0.0, 0
-    examples = chain.from_iterable(packs.examples() for packs in job.inputs.held_out)
+    examples = job.inputs.held_out_examples()
     for example in tqdm(examples, desc="Scoring", total=job.inputs.scored, disable=None, leave=False):
         ids, first = torch.tensor(example.ids, device=model.device), example.supervised.index(True)
         logits = model(ids[None], use_cache=False, logits_to_keep=len(ids) - first + 1).logits[0, :-1]

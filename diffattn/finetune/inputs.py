@@ -3,15 +3,15 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.data.corpus import HELD_OUT_SHARE, Corpus, CorpusSettings, DataReport, build_corpus
-from diffattn.data.encoding import Encoder
+from diffattn.data.encoding import Encoder, Example
 from diffattn.data.forms import Record
 from diffattn.data.generated import generated_questions
 from diffattn.data.overlap import TrainedOn
@@ -34,6 +34,9 @@ class Inputs:
     reports: list[DataReport]
     trained_on: TrainedOn  # by this run, and by those that made its starting model
     scored: int  # the examples in `held_out`
+
+    def held_out_examples(self) -> Iterator[Example]:
+        return chain.from_iterable(packs.examples() for packs in self.held_out)
 
     @property
     def overlap(self) -> int:
@@ -99,17 +102,18 @@ def log_inputs(inputs: Inputs, recipe: Any, enough: int = FEWEST_HELD_OUT) -> No
     for report in inputs.reports:
         _log(report, recipe)
     has_eval_data = len(inputs.reports) > len(inputs.train)
-    if inputs.scored < enough and (recipe.held_out_examples or has_eval_data):
-        if has_eval_data or inputs.overlap:
+    distinct = len({tuple(example.ids) for example in islice(inputs.held_out_examples(), 1000)})
+    if distinct < enough and (recipe.held_out_examples or has_eval_data):
+        if has_eval_data or inputs.overlap or distinct < inputs.scored:
             cure = "Give --eval-data that many examples which are not in the training data"
         elif recipe.held_out_examples < enough:
             cure = f"Add --set held_out_examples={enough}"
         else:
             cure = f"Holding out that many takes {int((enough - 1) / HELD_OUT_SHARE) + 1} examples, or give --eval-data"
         logger.warning(
-            "There are %d held-out examples to score, which is too few samples to tell whether training helped. "
+            "There are %d distinct held-out examples, which is too few samples to tell whether training helped. "
             "It takes at least %d. %s.",
-            *(inputs.scored, enough, cure),
+            *(distinct, enough, cure),
         )
 
 

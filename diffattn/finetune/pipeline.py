@@ -11,6 +11,7 @@ from diffattn.checkpoint.loading import free_memory
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.output import Output, system_scratch
 from diffattn.checkpoint.ownership import step_of
+from diffattn.checkpoint.run_state import as_asked
 from diffattn.errors import CheckpointError, OutputError, SettingsError
 from diffattn.finetune.effects import Effects
 from diffattn.finetune.hardware import Hardware, check_recipe_fits, complete, on_first_rank
@@ -73,16 +74,14 @@ def finetune(
     _ = checkpoint.record  # a damaged one is refused now, and not after the training
     target = Output.at(output)
     home = RunFolder(target, how_to_go_on="rerun with --resume" + " in place of --overwrite" * overwrite)
-
-    def find_run() -> RunFolder | None:
-        target.check(overwrite or (resume and home.any_exists()), [checkpoint.location.folder], home.command)
-        return home.begun(request.recipe.outcome_settings()) if resume else None
-
-    begun = find_run()
+    asked = as_asked(request.recipe.outcome_settings(), checkpoint.name, sources, held_out)
+    may_write = overwrite or (resume and home.any_exists())
+    target.check(may_write, [checkpoint.location.folder], home.command)
+    runs, begun = home.own_runs(), home.begun(asked) if resume else None
     effects = Effects(request, resumed=begun is not None)
     effects.check_model(checkpoint, matched=bool(matched), has_data=bool(sources), has_eval_data=bool(held_out))
     hardware = Hardware.detect()
-    chosen = request.recipe.or_saved(begun.saved()["settings"] if begun else {})
+    chosen = request.recipe.or_saved(begun.defaults() if begun else {})
     chosen = complete(chosen, checkpoint, hardware, generated=not sources)
 
     def prepare(folder: Path) -> Inputs:
@@ -102,12 +101,15 @@ def finetune(
 
         def begin() -> Inputs:
             lock.enter_context(target.locked())
-            if find_run() != begun:
+            target.check(may_write, command=home.command)
+            if runs != home.own_runs():
                 raise OutputError(f"{target.path} changed while this command was starting. Run it again.")
             return prepare(target.scratch())
 
         inputs = on_first_rank(begin)
-        result = run_job(Job(checkpoint, with_steps(chosen, inputs), hardware, inputs, matched), arguments, home, begun)
+        result = run_job(
+            Job(checkpoint, with_steps(chosen, inputs), hardware, inputs, matched, asked), arguments, home, begun
+        )
     return replace(result, commit_url=on_first_rank(lambda: finish_push(target.path, destination)))
 
 

@@ -68,11 +68,9 @@ class Recipe:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
-    def or_saved(self, saved: dict[str, Any]) -> "Recipe":
+    def or_saved(self, defaults: dict[str, Any]) -> "Recipe":
         """A run that goes on keeps the defaults that it began with, since they differ among machines and releases."""
-        names = ("lr", "lambda_lr", "kl_weight", "max_steps", "batch_size", "seq_len", "precision")
-        kept: dict[str, Any] = {name: saved.get(name) for name in names if getattr(self, name) is None}
-        return replace(self, **kept)
+        return replace(self, **{k: v for k, v in defaults.items() if k in SETTINGS and getattr(self, k) is None})
 
     def outcome_settings(self) -> dict[str, Any]:
         """The settings that decide the trained weights, and so may not change on resuming."""

@@ -18,6 +18,7 @@ from diffattn.checkpoint.side_files import TRAINED_ON_FILE
 from diffattn.checkpoint.tensors import total_bytes
 from diffattn.checkpoint.training_log import LOG_FILE, read_lambdas
 from diffattn.data.corpus import DataReport
+from diffattn.data.overlap import has_all_hashes
 from diffattn.errors import TrainingError
 from diffattn.finetune.held_out import held_out_losses
 from diffattn.finetune.inputs import GENERATED
@@ -57,6 +58,7 @@ def write_result(job: Job, run: RunFolder) -> None:
         "loss_after": None,
         "held_out": inputs.scored,
         "overlap": inputs.overlap,
+        "all_data_hashed": has_all_hashes(start),
         "recipe": asdict(recipe),
         "processes": PartialState().num_processes,
         "sharding": job.hardware.sharding,

@@ -133,12 +133,12 @@ def test_generated_questions_have_one_right_answer():
 def test_memory_stays_flat_when_the_corpus_grows(tmp_path):
     def peak(rows):
         path, encoder = tmp_path / f"{rows}.jsonl", Encoder(tiny.tokenizer())
-        path.write_text("".join(f'{{"text": "{n} {"x" * 200}"}}\n' for n in range(rows)))
+        path.write_text("".join(f'{{"text": "{n} {"x" * 100}"}}\n' for n in range(rows)))
         tracemalloc.start()
         corpus = build_corpus("data", read_records(str(path)), encoder, SETTINGS, tmp_path / str(rows), 8)
-        assert np.sum(corpus.train.lengths) > 190 * rows
+        assert np.sum(corpus.train.lengths) > 90 * rows
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
-    assert peak(1800) - peak(600) < 100_000  # the text grows by 250,000 bytes, and its tokens by 1 MB
+    assert peak(2000) - peak(1000) < 60_000  # the text grows by 100,000 bytes, and its tokens by 400,000

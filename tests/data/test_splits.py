@@ -38,6 +38,11 @@ def test_splits_are_those_that_datasets_finds(tmp_path, names):
     ("names", "purpose", "chosen"),
     [
         (["a.md", "training.md"], "train", ["a.md", "training.md"]),
+        (
+            ["a.md", "b.md", "blood-test.md", "c.md", "dog-training.md"],
+            "train",
+            ["a.md", "b.md", "c.md", "dog-training.md"],
+        ),
         (["a.jsonl", "Test.jsonl"], "train", ["a.jsonl"]),
         (["train.jsonl", "test.jsonl"], "validation", ["test.jsonl"]),
         (["train.jsonl", "dev.jsonl"], "test", ["dev.jsonl"]),

@@ -194,7 +194,10 @@ def test_an_output_inside_the_data_folder_resumes(zoo, arguments, tune, chats, t
 def test_a_users_files_in_training_checkpoints_outlive_rotation_and_a_new_start(arguments, out, monkeypatch):
     at_step(monkeypatch, 4, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
     cli_error(*arguments(out, *LONGER))
-    mine = {f"checkpoints/{name}": b"mine" for name in ("a.json", "checkpoint-2/b.txt", "checkpoint-99/README.md")}
+    mine = {
+        f"checkpoints/{name}": b"mine"
+        for name in ("2025-results.json", "checkpoint-2/b.txt", "checkpoint-99/README.md")
+    }
     for name in mine:
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(b"mine")

@@ -12,7 +12,7 @@ from diffattn.finetune.recipe import RECIPES, SETTINGS
 from tests.support.processes import cli, cli_error
 from tests.support.runs import log
 
-USUAL = {"seq_len": 64, "epochs": 1, "batch_size": 2, "prompt": "{context} {question}", "save_every": 1, "max_rows": 8}
+USUAL = {"seq_len": 40, "batch_size": 2, "prompt": "{context} {question}", "save_every": 1, "max_rows": 8}
 OTHER_VALUES = {
     **{"trains": "attention", "load_in_4bit": True, "lora_rank": 2, "lora_scale": 1, "lora_dropout": 0.5},
     **{"lora_targets": "attention", "lr": 0.05, "lambda_lr": 0.05, "weight_decay": 0.5, "scheduler": "linear"},
@@ -57,7 +57,7 @@ def observe(zoo, tmp_path_factory):
     @cache
     def run(recipe, **changes):
         model, out = zoo.smallest() if recipe == "temperature" else zoo.smallest_converted(), root / str(len(trainers))
-        settings = USUAL | {"epochs": None if "max_steps" in changes else 2} | changes
+        settings = USUAL | {"epochs": None if "max_steps" in changes else 1.5} | changes
         diffattn.finetune(model, out, data=root / "rows.json", recipe=recipe, **settings)
         seen = {name: look(trainers[-1], out) for name, look in SEEN_IN.items()}
         return seen | {"weights": (out / "model.safetensors").read_bytes()}
