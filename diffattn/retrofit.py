@@ -139,8 +139,7 @@ def retrofit(
 
         with home.running(identity, begun) as run:
             folder = run.output.path
-            if not (folder / "converted" / CONFIG_FILE).exists():
-                _convert(start, folder / "converted", verify, conversion)
+            _convert(start, folder / "converted", verify, conversion)
             jobs["model"] = replace(job, start=open_checkpoint(folder / "converted"))
             for stage, stage_job in jobs.items():
                 # In format 1 a control was LoRA, whatever the recipe.
@@ -178,6 +177,9 @@ def _require_space(target: Output, begun: RunState | None, jobs: dict[str, Job])
 
 
 def _convert(source: Checkpoint, folder: Path, verify: bool, conversion: dict[str, Any]) -> None:
+    with Output(folder).locked():  # which clears what a kill left, even if the conversion was finished
+        if (folder / CONFIG_FILE).exists():
+            return
     result = convert(source.name, folder, **conversion, revision=source.location.commit, verify=verify, overwrite=True)
     checked = f" Its logits are within {result.logit_difference:.2g} of the source's." if verify else ""
     logger.info("Converted %s.%s", source.name, checked)
