@@ -130,15 +130,17 @@ def test_generated_questions_have_one_right_answer():
         assert sum(p.text.startswith(gold.removesuffix(row.answers[0] + ".")) for p in row.passages) == 1
 
 
-def test_memory_stays_flat_when_the_corpus_grows(tmp_path):
+@pytest.mark.sweep
+def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path):
     def peak(rows):
         path, encoder = tmp_path / f"{rows}.jsonl", Encoder(tiny.tokenizer())
-        path.write_text("".join(f'{{"text": "{n} {"x" * 100}"}}\n' for n in range(rows)))
+        path.write_text("".join(f'{{"text": "{n} {"x" * 200}"}}\n' for n in range(rows)))
         tracemalloc.start()
         corpus = build_corpus("data", read_records(str(path)), encoder, SETTINGS, tmp_path / str(rows), 8)
-        assert np.sum(corpus.train.lengths) > 90 * rows
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        assert np.sum(corpus.train.lengths) > 190 * rows
         return size
 
-    assert peak(2000) - peak(1000) < 60_000  # the text grows by 100,000 bytes, and its tokens by 400,000
+    small = peak(800)  # enough to fill the reader's buffers
+    assert peak(8000) - small < 200_000  # the text grows by 1.5 MB, and its tokens by 6 MB
