@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-# Tool schemas, the deepest real input, have about 20 levels. Python's own code fails at a few hundred.
+# Far above what a tool's schema needs, and below the few hundred at which recursive code fails.
 MAX_NESTING = 100
 MAX_YAML_VALUES = 20_000
 MAX_YAML_CHARS = 1_000_000

@@ -43,7 +43,7 @@ def unbroken(zoo, tmp_path_factory):
 def test_the_control_is_matched_and_held_out_data_leads(unbroken):
     folder, printed = unbroken
     model, control = last_step(folder / "model"), last_step(folder / "control")
-    assert control["trained_parameters"] == pytest.approx(model["trained_parameters"], rel=0.02)
+    assert control["trained_parameters"] == pytest.approx(model["trained_parameters"], rel=0.002)
     assert (control["recipe"], control["data"]) == (model["recipe"], model["data"])
     results = json.loads((folder / "report/results.json").read_text())
     pairs = [(comparison["model"], comparison["against"]) for comparison in results["comparisons"]]
@@ -117,10 +117,11 @@ def test_new_verdicts_leave_the_users_edits_in_the_card(zoo, unbroken, out):
 
 
 def test_overwrite_mixes_nothing(zoo, unbroken, out):
-    shutil.copytree(unbroken[0], out)
-    cli("retrofit", zoo.smallest(), out, *FLAGS[1:], "--variant", "v2", "--overwrite")
+    cli("retrofit", zoo.smallest(), out, *FLAGS, "--variant", "v2", "--recipe", "second-map", "--max-steps", 2)
+    cli("retrofit", zoo.smallest(), out, *FLAGS[1:], "--overwrite")
+    assert (out / "model/model.safetensors").read_bytes() == (unbroken[0] / "model/model.safetensors").read_bytes()
     assert sorted(path.name for path in out.iterdir()) == ["checkpoints", "converted", "model", "report"]
-    assert last_step(out / "converted")["variant"] == "v2" and not list(out.rglob("README.earlier*"))
+    assert last_step(out / "converted")["variant"] == "split" and not list(out.rglob("README.earlier*"))
     adapter = AutoPeftModelForCausalLM.from_pretrained(out / "model/adapter")  # it finds its base where that now is
     assert_same(logits(adapter), logits(load(out / "model")))
 
@@ -234,8 +235,10 @@ def test_all_input_is_checked_before_the_first_stage(zoo, out, flags, message):
     assert not list(out.parent.iterdir())
 
 
-def test_the_space_for_all_stages_is_checked_first(zoo, unbroken, out, monkeypatch):
-    used = sum(len(content) for name, content in listing(unbroken[0]).items() if name.endswith(".safetensors"))
+def test_the_space_for_all_stages_is_checked_first(zoo, tmp_path_factory, out, monkeypatch):
+    """On a model whose weights outweigh its tokenizer and code, which the estimate leaves out."""
+    cli("retrofit", zoo.source("llama"), whole := tmp_path_factory.mktemp("whole") / "out", *FLAGS)
+    used = sum(map(len, listing(whole).values()))
     monkeypatch.setattr(Output, "free_bytes", lambda self: used - 1)
-    assert "Free some space" in cli_error("retrofit", zoo.smallest(), out, *FLAGS)
+    assert "Free some space" in cli_error("retrofit", zoo.source("llama"), out, *FLAGS)
     assert not list(out.parent.iterdir())

@@ -2,54 +2,18 @@
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
-
-import torch
-from tqdm.auto import tqdm
 
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.reading import weight_layout
 from diffattn.checkpoint.side_files import tokenizer_files
-from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, total_bytes
-
-_CHUNK_BYTES = 1 << 24
-_READERS = 8
-
-
-def _weights_fingerprint(model: Checkpoint) -> str:
-    """Of the config and every byte of every tensor, however the tensors are divided among files."""
-    tensors = dict(sorted(model.stored_tensors().items()))
-    digest = hashlib.sha256(json.dumps(model.raw_config, sort_keys=True).encode())
-    readers = _READERS if all(isinstance(tensor, StoredTensor) for tensor in tensors.values()) else 1
-    pool = ThreadPoolExecutor(readers)
-    try:
-        size = total_bytes(tensors)
-        with tqdm(total=size, desc="Reading", unit="B", unit_scale=True, disable=None, leave=False) as progress:
-            for (name, tensor), values in zip(tensors.items(), pool.map(_digest, tensors.values()), strict=True):
-                digest.update(f"{name} {tensor.dtype} {tensor.shape} {values}".encode())
-                progress.update(tensor.nbytes)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return digest.hexdigest()
-
-
-def _digest(tensor: LazyTensor) -> str:
-    if not isinstance(tensor, StoredTensor):
-        return hashlib.sha256(tensor.load().contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
-    digest = hashlib.sha256()
-    with tensor.file.open() as stream:
-        stream.seek(tensor.offset)
-        for start in range(0, tensor.nbytes, _CHUNK_BYTES):
-            digest.update(stream.read(min(_CHUNK_BYTES, tensor.nbytes - start)))
-    return digest.hexdigest()
 
 
 def fingerprint(model: Checkpoint, format_1: bool = False, tokenizer: bool = False) -> str:
     """`tokenizer` adds its files, the chat templates and the generation config. A run of format 1 knew neither."""
     if format_1:
         return _first_rows_fingerprint(model)
-    digest = hashlib.sha256(_weights_fingerprint(model).encode())
+    digest = hashlib.sha256(model.digest.encode())
     for name in sorted(tokenizer_files(model.location.files)) if tokenizer and model.tokenizer is not None else ():
         if (path := model.location.folder / name).is_file():
             digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from diffattn.checkpoint.loading import default_attention, four_bit_options, has_bf16, keep_4bit_layout
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import no_progress_bars, without_zero3
+from diffattn.checkpoint.tensors import dtype_name
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_mix import MIX_NAME
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def scoring_dtype(models: Sequence[Checkpoint]) -> torch.dtype:
@@ -28,10 +27,12 @@ def scoring_dtype(models: Sequence[Checkpoint]) -> torch.dtype:
     return first if native.get(first) and not others else torch.float32
 
 
-def is_rounded_on_loading(model: Checkpoint) -> bool:
-    """True for a 16-bit model that stores tensors in fp32, as it does after it was trained in fp32."""
-    tensors = model.stored_tensors()
-    return any(t.dtype.itemsize > model.dtype.itemsize for name, t in tensors.items() if MIX_NAME not in name)
+def needs_rounding(model: Checkpoint, dtype: torch.dtype) -> bool:
+    """Whether loading in `dtype` keeps digits that the model's own dtype drops, as after it was trained in fp32."""
+    own = model.dtype.itemsize
+    if dtype.itemsize <= own:
+        return False
+    return any(tensor.dtype.itemsize > own for name, tensor in model.stored_tensors().items() if MIX_NAME not in name)
 
 
 def precision_of(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) -> str:
@@ -59,8 +60,14 @@ def load_for_scoring(
     if report["missing_keys"]:
         raise CheckpointError(f"{checkpoint.name} lacks {min(report['missing_keys'])}, which would be random.")
     keep_4bit_layout(model)
-    if dtype.itemsize > checkpoint.dtype.itemsize and not four_bit and is_rounded_on_loading(checkpoint):
+    if not four_bit and needs_rounding(checkpoint, dtype):
         for name, parameter in model.named_parameters():
             if MIX_NAME not in name and parameter.dtype == dtype:
                 parameter.data = parameter.data.to(checkpoint.dtype).to(dtype)
     return model
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """In fp32, for a few tokens at a time."""
+    slices = zip(logits.split(256), targets.split(256), strict=True)
+    return torch.cat([cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices])

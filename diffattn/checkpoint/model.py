@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
+from diffattn.checkpoint.digests import weights_digest
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate
 from diffattn.checkpoint.reading import read_tensors
@@ -67,6 +68,11 @@ class Checkpoint:
         self.location.fetch([RECORD_FILE] if RECORD_FILE in self.location.files else [])
         return read_record(self.location.folder)
 
+    @property
+    def last_finetune(self) -> dict[str, Any] | None:
+        """The latest step of its history that trained it."""
+        return next((step for step in reversed(self.record.get("steps", [])) if step["command"] == "finetune"), None)
+
     @cached_property
     def tokenizer(self) -> Any | None:
         self.location.fetch(side_files(self.location) + ([CARD_FILE] if CARD_FILE in self.location.files else []))
@@ -88,6 +94,11 @@ class Checkpoint:
         """`tensors`, or for a model whose layout diffattn does not know, whatever its files hold."""
         known_layout = self.family in FAMILIES and "quantization_config" not in self.raw_config
         return self.tensors if known_layout else self._read()
+
+    @cached_property
+    def digest(self) -> str:
+        """Kept, because it reads all the weights, and `retrofit` asks for its source's in three stages."""
+        return weights_digest(self.raw_config, self.stored_tensors())
 
     def _check_tensors(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():

@@ -19,6 +19,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.ownership import (
     CHECKPOINTS_FOLDER,
     REPLACEMENT_FOLDER,
@@ -32,8 +33,6 @@ from diffattn.checkpoint.record import CARD_FILE, card_digest, files_under, read
 from diffattn.errors import OutputError
 
 logger = logging.getLogger(__name__)
-
-NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def format_bytes(count: float) -> str:
@@ -131,7 +130,7 @@ class Output:
             staging.rename(self.path)
             return
         kept = self.path / CHECKPOINTS_FOLDER
-        ours = written_files(self.path, command="")
+        ours = written_files(self.path, stages=False)
         self._replace_with(staging, {path for path in ours if not (keep_run and path.is_relative_to(kept))})
 
     def adopt_replacement(self) -> None:
@@ -140,7 +139,7 @@ class Output:
         names = files_under(replacement)
         for name in names:  # linked and not moved, so that a kill leaves the replacement as it is
             _link(replacement / name, staging / name)
-        replaced = written_files(self.path, run_command(replacement))
+        replaced = written_files(self.path, stages=run_command(replacement) == "retrofit")
         self._replace_with(staging, replaced | {replacement / name for name in names})
 
     def announce_discard(self) -> None:
@@ -163,7 +162,7 @@ class Output:
         for name in files_under(staging):  # on disk before the earlier output is given up
             if not (staging / name).is_symlink():
                 sync(staging / name)
-        models = {folder for folder in with_stages(staging) if (folder / "config.json").exists()}
+        models = {folder for folder in with_stages(staging) if (folder / CONFIG_FILE).exists()}
         for old in self.path.rglob("*"):
             if old not in replaced:
                 self._carry_over(old, staging / old.relative_to(self.path), models)
@@ -198,7 +197,7 @@ class Output:
         try:
             yield
         except OSError as error:
-            if error.errno in NO_SPACE:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise OutputError(
                     f"The disk filled up while writing {self.path}. Free some space and rerun."
                 ) from error

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diffattn.checkpoint.json_files import read_object
+from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.record import RECORD_FILE, files_under, read_record
 from diffattn.errors import CheckpointError
 
@@ -48,9 +49,9 @@ def run_command(folder: Path) -> str | None:
     return _run(folder).get("command")
 
 
-def with_stages(folder: Path, command: str | None = None) -> list[Path]:
-    """`folder` and, if it holds a run of `retrofit`, its stages. With `command`, only if that is `retrofit` too."""
-    staged = run_command(folder) == "retrofit" and command in (None, "retrofit")
+def with_stages(folder: Path) -> list[Path]:
+    """`folder` and, if it holds a run of `retrofit`, its stages."""
+    staged = run_command(folder) == "retrofit"
     names = [name for name in RETROFIT_STAGES if staged and (name != "control" or _settings(folder).get("control"))]
     return [folder, *(folder / name for name in names)]
 
@@ -97,10 +98,10 @@ def _progress_files(folder: Path) -> str:
     return r"run\.json|log\.jsonl|\.partial/.*"
 
 
-def written_files(folder: Path, command: str | None = None) -> set[Path]:
-    """The result, the run and any replacement in `folder`. See `with_stages` for `command`."""
+def written_files(folder: Path, stages: bool = True) -> set[Path]:
+    """The result, the run and any replacement in `folder`, and with `stages` those of a `retrofit` too."""
     files = _recorded_files(folder)
-    for stage in with_stages(folder, command)[1:]:
+    for stage in with_stages(folder)[1:] if stages else ():
         files |= written_files(stage)
     if (folder / REPLACEMENT_FOLDER).is_dir():
         files |= written_files(folder / REPLACEMENT_FOLDER)
@@ -118,7 +119,7 @@ def delete(files: Iterable[Path], within: Path) -> None:
     The order makes a kill harmless. What marks a model or a checkpoint as whole goes first. What marks the other files
     as ours goes last, and the deepest first.
     """
-    order = {"config.json": -1, TRAINER_STATE: -1, RECORD_FILE: 1, Path(RUN_FILE).name: 2}
+    order = {CONFIG_FILE: -1, TRAINER_STATE: -1, RECORD_FILE: 1, Path(RUN_FILE).name: 2}
     for path in sorted(files, key=lambda path: (order.get(path.name, 0), -len(path.parts))):
         path.unlink(missing_ok=True)
         with suppress(OSError):

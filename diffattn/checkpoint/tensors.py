@@ -97,5 +97,9 @@ class ComputedTensor(LazyTensor):
 Tensors = dict[str, LazyTensor]
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def total_bytes(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())

@@ -9,7 +9,7 @@ import torch
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.output import Output
-from diffattn.checkpoint.tensors import total_bytes
+from diffattn.checkpoint.tensors import dtype_name, total_bytes
 from diffattn.convert.engines import engine_warnings, respell
 from diffattn.convert.folding import Fold, fold_to_diffllama, fold_to_stock
 from diffattn.convert.inspection import Summary, summarize
@@ -74,7 +74,7 @@ def export(
     fold = respell(_FOLDS[to](checkpoint), checkpoint.config)
     stored = _DTYPES[dtype] if dtype else checkpoint.dtype
     spellings = [key for key in ("dtype", "torch_dtype") if key in fold.raw_config] or ["dtype"]
-    raw_config = fold.raw_config | dict.fromkeys(spellings, str(stored).removeprefix("torch."))
+    raw_config = fold.raw_config | dict.fromkeys(spellings, dtype_name(stored))
     config = _accepted_config(raw_config)
     tensors = {name: tensor.to(stored) for name, tensor in (fold.tensors | fold.scaled).items()}
 

@@ -9,7 +9,7 @@ import torch
 
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.skeleton import EMBEDDING, HEAD
-from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, Tensors, total_bytes
+from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, Tensors, dtype_name, total_bytes
 from diffattn.convert.projections import first_group, load_mix, second_group
 from diffattn.modeling_diff.diff_config import MODEL_TYPE_PREFIX, DiffConfig
 from diffattn.modeling_diff.diff_mix import MIX_NAME, TokenMix, head_size
@@ -64,7 +64,7 @@ def summarize(config: Any, tensors: Tensors, dtype: torch.dtype) -> Summary:
     return Summary(
         family=config.model_type.removeprefix(MODEL_TYPE_PREFIX),
         variant=config.diff_variant if differential else None,
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=dtype_name(dtype),
         total_layers=config.num_hidden_layers,
         differential_layers=layers,
         parameters=sum(sizes.values()),

@@ -105,8 +105,8 @@ def question_marks(row: Question, prompt: str) -> Marks:
 
 def has_all_hashes(model: Checkpoint) -> bool:
     """False if some fine-tuning in the model's history left none, as that of a model from the Hub does."""
-    runs = [step for step in model.record.get("steps", []) if step["command"] == "finetune"]
-    return not runs or bool(runs[-1].get("all_data_hashed") and TrainedOn.by([model]).files)
+    run = model.last_finetune
+    return run is None or bool(run.get("all_data_hashed") and TrainedOn.by([model]).files)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from diffattn.checkpoint.inference import dtype_name, scoring_dtype
+from diffattn.checkpoint.inference import scoring_dtype
 from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.tensors import dtype_name
 from diffattn.data.encoding import Encoder
 from diffattn.data.overlap import TrainedOn, has_all_hashes
 from diffattn.data.prompts import DEFAULT_PROMPT, check_prompt

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from diffattn.checkpoint.fingerprints import fingerprint, last_modified
-from diffattn.checkpoint.inference import is_rounded_on_loading
+from diffattn.checkpoint.inference import needs_rounding
 from diffattn.checkpoint.json_files import read_object, write_object
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.output import sync
@@ -49,9 +49,8 @@ class Scores(RunState):
             if task.outgrows_format_1 or saved["examples"].get(task.name) != identity["examples"][task.name]
         }
         for index, (name, model) in enumerate(models.items()):
-            scored_unrounded = plan.dtype.itemsize > model.dtype.itemsize and is_rounded_on_loading(model)
             parts = outdated
-            if last_modified(model) > began or scored_unrounded:
+            if last_modified(model) > began or needs_rounding(model, plan.dtype):  # format 1 did not round
                 parts = {"costs", *(task.name for task in plan.tasks)}
             files = [self._file(index, part, ablated) for part in parts for ablated in (False, True)]
             if dropped := [path for path in files if path.exists()]:

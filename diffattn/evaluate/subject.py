@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
-from diffattn.checkpoint.inference import load_for_scoring
+from diffattn.checkpoint.inference import load_for_scoring, token_losses
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.data.encoding import Encoder
 from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
@@ -86,8 +85,7 @@ class Subject:
             for row, row_ids, row_logits in zip(batch, ids, logits, strict=True):
                 targets = row_ids[first + 1 : len(row)].to(logits.device)
                 predicted = row_logits[: len(targets)]
-                slices = zip(predicted.split(256), targets.split(256), strict=True)  # fp32 for a few tokens at a time
-                losses = torch.cat([cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices])
+                losses = token_losses(predicted, targets)
                 scored.append(Scored(losses.cpu(), (predicted.argmax(-1) == targets).cpu()))
         return scored
 

@@ -63,7 +63,6 @@ class Effects:
             is_recorded = self.request.given[name] == "record"
             if not (is_recorded or self.resumed or name in excused):
                 raise SettingsError(f"{message} Leave it out.")
-            if not is_recorded or (
-                value != getattr(Recipe, name) and name != "lambda_lr"
-            ):  # every record has a `lambda_lr`
+            is_usual = value == getattr(Recipe, name) or name == "lambda_lr"  # every record has a `lambda_lr`
+            if not (is_recorded and is_usual):
                 logger.warning("%s", message)

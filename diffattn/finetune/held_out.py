@@ -10,10 +10,9 @@ from typing import Any
 
 import psutil
 import torch
-from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 
-from diffattn.checkpoint.inference import load_for_scoring, precision_of, scoring_dtype
+from diffattn.checkpoint.inference import load_for_scoring, precision_of, scoring_dtype, token_losses
 from diffattn.checkpoint.loading import free_memory, is_out_of_memory
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.finetune.job import Job
@@ -60,8 +59,7 @@ def _loss(model: Any, job: Job) -> float:
     for example in tqdm(examples, desc="Scoring", total=job.inputs.scored, disable=None, leave=False):
         ids, first = torch.tensor(example.ids, device=model.device), example.supervised.index(True)
         logits = model(ids[None], use_cache=False, logits_to_keep=len(ids) - first + 1).logits[0, :-1]
-        targets = ids.masked_fill(~ids.new_tensor(example.supervised).bool(), -100)[first:].to(logits.device)
-        for part, wanted in zip(logits.split(256), targets.split(256), strict=True):  # fp32 for a few tokens at a time
-            total += cross_entropy(part.float(), wanted, reduction="sum").item()
+        losses = token_losses(logits, ids[first:].to(logits.device))
+        total += losses[example.supervised[first:]].sum().item()
         count += sum(example.supervised)
     return total / count

@@ -20,10 +20,9 @@ class Match:
     @classmethod
     def read(cls, output: str | os.PathLike[str]) -> "Match":
         model = open_checkpoint(output, download=False)
-        runs = [step for step in model.record.get("steps", []) if step["command"] == "finetune"]
-        if not runs:
+        if (run := model.last_finetune) is None:
             raise SettingsError(f"--match needs an output of `diffattn finetune`, and {model.name} is none.")
-        return cls.of(model, runs[-1]["trained_parameters"])
+        return cls.of(model, run["trained_parameters"])
 
     def check(self, recipe: Recipe, control: Checkpoint) -> None:
         if recipe.trains not in ("lora", "second-map"):

@@ -107,9 +107,9 @@ def finetune(
             return prepare(target.scratch())
 
         inputs = on_first_rank(begin)
-        result = run_job(
-            Job(checkpoint, with_steps(chosen, inputs), hardware, inputs, matched, asked), arguments, home, begun
-        )
+        job = Job(checkpoint, with_steps(chosen, inputs), hardware, inputs, matched, asked)
+        run_job(job, arguments, home, begun)
+        result = on_first_rank(lambda: read_result(job, target.path))
     return replace(result, commit_url=on_first_rank(lambda: finish_push(target.path, destination)))
 
 
@@ -121,7 +121,7 @@ def start_processes(recipe: Any, hardware: Hardware, home: RunFolder) -> Any:
     return training_arguments(recipe, hardware, home)
 
 
-def run_job(job: Job, arguments: Any, home: RunFolder, begun: RunFolder | None) -> FinetuneResult:
+def run_job(job: Job, arguments: Any, home: RunFolder, begun: RunFolder | None) -> None:
     """Go on with `begun`, or start a run in `home`. All ranks call this, and the first holds the lock."""
     from diffattn.finetune.training import train
 
@@ -146,4 +146,3 @@ def run_job(job: Job, arguments: Any, home: RunFolder, begun: RunFolder | None) 
                 free_memory()
             on_first_rank(lambda: write_result(job, run))
         on_first_rank(running.close)
-    return on_first_rank(lambda: read_result(job, home.output.path))

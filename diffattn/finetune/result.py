@@ -14,7 +14,6 @@ from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, AD
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.ownership import TRAINER_STATE
 from diffattn.checkpoint.record import read_record
-from diffattn.checkpoint.side_files import TRAINED_ON_FILE
 from diffattn.checkpoint.tensors import total_bytes
 from diffattn.checkpoint.training_log import LOG_FILE, read_lambdas
 from diffattn.data.corpus import DataReport
@@ -72,9 +71,8 @@ def write_result(job: Job, run: RunFolder) -> None:
     record, tensors = new_record(start, "finetune", details), merged_tensors(start, trained, recipe)
     run.output.require_space(total_bytes(tensors))
     with run.output.staged(record, keep_run=True) as folder:
-        write_model(folder, start, start.raw_config, tensors, record)
+        write_model(folder, start, start.raw_config, tensors, record, inputs.trained_on)
         (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
-        inputs.trained_on.save(folder / TRAINED_ON_FILE)
         if recipe.trains == "lora":
             (folder / ADAPTER_FOLDER).mkdir()
             for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):

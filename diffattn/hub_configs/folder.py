@@ -15,6 +15,7 @@ from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, card_digest
 from diffattn.checkpoint.side_files import TRAINED_ON_FILE, copy_side_files
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.checkpoint.writing import write_tensors
+from diffattn.data.overlap import TrainedOn
 from diffattn.hub_configs.card import model_card, with_verdicts
 from diffattn.modeling_diff.diff_config import DiffConfig
 
@@ -65,8 +66,14 @@ def write_card(folder: Path, parent: Checkpoint, variant: str | None, record: di
 
 
 def write_model(
-    folder: Path, parent: Checkpoint, raw_config: dict[str, Any], tensors: Tensors, record: dict[str, Any]
+    folder: Path,
+    parent: Checkpoint,
+    raw_config: dict[str, Any],
+    tensors: Tensors,
+    record: dict[str, Any],
+    trained_on: TrainedOn | None = None,
 ) -> None:
+    """`trained_on` is all that the model was trained on. By default that is what its parent was."""
     raw_config = {key: value for key, value in raw_config.items() if key not in _NOT_CARRIED}
     config = config_from_dict(raw_config)
     copy_side_files(parent.location, parent.tokenizer, folder)
@@ -75,7 +82,7 @@ def write_model(
     for path in remote_code(config):
         shutil.copyfile(path, folder / path.name)
     write_card(folder, parent, getattr(config, "diff_variant", None), record)
-    if TRAINED_ON_FILE in parent.location.files and not parent.location.repo_id:
-        shutil.copyfile(parent.location.folder / TRAINED_ON_FILE, folder / TRAINED_ON_FILE)
+    if (hashes := trained_on or TrainedOn.by([parent])).files:
+        hashes.save(folder / TRAINED_ON_FILE)
     write_tensors(tensors, folder)
     write_object(folder / CONFIG_FILE, dict(sorted(raw_config.items())))  # last: without it, nothing loads the folder

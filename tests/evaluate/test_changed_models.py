@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from diffattn.checkpoint import fingerprints
+from diffattn.checkpoint import digests
 from diffattn.checkpoint.fingerprints import fingerprint
 from diffattn.checkpoint.model import open_checkpoint
 from tests.support import tiny
@@ -61,7 +61,7 @@ def test_retrofit_measures_a_changed_model_again(zoo, out):
 
 @pytest.mark.parametrize("stored", ["in shards", "as a pickle"])
 def test_a_fingerprint_does_not_depend_on_how_the_tensors_are_stored(source, tmp_path, monkeypatch, stored):
-    monkeypatch.setattr(fingerprints, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(digests, "_CHUNK_BYTES", 1000)
     other = shutil.copytree(source, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
     if stored == "in shards":
         tiny.load(source).save_pretrained(other, max_shard_size="100KB")

@@ -29,13 +29,27 @@ def test_the_second_map_is_still_its_own(zoo, variant):
     assert_differs(found, logits(load(zoo.source("mistral"))))
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_maps_that_have_moved_apart_lose_the_same_entries(zoo, variant):
+    """The signed map is zero where both are. With a mask each, that would be 9% of it, and without dropout none."""
+
+    def share_of_zeros(dropout):
+        model = in_training(zoo.perturbed("llama", variant), "eager", dropout=dropout)
+        maps = torch.stack(model(token_ids(), output_attentions=True).attentions)
+        return (maps[..., torch.ones(14, 14).tril().bool()] == 0).float().mean().item()
+
+    assert share_of_zeros(0.3) == pytest.approx(0.3, abs=0.03)
+    assert share_of_zeros(0.0) < 0.01
+
+
 @pytest.mark.parametrize("variant", ["split", "shared"])
 def test_gradient_checkpointing_draws_the_same_masks_again(zoo, variant):
     gradients = []
-    for checkpointing in (False, True):
-        model = in_training(zoo.perturbed("llama", variant), "sdpa")
+    for checkpointing, seed in ((False, 0), (True, 0), (True, 1)):
+        model = in_training(zoo.perturbed("llama", variant), "sdpa", seed)
         if checkpointing:
             model.gradient_checkpointing_enable()
         model(token_ids(), labels=token_ids(), use_cache=False).loss.backward()
         gradients.append(model.model.layers[0].self_attn.twin.q_proj.weight.grad)
-    assert_same(*gradients, GRADIENT)
+    assert_same(gradients[1], gradients[0], GRADIENT)
+    assert_differs(gradients[2], gradients[0])

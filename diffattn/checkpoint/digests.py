@@ -1,0 +1,42 @@
+"""A hash of every byte of a model's weights."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, Tensors, total_bytes
+
+_CHUNK_BYTES = 1 << 24
+_READERS = 8
+
+
+def weights_digest(raw_config: dict[str, Any], tensors: Tensors) -> str:
+    """Of the config and every byte of every tensor, however the tensors are divided among files."""
+    tensors = dict(sorted(tensors.items()))
+    digest = hashlib.sha256(json.dumps(raw_config, sort_keys=True).encode())
+    readers = _READERS if all(isinstance(tensor, StoredTensor) for tensor in tensors.values()) else 1
+    pool = ThreadPoolExecutor(readers)
+    try:
+        size = total_bytes(tensors)
+        with tqdm(total=size, desc="Reading", unit="B", unit_scale=True, disable=None, leave=False) as progress:
+            for (name, tensor), values in zip(tensors.items(), pool.map(_digest, tensors.values()), strict=True):
+                digest.update(f"{name} {tensor.dtype} {tensor.shape} {values}".encode())
+                progress.update(tensor.nbytes)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return digest.hexdigest()
+
+
+def _digest(tensor: LazyTensor) -> str:
+    if not isinstance(tensor, StoredTensor):
+        return hashlib.sha256(tensor.load().contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
+    digest = hashlib.sha256()
+    with tensor.file.open() as stream:
+        stream.seek(tensor.offset)
+        for start in range(0, tensor.nbytes, _CHUNK_BYTES):
+            digest.update(stream.read(min(_CHUNK_BYTES, tensor.nbytes - start)))
+    return digest.hexdigest()
