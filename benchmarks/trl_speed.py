@@ -20,7 +20,7 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 import diffattn
-import diffattn.finetune.training
+import diffattn.stages.finetune.training
 from benchmarks.cost.measuring import interleaved
 from diffattn.checkpoint.loading import free_memory, has_bf16
 from diffattn.checkpoint.model import open_checkpoint

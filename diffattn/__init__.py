@@ -4,12 +4,11 @@ Importing this package registers its models with Transformers' Auto classes. The
 interface; the modules are not.
 """
 
+import sys as _sys
 from typing import Any
 
+from diffattn import compat as _compat
 from diffattn import families as _families
-from diffattn.convert.conversion import convert
-from diffattn.convert.exporting import export
-from diffattn.convert.inspection import inspect
 from diffattn.errors import (
     CheckpointError,
     DataError,
@@ -20,14 +19,24 @@ from diffattn.errors import (
     TrainingError,
     VerificationError,
 )
-from diffattn.evaluate.pipeline import evaluate
-from diffattn.finetune.pipeline import finetune
+from diffattn.hub_configs.stale_weights import commit_without_stale_weights as _commit
 from diffattn.hub_configs.upload import push
 from diffattn.modeling_diff.diff_config import architecture_alias as _alias
-from diffattn.retrofit import retrofit
+from diffattn.modeling_diff.diff_model import DiffPreTrained as _DiffPreTrained
+from diffattn.stages.convert.conversion import convert
+from diffattn.stages.convert.exporting import export
+from diffattn.stages.convert.inspection import inspect
+from diffattn.stages.evaluate.pipeline import evaluate
+from diffattn.stages.finetune.pipeline import finetune
+from diffattn.stages.retrofit import retrofit
 from diffattn.version import __version__
 
 _families.register()
+_compat.route_uploads(_DiffPreTrained, _commit)
+# A result that an earlier release pickled names its class without `stages`, as in `diffattn.finetune.result`.
+_sys.modules.update(
+    {n.replace(".stages.", "."): m for n, m in _sys.modules.items() if n.startswith("diffattn.stages.")}
+)
 # `DiffLlamaForCausalLM`, `DiffAttnLlamaConfig` and their like, for every family.
 _CLASSES = {cls.__name__: cls for family in _families.FAMILIES.values() for cls in family.classes}
 

@@ -5,17 +5,26 @@ from typing import Annotated
 
 import typer
 
-from diffattn_cli.convert import convert, export, inspect
-from diffattn_cli.evaluate import evaluate
-from diffattn_cli.finetune import finetune, preset
-from diffattn_cli.publish import push, retrofit
+from diffattn_cli.console import say_pushed
+from diffattn_cli.convert import show_conversion, show_export, show_summary
+from diffattn_cli.evaluate import show_evaluation
+from diffattn_cli.finetune import preset, show_training
+from diffattn_cli.flags import command
+from diffattn_cli.retrofit import show_retrofit
+from diffattn_settings import commands
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (retrofit, convert, finetune, evaluate, export, push, inspect, preset):
-    app.command()(command)
+app.command()(command(commands.Retrofit, show_retrofit))
+app.command()(command(commands.Convert, show_conversion))
+app.command()(command(commands.Finetune, show_training))
+app.command()(command(commands.Evaluate, show_evaluation))
+app.command()(command(commands.Export, show_export))
+app.command()(command(commands.Push, say_pushed))
+app.command()(command(commands.Inspect, show_summary))
+app.command()(preset)
 
 convert_app = typer.Typer(pretty_exceptions_enable=False)
-convert_app.command(no_args_is_help=True)(convert)
+convert_app.command(no_args_is_help=True)(command(commands.Convert, show_conversion))
 
 
 def _show_version(wanted: bool) -> None:

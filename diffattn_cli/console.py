@@ -1,4 +1,4 @@
-"""What all commands share: common flags, messages, and the way they end."""
+"""What all commands share: their messages, and the way they end."""
 
 import logging
 import os
@@ -6,18 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Annotated
 
 import typer
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")]
-Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The folder to write.")]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub repo.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output of diffattn.")]
-PushToHub = Annotated[
-    str | None, typer.Option(metavar="REPO", help="Upload the model to owner/name or owner/name@branch.")
-]
-Private = Annotated[bool, typer.Option("--private", help="Create the Hub repo private.")]
 
 
 def _is_first_rank() -> bool:

@@ -1,4 +1,4 @@
-"""`convert`, `export` and `inspect`."""
+"""What `convert`, `export` and `inspect` print."""
 
 import json
 import logging
@@ -7,91 +7,38 @@ from typing import Annotated, Any
 
 import typer
 
-from diffattn_cli.console import (
-    Model,
-    Output,
-    Overwrite,
-    Private,
-    PushToHub,
-    Revision,
-    library,
-    say,
-    say_pushed,
-    say_table,
-)
-
-Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A Hub id or a folder.")]
-Verify = Annotated[bool, typer.Option(help="Compare the output with the source.")]
-Variant = Annotated[str, typer.Option(help="split, shared, v2 or paper.")]
-Layers = Annotated[str | None, typer.Option(help="The layers to convert, from 0, as in 0,8-29. All by default.")]
-LambdaInit = Annotated[str | None, typer.Option(help="λ at the start: a number strictly between 0 and 1, or paper.")]
+from diffattn_cli.console import say, say_pushed, say_table
 
 
-def convert(
-    source: Source,
-    output: Output,
-    variant: Variant = "split",
-    layers: Layers = None,
-    lambda_init: LambdaInit = None,
-    revision: Revision = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the costs, and write nothing.")] = False,
-    verify: Verify = True,
-    push_to_hub: PushToHub = None,
-    private: Private = False,
-    overwrite: Overwrite = False,
-) -> None:
-    """Give a checkpoint differential attention. The result computes what the source did."""
-    options = dict(locals())  # the function takes the same arguments
-    with library() as diffattn:
-        result = diffattn.convert(**options)
+def show_conversion(result: Any, dry_run: bool) -> None:
     say(f"{'Would write' if dry_run else 'Wrote'} {result.output}")
     checked = "not verified" if result.logit_difference is None else f"{result.logit_difference:.2g} at most, in fp32"
     say_table(_describe(result.summary) | ({} if dry_run else {"logit difference": checked}))
     say_pushed(result.commit_url)
 
 
-def export(
-    model: Model,
-    output: Output,
-    to: Annotated[str, typer.Option(help="stock (for split and shared) or diffllama (for paper).")],
-    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. The model's own by default.")] = None,
-    revision: Revision = None,
-    push_to_hub: PushToHub = None,
-    private: Private = False,
-    overwrite: Overwrite = False,
-) -> None:
-    """Write a converted model as a plain one, for vLLM, llama.cpp and other engines."""
-    options = dict(locals())  # the function takes the same arguments
-    with library() as diffattn:
-        result = diffattn.export(**options)
-        before, after = result.before, result.after
-        source_parameters = before.parameters - before.added_parameters
-        rows = {
-            "family": after.family,
-            "parameters": f"{after.parameters:,} ({after.parameters / source_parameters:.2f}× the source's)",
-            "cache per token": _cache(after.cache_bytes_per_token, before.plain_cache_bytes_per_token),
-            "disk": _size(after.disk_bytes),
-            "logit difference": f"{result.logit_difference:.2g} at most, in fp32",
-        }
-        if result.rounding_after is not None:
-            rows[f"rounding in {after.dtype}"] = (
-                f"{result.rounding_after:.2g} nats a token ({result.rounding_before:.2g} before)"
-            )
-        say(f"Wrote {result.output}")
-        say_table(rows)
-        say_pushed(result.commit_url)
-        for warning in result.warnings:
-            logging.getLogger("diffattn").warning("%s", warning)
+def show_export(result: Any) -> None:
+    before, after = result.before, result.after
+    source_parameters = before.parameters - before.added_parameters
+    rows = {
+        "family": after.family,
+        "parameters": f"{after.parameters:,} ({after.parameters / source_parameters:.2f}× the source's)",
+        "cache per token": _cache(after.cache_bytes_per_token, before.plain_cache_bytes_per_token),
+        "disk": _size(after.disk_bytes),
+        "logit difference": f"{result.logit_difference:.2g} at most, in fp32",
+    }
+    if result.rounding_after is not None:
+        rows[f"rounding in {after.dtype}"] = (
+            f"{result.rounding_after:.2g} nats a token ({result.rounding_before:.2g} before)"
+        )
+    say(f"Wrote {result.output}")
+    say_table(rows)
+    say_pushed(result.commit_url)
+    for warning in result.warnings:
+        logging.getLogger("diffattn").warning("%s", warning)
 
 
-def inspect(
-    model: Model,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    revision: Revision = None,
-) -> None:
-    """Show a model's variant, its costs, λ by layer and how far its groups have moved apart."""
-    with library() as diffattn:
-        summary = diffattn.inspect(model, revision=revision)
+def show_summary(summary: Any, *, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     if as_json:
         say(json.dumps(asdict(summary), indent=2))
         return

@@ -14,7 +14,7 @@ from tests.support.processes import ROOT, run
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_both_commands_run_outside_the_checkout(zoo, tmp_path, route):
     project = tmp_path / "project"
-    for package in ("diffattn", "diffattn_cli"):
+    for package in ("diffattn", "diffattn_cli", "diffattn_settings"):
         shutil.copytree(ROOT / package, project / package, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, project)

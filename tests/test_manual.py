@@ -10,7 +10,7 @@ import pytest
 import typer
 
 import diffattn
-from diffattn.finetune.recipe import SETTINGS
+from diffattn.stages.finetune.recipe import SETTINGS
 from diffattn_cli.app import app
 from tests.support import tiny
 from tests.support.processes import ROOT, cli

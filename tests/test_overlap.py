@@ -8,7 +8,8 @@ import pytest
 import diffattn
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.side_files import TRAINED_ON_FILE
-from diffattn.evaluate.planning import make_plan
+from diffattn.stages.evaluate.planning import plan_evaluation
+from diffattn_settings.commands import Evaluating
 from tests.support.processes import cli
 
 SHORT = {"max_steps": 1, "seq_len": 256}
@@ -68,7 +69,7 @@ def test_an_instruction_that_all_rows_share_is_no_overlap(zoo, tmp_path, out):
 def test_short_training_rows_are_found_in_a_text(zoo, tmp_path, out, words, between):
     data = write(tmp_path / "a.jsonl", ({"text": prose(n, words) + between + prose(-n, words)} for n in range(1, 60)))
     diffattn.finetune(zoo.smallest(), out, data=data, held_out_examples=0, **SHORT)
-    plan = make_plan([open_checkpoint(out)], tasks="perplexity", text=data, lengths=[512])
+    plan = plan_evaluation([open_checkpoint(out)], Evaluating(tasks="perplexity", text=data, lengths=[512]))
     assert plan.overlap["perplexity"] > 3 and sum(task.units for task in plan.tasks) <= 2  # at most the text's last bit
 
 
@@ -129,7 +130,7 @@ def test_evaluate_knows_what_a_model_and_its_ancestors_were_trained_on(zoo, tmp_
     assert 0.15 < scored / unchecked["outcomes"]["exported"]["perplexity"]["details"]["tokens"] < 0.3  # of 0.24 new
     assert "overlap with it was not checked" in " ".join(unchecked["notes"])
     again = diffattn.finetune(model, tmp_path / "again", held_out_examples=0, **SHORT).output
-    assert "was not checked" in " ".join(make_plan([open_checkpoint(again)], **options).notes)
+    assert "was not checked" in " ".join(plan_evaluation([open_checkpoint(again)], Evaluating(**options)).notes)
     assert "was not checked" not in " ".join(results["notes"])
 
 

@@ -11,7 +11,7 @@ from peft import AutoPeftModelForCausalLM
 
 import diffattn
 from diffattn.checkpoint.output import Output
-from diffattn.evaluate.comparison import TOO_FEW
+from diffattn.stages.evaluate.comparison import TOO_FEW
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.runs import at_step, changed, last_step, log, weights
 from tests.support.tiny import load, logits

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import diffattn
 from diffattn.data.overlap import Marks
-from diffattn.evaluate.report import render_report
-from diffattn.finetune.recipe import load_recipe
+from diffattn.stages.evaluate.report import render_report
+from diffattn.stages.finetune.recipe import read_request
 from tests.support.processes import ROOT, cli, cli_error, listing, run_python
 from tests.support.runs import changed, last_step, weights
 from tests.support.tiny import edit_weights, load, logits
@@ -63,7 +63,7 @@ def test_a_training_checkpoint_resumes_with_its_recipe(expected, out, tmp_path, 
     (tmp_path / "recipe.yaml").write_text(before + rate + after)
     options = {"data": STORE / "data.jsonl", "recipe": tmp_path / "recipe.yaml", "resume": True}
     diffattn.finetune(STORE / "split", out, **options)
-    assert last_step(out)["steps"] == load_recipe(STORE / "recipe.yaml", {}).max_steps == 4
+    assert last_step(out)["steps"] == read_request(STORE / "recipe.yaml", {}).recipe.max_steps == 4
     assert_same(logits(load(out), expected["ids"]), expected["tuned"], STORED)
 
 

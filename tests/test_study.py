@@ -20,10 +20,11 @@ from benchmarks.study.summary import interval
 from diffattn import SettingsError
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.data.encoding import Encoder
-from diffattn.data.prompts import DEFAULT_PROMPT, as_chat
-from diffattn.evaluate.subject import Subject
-from diffattn.evaluate.tasks.attention import last_query_maps
-from diffattn.evaluate.tasks.qa import ANSWER_TOKENS
+from diffattn.data.prompts import as_chat
+from diffattn.stages.evaluate.subject import Subject
+from diffattn.stages.evaluate.tasks.attention import last_query_maps
+from diffattn.stages.evaluate.tasks.qa import ANSWER_TOKENS
+from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
 from tests.support.tolerances import assert_same
 

@@ -9,11 +9,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
-from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars, with_tied_head
-from diffattn.convert.conversion import plan_conversion
-from diffattn.convert.folding import fold_to_stock
-from diffattn.finetune.trainable import is_small
+from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
+from diffattn.families import Layout
 from diffattn.modeling_diff.diff_mix import VARIANTS, head_size
+from diffattn.stages.convert.conversion import plan_conversion
+from diffattn.stages.convert.folding import fold_to_stock
+from diffattn.stages.finetune.trainable import is_small
+from diffattn_settings.commands import Converting
 
 _SIZES = "hidden_size intermediate_size num_attention_heads num_key_value_heads num_hidden_layers vocab_size".split()
 SHAPES = {
@@ -43,7 +45,7 @@ class Arm:
 
     def build(self, backend: str) -> Any:
         """A new model over the same tensors, which PEFT is free to change."""
-        embedding = self.state["model.embed_tokens.weight"]
+        embedding = self.state[Layout.embedding]
         model = build_skeleton(self.config, embedding.dtype)
         model.load_state_dict(self.state, assign=True)
         model.set_attn_implementation(backend)
@@ -60,7 +62,7 @@ def load_arms(model: str | Path, names: list[str], dtype: torch.dtype, device: t
             if (name, id(lazy)) not in loaded:
                 values = lazy.load().to(device, torch.float32 if is_small(name) else dtype, copy=True)
                 loaded[name, id(lazy)] = lazy, values
-        return with_tied_head({name: loaded[name, id(lazy)][1] for name, lazy in tensors.items()}, source.config)
+        return source.layout.with_tied_head({name: loaded[name, id(lazy)][1] for name, lazy in tensors.items()})
 
     arms = {"source": Arm(source.config, state_of(source.tensors), "source")}
     for name in names:
@@ -69,7 +71,7 @@ def load_arms(model: str | Path, names: list[str], dtype: torch.dtype, device: t
             arms |= _diffllama_arms(source, arms["source"].state)
             continue
         layers = range(0, source.config.num_hidden_layers, 2) if form == "half" else None
-        converted = plan_conversion(source, variant, layers, None)
+        converted = plan_conversion(source, Converting(variant=variant, layers=layers)).converted
         if form == "export":
             fold = fold_to_stock(converted)
             arms[name] = Arm(config_from_dict(fold.raw_config), state_of(fold.tensors | fold.scaled), "source")
@@ -88,7 +90,7 @@ def _diffllama_arms(source: Checkpoint, state: dict[str, Tensor]) -> dict[str, A
 
     def arm(model_type: str) -> Arm:
         changed = config_from_dict(raw | {"model_type": model_type, "head_dim": head_size(config)})
-        like = state["model.embed_tokens.weight"]
+        like = state[source.layout.embedding]
         tensors = {
             name: state[name]
             if name in state and state[name].shape == p.shape

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, StaticCache
+from transformers.models.diffllama.modeling_diffllama import DiffLlamaAttention
 
-from diffattn.finetune.objective import attach_objective
 from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT, DiffAttention
 from diffattn.modeling_diff.diff_mix import MIX_NAME, head_size
+from diffattn.stages.finetune.objective import summed_loss
 
 DECODED = 4  # tokens in one timing
 
@@ -28,11 +29,11 @@ def _linear_weights(module: Any) -> list[torch.Tensor]:
 
 def _flops(model: Any, length: int) -> tuple[int, int, int]:
     """For one token of a forward pass: in the layers' products, in causal attention, and in the head."""
-    config = model.config
-    twice = sum(config.model_type == "diffllama" or isinstance(x.self_attn, DiffAttention) for x in model.model.layers)
+    config, head = model.config, model.get_output_embeddings().weight.numel()
+    twice = sum(isinstance(module, DiffAttention | DiffLlamaAttention) for module in model.modules())
     heads = (config.num_hidden_layers + twice) * config.num_attention_heads
-    products = 2 * sum(weight.numel() for weight in _linear_weights(model.model.layers))
-    return products, 2 * heads * head_size(config) * length, 2 * model.lm_head.weight.numel()
+    products = 2 * (sum(weight.numel() for weight in _linear_weights(model)) - head)
+    return products, 2 * heads * head_size(config) * length, 2 * head
 
 
 def _tokens(model: Any, length: int) -> torch.Tensor:
@@ -87,14 +88,13 @@ def train(model: Any, length: int) -> Work:
     ids, (products, attention, head) = _tokens(model, length), _flops(model, length)
     batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length, device=ids.device)[None]}
     mixes = [MIX_NAME] if hasattr(model.config, "diff_variant") else None
-    attach_objective(model)
     model.enable_input_require_grads()  # the first of a few layers then works like any layer of a deep model
     model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", modules_to_save=mixes)).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)
 
     def run() -> None:
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=model.dtype == torch.bfloat16):
-            loss = model(**batch)["loss"]
+            loss = summed_loss(model, batch)
         (loss / length).backward()
         optimizer.step()
         optimizer.zero_grad()

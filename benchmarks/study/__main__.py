@@ -37,10 +37,10 @@ from benchmarks.study.summary import best_candidates, final_tables, screening_ta
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.data.encoding import Encoder
-from diffattn.data.prompts import DEFAULT_PROMPT
-from diffattn.evaluate.report import render_report
-from diffattn.evaluate.settings import Settings
-from diffattn.evaluate.tasks.perplexity import windows
+from diffattn.stages.evaluate.report import render_report
+from diffattn.stages.evaluate.settings import Settings
+from diffattn.stages.evaluate.tasks.perplexity import windows
+from diffattn_settings.recipe import DEFAULT_PROMPT
 
 STAGES = ("screen", "final", "report")
 

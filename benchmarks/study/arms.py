@@ -14,7 +14,7 @@ from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor
 from diffattn.checkpoint.training_log import LOG_FILE
-from diffattn.hub_configs.folder import write_model
+from diffattn.model_writer import write_model
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from typing import Any
 from diffattn.data.distractors import DistractorPool
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Chat, Passage, Question, Text, contains_answer
-from diffattn.data.prompts import DEFAULT_PROMPT, as_chat
+from diffattn.data.prompts import as_chat
 from diffattn.errors import DataError
+from diffattn_settings.recipe import DEFAULT_PROMPT
 
 TRAIN_PASSAGES, TEST_PASSAGES = 4, 16
 LONGEST = 1024  # tokens in a training example

@@ -4,17 +4,18 @@ It acts on the token before each answer, and on a differential head's combined m
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 
 from diffattn.data.packing import IGNORED
-from diffattn.finetune import training
-from diffattn.finetune.objective import attach_objective
+from diffattn.families import Layout
+from diffattn.stages.finetune import trainer
+from diffattn.stages.finetune.objective import summed_loss
 
 HEADS = 8
 
@@ -39,28 +40,27 @@ def focusing(heads: list[tuple[int, int]], examples: list[dict[str, Any]]) -> It
     """Within this, `finetune` adds the loss. It needs the eager backend, one example a pass and no checkpointing."""
     by_ids = {tuple(example["ids"]): example for example in examples}
 
-    def attach(model: Any, kl_weight: float) -> None:
-        attach_objective(model, kl_weight)
-        usual, maps = model.forward, {}
-        for layer in {layer for layer, _ in heads}:
-            attention = model.model.layers[layer].self_attn
-            attention.forward = partial(attention.forward, output_attentions=True)
-            attention.register_forward_hook(lambda module, _, output: maps.update({module.layer_idx: output[1][0]}))
+    def loss_with_focus(model: Any, batch: dict[str, Tensor], *others: Any) -> Tensor:
+        maps: dict[int, Tensor] = {}
+        causal_lm = model.get_base_model() if isinstance(model, PeftModel) else model
+        with ExitStack() as hooks:
+            for layer in {layer for layer, _ in heads}:
+                attention = causal_lm.get_submodule(Layout(model.config).attention(layer))
+                hooks.enter_context(attention.register_forward_pre_hook(_asking_for_maps, with_kwargs=True))
+                hooks.enter_context(
+                    attention.register_forward_hook(lambda m, _, out: maps.update({m.layer_idx: out[1][0]}))
+                )
+            loss = summed_loss(model, batch, *others)
+        example, labels = by_ids[tuple(batch["input_ids"][0].tolist())], batch["labels"][0]
+        if "text" in example:
+            return loss
+        before_answers = (labels[1:] != IGNORED) & (labels[:-1] == IGNORED)
+        rows = torch.stack([maps[layer][head, :-1][before_answers] for layer, head in heads])
+        return loss + focus_loss(rows, labels.new_tensor(example["passages"]), labels.new_tensor(example["gold"]))
 
-        def forward(input_ids: Tensor, labels: Tensor, **others: Any) -> dict[str, Tensor]:
-            loss = usual(input_ids=input_ids, labels=labels, **others)["loss"]
-            example, supervised = by_ids[tuple(input_ids[0].tolist())], labels[0] != IGNORED
-            if "text" in example:
-                return {"loss": loss}
-            before_answers = supervised[1:] & ~supervised[:-1]
-            rows = torch.stack([maps[layer][head, :-1][before_answers] for layer, head in heads])
-            maps.clear()
-            return {
-                "loss": loss
-                + focus_loss(rows, labels.new_tensor(example["passages"]), labels.new_tensor(example["gold"]))
-            }
-
-        model.forward = forward
-
-    with mock.patch.object(training, "attach_objective", attach):
+    with mock.patch.object(trainer, "summed_loss", loss_with_focus):
         yield
+
+
+def _asking_for_maps(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"output_attentions": True}

@@ -16,7 +16,7 @@ from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.loading import free_memory
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.errors import SettingsError
-from diffattn.evaluate.subject import Subject
+from diffattn.stages.evaluate.subject import Subject
 
 
 @dataclass(frozen=True)

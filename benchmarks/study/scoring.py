@@ -14,10 +14,11 @@ from transformers import DynamicCache
 
 from benchmarks.study.examples import Context, passage_of_each_token, question
 from diffattn.data.encoding import Encoder
-from diffattn.data.prompts import DEFAULT_PROMPT, as_chat
-from diffattn.evaluate.subject import Subject
-from diffattn.evaluate.tasks.qa import ANSWER_TOKENS, grade
+from diffattn.data.prompts import as_chat
 from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
+from diffattn.stages.evaluate.subject import Subject
+from diffattn.stages.evaluate.tasks.qa import ANSWER_TOKENS, grade
+from diffattn_settings.recipe import DEFAULT_PROMPT
 
 
 class Branches:

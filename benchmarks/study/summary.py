@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.study.arms import CANDIDATES
 from benchmarks.study.runs import Run, Study
-from diffattn.evaluate.comparison import CONFIDENCE, t_quantile
+from diffattn.stages.evaluate.comparison import CONFIDENCE, t_quantile
 
 Scores = Sequence[Sequence[Sequence[float]]]  # by seed, context and question
 

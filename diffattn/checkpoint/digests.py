@@ -15,7 +15,7 @@ _READERS = 8
 
 
 def weights_digest(raw_config: dict[str, Any], tensors: Tensors) -> str:
-    """Of the config and every byte of every tensor, however the tensors are divided among files."""
+    """A hash of the config and of every byte of every tensor. It does not depend on how the tensors are sharded."""
     tensors = dict(sorted(tensors.items()))
     digest = hashlib.sha256(json.dumps(raw_config, sort_keys=True).encode())
     readers = _READERS if all(isinstance(tensor, StoredTensor) for tensor in tensors.values()) else 1

@@ -10,7 +10,7 @@ from diffattn.checkpoint.side_files import tokenizer_files
 
 
 def fingerprint(model: Checkpoint, format_1: bool = False, tokenizer: bool = False) -> str:
-    """`tokenizer` adds its files, the chat templates and the generation config. A run of format 1 knew neither."""
+    """A hash that identifies a model. With `tokenizer` it covers `tokenizer_files` too, except in format 1."""
     if format_1:
         return _first_rows_fingerprint(model)
     digest = hashlib.sha256(model.digest.encode())
@@ -29,7 +29,7 @@ def _first_rows_fingerprint(model: Checkpoint) -> str:
 
 
 def last_modified(model: Checkpoint) -> float:
-    """When the newest of the files behind a whole fingerprint was written."""
+    """The time of the latest change to any file that `fingerprint` reads."""
     location = model.location
     _, shards, _ = weight_layout(location, model.raw_config.get("transformers_weights"))
     paths = [location.folder / name for name in (CONFIG_FILE, *shards, *tokenizer_files(location.files))]

@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from diffattn.checkpoint.loading import default_attention, four_bit_options, has_bf16, keep_4bit_layout
 from diffattn.checkpoint.model import Checkpoint
-from diffattn.checkpoint.skeleton import no_progress_bars, without_zero3
+from diffattn.checkpoint.skeleton import no_progress_bars
 from diffattn.checkpoint.tensors import dtype_name
+from diffattn.compat import without_zero3
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 
@@ -28,7 +29,7 @@ def scoring_dtype(models: Sequence[Checkpoint]) -> torch.dtype:
 
 
 def needs_rounding(model: Checkpoint, dtype: torch.dtype) -> bool:
-    """Whether loading in `dtype` keeps digits that the model's own dtype drops, as after it was trained in fp32."""
+    """Whether `dtype` would keep digits that the model's own dtype drops, as happens after training in fp32."""
     own = model.dtype.itemsize
     if dtype.itemsize <= own:
         return False
@@ -36,7 +37,7 @@ def needs_rounding(model: Checkpoint, dtype: torch.dtype) -> bool:
 
 
 def precision_of(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) -> str:
-    """In words, how `load_for_scoring` runs the model."""
+    """Say in words in which precision `load_for_scoring` runs the model."""
     weights = "4-bit" if four_bit else dtype_name(min(dtype, model.dtype, key=lambda kind: kind.itemsize))
     return weights if weights == dtype_name(dtype) else f"{weights} weights with {dtype_name(dtype)} arithmetic"
 
@@ -44,7 +45,7 @@ def precision_of(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) 
 def load_for_scoring(
     checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool = False, scratch: Path | None = None, **placement: Any
 ) -> Any:
-    """What does not fit the GPUs is offloaded, at worst to `scratch`. `placement` goes to `from_pretrained`."""
+    """Load a model, offloading to memory or `scratch` what does not fit. `placement` goes to `from_pretrained`."""
     if torch.accelerator.is_available():
         placement = {"device_map": "auto", "offload_folder": scratch and scratch / "offload"} | placement
     with without_zero3(), no_progress_bars():
@@ -68,6 +69,6 @@ def load_for_scoring(
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """In fp32, for a few tokens at a time."""
+    """The loss of each token in fp32. It is computed for a few tokens at a time, to save memory."""
     slices = zip(logits.split(256), targets.split(256), strict=True)
     return torch.cat([cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices])

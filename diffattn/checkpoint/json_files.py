@@ -33,7 +33,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def refuse_deep_nesting(path: Path) -> None:
-    """For a file that Transformers reads. Its other faults are left to Transformers, which tolerates some."""
+    """Check the depth of a JSON file that Transformers will read. Any other fault is left for Transformers to judge."""
     try:
         read_object(path)
     except CheckpointError as error:

@@ -17,7 +17,7 @@ def has_bf16() -> bool:
 
 
 def default_attention(config: Any) -> str | None:
-    """`sdpa` refuses a soft cap, and in older versions of Transformers ignores it."""
+    """The backend to load a model with. `sdpa` refuses a soft cap, or ignores it in older Transformers."""
     return "eager" if getattr(config, "attn_logit_softcapping", None) else None
 
 
@@ -45,7 +45,7 @@ def keep_4bit_layout(model: Any) -> None:
 
 
 def free_memory() -> None:
-    """After the last use of a model, which its hooks keep alive in cycles, and before the next is loaded."""
+    """Call this between two models. Hooks tie a model into reference cycles, so it is not freed by itself."""
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()

@@ -15,11 +15,12 @@ from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Locat
 from diffattn.checkpoint.reading import read_tensors
 from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, read_record
 from diffattn.checkpoint.side_files import load_tokenizer, side_files
-from diffattn.checkpoint.skeleton import HEAD, build_skeleton, load_into, with_tied_head
+from diffattn.checkpoint.skeleton import build_skeleton, load_into
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.errors import CheckpointError
-from diffattn.families import FAMILIES
+from diffattn.families import FAMILIES, Layout
 from diffattn.modeling_diff.diff_config import MODEL_TYPE_PREFIX, DiffConfig
+from diffattn.modeling_diff.diff_mix import BLEND_NAME
 
 _WEIGHT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _QUANTIZED = "{} is quantized ({}). Give the unquantized model; the result can be quantized afterwards."
@@ -56,6 +57,19 @@ class Checkpoint:
         return self.config.model_type.removeprefix(MODEL_TYPE_PREFIX)
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.config)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(self.layout.experts in name for name in self.tensors)
+
+    @property
+    def ramps_norm(self) -> bool:
+        """True for a `paper` model whose norm is not fully on yet, so that fine-tuning has to ramp it in."""
+        return any(tensor.load().item() < 1 for name, tensor in self.tensors.items() if name.endswith(BLEND_NAME))
+
+    @property
     def dtype(self) -> torch.dtype:
         """The dtype that `from_pretrained` gives by default."""
         if self.config.dtype:
@@ -80,10 +94,7 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        stored = self._read()
-        # Old checkpoints store RoPE's frequencies, which Transformers ignores. A bare backbone has no prefix.
-        prefix = "model." if "embed_tokens.weight" in stored else ""
-        tensors = {prefix + name: t for name, t in stored.items() if not name.endswith("rotary_emb.inv_freq")}
+        tensors = self.layout.as_causal_lm(self._read())
         self._check_tensors(tensors)
         return tensors
 
@@ -91,29 +102,29 @@ class Checkpoint:
         return read_tensors(self.location, self.raw_config.get("transformers_weights"), self.download)
 
     def stored_tensors(self) -> Tensors:
-        """`tensors`, or for a model whose layout diffattn does not know, whatever its files hold."""
+        """The same as `tensors` for a known family. For any other, it is whatever the model's files hold."""
         known_layout = self.family in FAMILIES and "quantization_config" not in self.raw_config
         return self.tensors if known_layout else self._read()
 
     @cached_property
     def digest(self) -> str:
-        """Kept, because it reads all the weights, and `retrofit` asks for its source's in three stages."""
+        """A hash of the weights. It is cached, since it reads them all and `retrofit` needs it in three stages."""
         return weights_digest(self.raw_config, self.stored_tensors())
 
     def _check_tensors(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
             if tensor.dtype not in _WEIGHT_DTYPES:
                 raise CheckpointError(_QUANTIZED.format(self.name, f"{name} is {tensor.dtype}"))
-        depth = self.config.num_hidden_layers
-        if not any(name.startswith(f"model.layers.{depth - 1}.") for name in tensors):
+        depth, layout = self.config.num_hidden_layers, self.layout
+        if not any(name.startswith(layout.layer(depth - 1) + ".") for name in tensors):
             raise self._mismatch(f"`num_hidden_layers` is {depth}, and there are no tensors for the last layer")
-        if HEAD not in tensors and not self.config.tie_word_embeddings:
-            raise self._mismatch(f"{HEAD} is missing, and `tie_word_embeddings` is false")
+        if layout.head not in tensors and not self.config.tie_word_embeddings:
+            raise self._mismatch(f"{layout.head} is missing, and `tie_word_embeddings` is false")
         try:
             skeleton = build_skeleton(self.config)
         except Exception as error:  # a config can be wrong in any way that the family's constructor minds
             raise CheckpointError(f"No model can be built from the config of {self.name}: {error!r}") from error
-        shapes = {n: torch.empty(t.shape, device="meta") for n, t in with_tied_head(tensors, self.config).items()}
+        shapes = {n: torch.empty(t.shape, device="meta") for n, t in layout.with_tied_head(tensors).items()}
         report = load_into(skeleton, shapes, device="meta")
         for name, found, expected in sorted(report.mismatched_keys):
             raise self._mismatch(f"{name} has shape {list(found)}, not {list(expected)}")

@@ -90,7 +90,7 @@ class Output:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Become the only writer, and clear what a killed one left. The lock dies with its process."""
+        """Become the only writer, and clear what a killed writer left. The lock is released if the process dies."""
         lock_path = self._beside("lock")
         lock = FileLock(lock_path, timeout=0)
         with self._disk_errors():

@@ -50,7 +50,7 @@ def run_command(folder: Path) -> str | None:
 
 
 def with_stages(folder: Path) -> list[Path]:
-    """`folder` and, if it holds a run of `retrofit`, its stages."""
+    """A list of `folder` and, if it holds a run of `retrofit`, the folders of that run's stages."""
     staged = run_command(folder) == "retrofit"
     names = [name for name in RETROFIT_STAGES if staged and (name != "control" or _settings(folder).get("control"))]
     return [folder, *(folder / name for name in names)]
@@ -66,7 +66,7 @@ def is_unfinished(folder: Path) -> bool:
 
 
 def checkpoint_folders(folder: Path) -> list[Path]:
-    """Of the output `folder`, oldest first. Some may be damaged, or hold only the user's files."""
+    """The checkpoints of an output, oldest first. Some may be damaged, or hold only the user's files."""
     found = (folder / CHECKPOINTS_FOLDER).glob("checkpoint-*")
     return sorted((path for path in found if re.fullmatch(r"checkpoint-\d+", path.name)), key=step_of)
 
@@ -88,7 +88,7 @@ def _recorded_files(folder: Path) -> set[Path]:
 
 
 def _progress_files(folder: Path) -> str:
-    """A pattern for what the run in `folder` keeps in `checkpoints/`, training checkpoints aside."""
+    """A pattern for the files that a run keeps in `checkpoints/`, other than its training checkpoints."""
     match run_command(folder), _settings(folder).get("tasks"):
         case "evaluate", list(tasks):
             parts = "|".join(re.escape(str(part)) for part in ("costs", *tasks))
@@ -99,7 +99,7 @@ def _progress_files(folder: Path) -> str:
 
 
 def written_files(folder: Path, stages: bool = True) -> set[Path]:
-    """The result, the run and any replacement in `folder`, and with `stages` those of a `retrofit` too."""
+    """The files that diffattn wrote in `folder`. With `stages`, that includes those of a `retrofit`'s stages."""
     files = _recorded_files(folder)
     for stage in with_stages(folder)[1:] if stages else ():
         files |= written_files(stage)

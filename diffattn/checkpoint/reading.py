@@ -76,7 +76,7 @@ def _inside(name: Any, listed_in: str) -> str:
 
 
 def _read_safetensors(file: WeightFile) -> Tensors:
-    """Parsed here because the safetensors library hides the offsets, which copying and ranged reads need."""
+    """Parse a header. The safetensors library hides the offsets, which copying and ranged reads need."""
 
     def damaged(reason: str) -> CheckpointError:
         return CheckpointError(f"{file.name} is damaged: {reason}. {_CURE}")
@@ -139,5 +139,5 @@ def _unpickle(file: WeightFile, name: str) -> torch.Tensor:
 
 @lru_cache(maxsize=1)
 def _whole_shard(path: Path, modified: int) -> dict[str, torch.Tensor]:
-    """The format of torch before 1.6 cannot be mapped."""
+    """Load a `.bin` file into memory, for the format of torch before 1.6, which cannot be memory-mapped."""
     return torch.load(path, map_location="cpu", weights_only=True)

@@ -27,13 +27,13 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
-    """Claim all that is in `folder`, which diffattn has just filled."""
+    """Write `diffattn.json`, which lists every file now in `folder` as one that diffattn wrote."""
     card = {"card": digest} if (digest := card_digest(folder)) else {}
     write_object(folder / RECORD_FILE, {"format": RECORD_FORMAT, **record, **card, "files": files_under(folder)})
 
 
 def card_digest(folder: Path) -> str | None:
-    """The record keeps this as `card`, so that a card which the user has edited can be told from ours."""
+    """A hash of a card. The record keeps it, so that a later run can tell whether the user edited the card."""
     path = folder / CARD_FILE
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 

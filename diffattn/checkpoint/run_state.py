@@ -94,7 +94,7 @@ class RunState:
         return {key: saved["settings"].get(key) for key, value in asked.items() if value is None}
 
     def interrupted(self, identity: dict[str, Any]) -> Self | None:
-        """An unfinished run of exactly this. To start it again would only lose its work."""
+        """Find an unfinished run with exactly this identity. Starting it again would only lose its work."""
         unfinished = (run for run in self.own_runs() if is_unfinished(run.output.path))
         return next((run for run in unfinished if not run.changes(identity)), None)
 

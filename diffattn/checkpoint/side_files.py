@@ -25,14 +25,14 @@ _LICENCES = ("licen[cs]e*", "*[-_]licen[cs]e*", "notice", "notice.*", "copying*"
 
 
 def side_files(location: Location) -> list[str]:
-    """By a list of what belongs, since folders also hold optimizer states, other formats and private notes."""
+    """The files to copy with the weights. Only known names count, since folders also hold private files."""
     return sorted(
         name for name in location.files if _matches(name, _TOKENIZER + _LICENCES) and not name.endswith(".py")
     )
 
 
 def tokenizer_files(names: Iterable[str]) -> set[str]:
-    """With the chat templates and the generation config."""
+    """The tokenizer's files, along with the chat templates and the generation config."""
     return {name for name in names if _matches(name, _TOKENIZER)}
 
 
@@ -48,7 +48,7 @@ def load_tokenizer(location: Location, config: Any) -> Any | None:
         if (location.folder / name).is_file():
             refuse_deep_nesting(location.folder / name)
     config = copy.copy(config)
-    config._name_or_path = location.name  # Transformers corrects the class of some repos by their id
+    config.name_or_path = location.name  # Transformers corrects the class of some repos by their id
     try:
         return AutoTokenizer.from_pretrained(
             location.folder, config=config, trust_remote_code=False, mistral_format=False
@@ -71,7 +71,7 @@ def copy_side_files(location: Location, tokenizer: Any | None, folder: Path) -> 
 
 
 def _pin_tokenizer_class(resolved: str, path: Path) -> None:
-    """`AutoTokenizer` overrules the declared class by `model_type`, which changes. So declare what it chose."""
+    """Record the source's tokenizer class. `AutoTokenizer` goes by `model_type`, which conversion changes."""
     if resolved == "TokenizersBackend":
         resolved = "PreTrainedTokenizerFast"  # the same class, by the name that older tools know too
     settings = read_object(path) if path.exists() else {}

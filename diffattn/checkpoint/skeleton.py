@@ -8,21 +8,15 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.initialization import no_init_weights
-from transformers.integrations import deepspeed
-from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
 from diffattn.checkpoint.loading import default_attention
-
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+from diffattn.compat import load_weights, without_zero3
 
 
 def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
-    """Parameters take no memory. Buffers, such as RoPE's frequencies, are real."""
+    """Build a model whose parameters take no memory. Its buffers, such as RoPE's frequencies, are real."""
     with without_zero3(), init_empty_weights(include_buffers=False), no_init_weights():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
@@ -34,31 +28,9 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     return model.eval()
 
 
-@contextmanager
-def without_zero3() -> Iterator[None]:
-    """Under ZeRO-3, building any model is a collective act, and some are built on one rank alone."""
-    active, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
-    try:
-        yield
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = active
-
-
 def load_into(model: Any, state: dict[str, torch.Tensor], device: str = "cpu") -> Any:
-    """Load tensors named as in a checkpoint, fusing experts as `from_pretrained` does. Returns the loader's report."""
-    settings = LoadStateDictConfig(
-        dtype=model.config.dtype, device_map={"": device}, weight_mapping=get_model_conversion_mapping(model)
-    )
     with no_progress_bars():
-        return convert_and_load_state_dict_in_model(model, state, settings)[0]
-
-
-def with_tied_head(tensors: dict[str, Any], config: Any) -> dict[str, Any]:
-    """A tied checkpoint may store the matrix under either name."""
-    stored = tensors.get(EMBEDDING, tensors.get(HEAD))
-    if not config.tie_word_embeddings or stored is None:
-        return tensors
-    return {EMBEDDING: stored, HEAD: stored} | tensors
+        return load_weights(model, state, device)
 
 
 @contextmanager

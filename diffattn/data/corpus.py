@@ -137,7 +137,7 @@ def build_corpus(
 
 
 def _first_keys(counts: Counter[str], quota: int) -> set[str]:
-    """As many as it takes to reach `quota` examples, and never all."""
+    """The first keys, as many as it takes to hold out `quota` examples. At least one is left for training."""
     chosen = set()
     for key in sorted(counts)[:-1]:
         if quota > 0:
@@ -161,7 +161,7 @@ class _Builder:
         self._answered = 0
 
     def units(self, records: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, dict[str, Any], Marks]]:
-        """Texts and chats as finished examples. Questions as they are, since their distractors come after the split."""
+        """Encode texts and chats. Questions are passed on as they are, since they get distractors after the split."""
         for where, record in tqdm(records, desc="Reading data", unit=" rows", disable=None, leave=False):
             self.report.rows += 1
             try:

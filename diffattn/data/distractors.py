@@ -17,7 +17,7 @@ def _words(text: str) -> list[str]:
 
 
 class DistractorPool:
-    """`offer` every row first, then call `add_to`."""
+    """A sample of passages to draw distractors from. Pass every row to `offer` before calling `add_to`."""
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
@@ -34,7 +34,7 @@ class DistractorPool:
                 self._passages[slot] = passage.text
 
     def hardest(self, row: Question, count: int) -> list[Passage]:
-        """The hardest first, and none that holds an answer. Fewer than `count` if the pool runs out."""
+        """Up to `count` passages that resemble the question and hold none of its answers, the closest first."""
         if not self._index:
             self._passages = list(dict.fromkeys(self._passages))
             for number, text in enumerate(self._passages):
@@ -56,7 +56,7 @@ class DistractorPool:
         return chosen
 
     def add_to(self, row: Question, count: int) -> Question:
-        """Each at a random place, so that the gold passage may stand anywhere."""
+        """Add distractors to a question at random places, so that the gold passage may stand anywhere."""
         passages = list(row.passages)
         for distractor in self.hardest(row, count):
             passages.insert(self._random.randint(0, len(passages)), distractor)

@@ -60,7 +60,7 @@ class Encoder:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def text(self, record: Text, seq_len: int) -> Iterator[Example]:
-        """Cut into pieces that fit. Each starts with one BOS if the model uses one, and the last ends with EOS."""
+        """Cut a text into pieces that fit. Each starts with BOS if the model uses it, and the last ends with EOS."""
         ids = self.tokens(record.text)
         if self.bos and ids[:1] == self.bos:
             del ids[0]
@@ -71,7 +71,7 @@ class Encoder:
         return (Example(piece, [False] + [True] * (len(piece) - 1)) for piece in pieces if len(piece) > 1)
 
     def chat(self, record: Chat) -> Example:
-        """Only the assistant's words and its end of turn are supervised."""
+        """Encode a chat. Only the assistant's words and the ends of its turns are supervised."""
         thinks = _thinks(record)
 
         def render(messages: Messages) -> str:
@@ -99,7 +99,7 @@ class Encoder:
         return Example(lead + ids, [False, *([False] * len(lead) + supervised)[1:]])
 
     def question(self, row: Question, prompt: str, seq_len: int) -> tuple[Example, bool]:
-        """The example, and whether it lost distractors to fit. It is too long only if it is so without any."""
+        """Encode a question, dropping distractors until it fits. Also returns whether any were dropped."""
         example = self.chat(as_chat(row, prompt))
         kept = dict(enumerate(row.passages))
         spare = deque(index for index, passage in kept.items() if not passage.gold)
@@ -116,7 +116,7 @@ class Encoder:
         return self.lead + self.tokens(self.prompt_text(messages))
 
     def prompt_text(self, messages: list[dict[str, Any]]) -> str:
-        """All that stands before the answer in training. A template's own generation prompt may open a thought."""
+        """The text before the answer, as in training. A template's own generation prompt may open a thought."""
         text = self._render(Chat([*messages, {"role": "assistant", "content": STAND_IN}]))
         return text.rpartition(STAND_IN)[0].rstrip(" ")  # a space belongs to the answer's first token
 
@@ -127,7 +127,7 @@ class Encoder:
 
     @property
     def lead(self) -> list[int]:
-        """What goes before a rendered chat. A model's own template writes its BOS."""
+        """The text to put before a rendered chat. A model's own template writes its BOS, and so needs none."""
         return self.bos if self._template else []
 
     def _render(self, record: Chat, thinks: bool = False) -> str:

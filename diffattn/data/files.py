@@ -73,7 +73,7 @@ def data_files(path: Path, purpose: Purpose | None = None) -> list[Path]:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Unzipped, decoded, with every line ending as a newline. Pass what is read through `require_text`."""
+    """Open a file as text, unzipping it and normalizing its line ends. Check what is read with `require_text`."""
     try:
         with path.open("rb") as raw:
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw

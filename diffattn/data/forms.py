@@ -81,7 +81,7 @@ def form_of(keys: Collection[str]) -> str | None:
 
 
 def records_of(row: Any) -> Iterator[Record]:
-    """Usually one. None for an empty row, and many for a wrapper such as SQuAD's."""
+    """The records in one row. That is usually one, but an empty row has none and a SQuAD file has many."""
     if isinstance(row, str | list):
         row = {"text" if isinstance(row, str) else "messages": row}
     if row is None:
@@ -235,7 +235,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _decoded(value: Any) -> Any:
-    """A table holds a list or an object as JSON, or as pandas writes it."""
+    """Parse a table's cell that holds a list or an object, written as JSON or as pandas writes it."""
     if not isinstance(value, str) or value.strip()[:1] + value.strip()[-1:] not in ("[]", "{}"):
         return value
     try:

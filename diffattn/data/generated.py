@@ -23,7 +23,7 @@ _MOST_FACTS = 200
 
 
 def generated_questions(count: int, seq_len: int, seed: int) -> Iterator[Question]:
-    """Few names are in use in each example, so most distractors differ from the fact in one word."""
+    """Make up questions. Each draws on only a few names, so most distractors differ from the fact in one word."""
     rng = random.Random(seed)
     most = min(max((seq_len - 80) // _TOKENS_PER_FACT, 4), _MOST_FACTS)
     for _ in range(count):

@@ -35,7 +35,7 @@ _HASHES_AT_ONCE, _EXAMPLES_AT_ONCE = 1 << 22, 4096
 
 @dataclass(frozen=True)
 class Marks:
-    """An example's hashes, on either side of the comparison."""
+    """The hashes that an example leaves when it is trained on, and those to look for when it is scored."""
 
     leaves: list[int]  # what training on it leaves behind
     decisive: list[int]  # it was trained on if one of these was left behind
@@ -104,7 +104,7 @@ def question_marks(row: Question, prompt: str) -> Marks:
 
 
 def has_all_hashes(model: Checkpoint) -> bool:
-    """False if some fine-tuning in the model's history left none, as that of a model from the Hub does."""
+    """Whether each fine-tuning in the model's history left its hashes. A model from the Hub has none."""
     run = model.last_finetune
     return run is None or bool(run.get("all_data_hashed") and TrainedOn.by([model]).files)
 
@@ -129,7 +129,7 @@ class TrainedOn:
                     shutil.copyfileobj(source, target)
 
     def sift(self, examples: Iterable[tuple[T, Marks]]) -> Iterator[tuple[T, bool]]:
-        """Each example, and whether it was trained on."""
+        """Pair each example with whether it was trained on."""
         remaining = iter(examples)
         while batch := list(islice(remaining, _EXAMPLES_AT_ONCE)):
             wanted = [mark for _, marks in batch for mark in marks.wanted()]

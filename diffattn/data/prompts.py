@@ -4,17 +4,7 @@ import re
 
 from diffattn.data.forms import Chat, Question
 
-DEFAULT_PROMPT = (
-    "Answer the question from the passages, in a few words. If they do not answer it, say: unanswerable"
-    "\n\n{context}\n\nQuestion: {question}"
-)
 NO_ANSWER = "unanswerable"
-
-
-def check_prompt(prompt: str) -> str:
-    if missing := [slot for slot in ("{context}", "{question}") if slot not in prompt]:
-        raise ValueError(f"the prompt must contain {' and '.join(missing)}")
-    return prompt
 
 
 def as_chat(row: Question, prompt: str) -> Chat:

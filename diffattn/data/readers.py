@@ -51,7 +51,7 @@ def _file_rows(path: Path) -> Rows:
 
 
 def _text_rows(stream: TextIO, path: Path) -> Rows:
-    """A file is one document. A very long one is handed on in blocks of whole lines."""
+    """Read a text file as one document. A very long one is passed on in blocks of whole lines."""
     block: list[str] = []
     size, start = 0, 1
     for number, line in enumerate(lines_of(stream, path), 1):

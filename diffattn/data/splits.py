@@ -21,7 +21,7 @@ _SERVING = {"train": ("train",), "validation": ("validation", "test"), "test": (
 
 
 def split_of(relative: Path) -> str | None:
-    """A folder's name decides before the file's. A name with two splits in it, such as `train_test`, is held out."""
+    """The split that a path names. A folder outranks a file, and a name like `train_test` counts as held out."""
     for name in relative.parts:
         named = {_SPLITS[word] for word in re.split(r"[-._ 0-9]+", name.lower()) if word in _SPLITS}
         if split := next((split for split in ("test", "validation", "train") if split in named), None):
@@ -30,7 +30,7 @@ def split_of(relative: Path) -> str | None:
 
 
 def files_for(purpose: Purpose, files: list[Path], folder: Path) -> list[Path]:
-    """Files whose names give no split serve any purpose, unless the folder is a data set with several splits."""
+    """The files that serve a purpose. One that names no split serves any, unless the folder has several splits."""
     splits = {file: split_of(file.relative_to(folder)) for file in files}
     present = set(splits.values())
     wanted = next((split for split in _SERVING[purpose] if split in present), None)

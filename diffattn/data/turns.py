@@ -44,7 +44,7 @@ def spans_one_at_a_time(render: Render, messages: Messages, turns: list[int], te
 
 
 def _with_fence(turn: dict[str, Any], index: int) -> dict[str, Any]:
-    """In the middle of its content, since templates trim and test the two ends."""
+    """Put a marker in the middle of a turn's content. Templates trim and test the two ends, so those must stay."""
     content = turn["content"]
     if turn["role"] not in ("user", "tool") or not content.strip():
         return turn
@@ -55,7 +55,7 @@ def _with_fence(turn: dict[str, Any], index: int) -> dict[str, Any]:
 def _spans_between_fences(
     render: Render, fenced: Messages, turns: list[int], text: str
 ) -> list[tuple[int, int]] | None:
-    """`None` if the fences change anything else in the text, or the template reorders the turns."""
+    """Find the turns, or return `None` if the template reorders them or reacts to the fences."""
     parts = _FENCES.split(render(fenced))
     pieces, fences = parts[0::2], list(map(int, parts[1::2]))
     if "".join(pieces) != text or fences != sorted(set(fences)):

@@ -26,7 +26,7 @@ _LOCAL_NAME = 'name = "."  # this folder, or its Hub id'
 
 
 def model_card(parent_folder: Path, variant: str | None, record: dict[str, Any]) -> str:
-    """`parent_folder` holds the card whose licence is carried over."""
+    """Write a model's card. The licence is taken from the card in `parent_folder`."""
     trust = ", trust_remote_code=True" if variant else ""
     snippet = [
         "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
@@ -113,7 +113,7 @@ def _card(
 
 
 def _inherited(folder: Path) -> dict[str, Any]:
-    """Many repos state their licence only in the card's metadata."""
+    """The metadata to carry over from the parent's card, where many repos keep their only mention of a licence."""
     if not (folder / CARD_FILE).is_file():
         return {}
     try:

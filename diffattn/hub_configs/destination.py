@@ -26,7 +26,7 @@ class Destination:
 
     @classmethod
     def prepare(cls, repo: str, private: bool, source: str | None = None) -> "Destination":
-        """Create `REPO[@BRANCH]` if need be, and prove write access, before any long work. It may not be `source`."""
+        """Create `REPO[@BRANCH]` if it is missing, and check that it can be written. The repo `source` is refused."""
         name, _, branch = repo.partition("@")
         if not is_repo_id(name):
             raise HubError(f"{name!r} is not a Hub repo id. Write it as owner/name.")

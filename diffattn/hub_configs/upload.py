@@ -15,36 +15,22 @@ from diffattn.checkpoint.training_log import LOG_FILE
 from diffattn.errors import CheckpointError, HubError
 from diffattn.hub_configs.card import adapter_card, for_repo, model_card
 from diffattn.hub_configs.destination import Destination
-from diffattn.hub_configs.folder import remote_code
-from diffattn.modeling_diff.diff_hub import weight_files
+from diffattn.hub_configs.remote_code import modeling_files, remote_code
+from diffattn.hub_configs.stale_weights import weight_files
+from diffattn.interface import takes
+from diffattn_settings.commands import Push, WritesModel
 
 
-def push(
-    model: str | os.PathLike[str],
-    repo: str,
-    *,
-    private: bool = False,
-    revision: str | None = None,
-    adapter: bool = False,
-    base: str | None = None,
-) -> str:
-    """Upload a model in one commit, and return the commit's URL. The token is found as `huggingface_hub` finds it.
-
-    Args:
-        model: A folder, or a Hub id to copy.
-        repo: The repo, as `owner/name`. It is created if need be.
-        private: Create it private, and refuse if it exists and is public.
-        revision: The branch to write. `main` by default.
-        adapter: Upload only the model's LoRA adapter.
-        base: For an adapter, the Hub id of the model that it was trained on.
-    """
-    if base is not None and not adapter:
+@takes(Push)
+def push(options: Push) -> str:
+    """Upload a model in one commit, and return the commit's URL. The token is found as `huggingface_hub` finds it."""
+    if options.base is not None and not options.adapter:
         raise HubError("--base names an adapter's base model, so it needs --adapter.")
-    checkpoint = open_checkpoint(model, any_family=True)
+    checkpoint = open_checkpoint(options.model, any_family=True)
     checkpoint.stored_tensors()  # a damaged model is refused before the repo is touched
-    base_model = _base_of_adapter(checkpoint, base) if adapter else None
-    target = f"{repo}@{revision}" if revision else repo
-    destination = Destination.prepare(target, private, checkpoint.source_repo)
+    base_model = _base_of_adapter(checkpoint, options.base) if options.adapter else None
+    target = f"{options.repo}@{options.revision}" if options.revision else options.repo
+    destination = Destination.prepare(target, options.private, checkpoint.source_repo)
     if base_model is None:
         return upload_model(checkpoint, destination)
     return _upload_adapter(checkpoint, base_model, destination)
@@ -54,7 +40,8 @@ def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
     location = checkpoint.location
     entry, shards, _ = weight_layout(location, checkpoint.raw_config.get("transformers_weights"))
     code = {path.name: path for path in remote_code(checkpoint.config)}
-    optional = {CARD_FILE, RECORD_FILE, LOG_FILE, *code} & location.files
+    # A model from an earlier release goes up with its own modeling files, which may be others than today's.
+    optional = {CARD_FILE, RECORD_FILE, LOG_FILE} & location.files | modeling_files(location.files if code else ())
     names = sorted({CONFIG_FILE, entry, *shards, *side_files(location), *optional})
     location.fetch(names)
     files: dict[str, Any] = code | {name: location.folder / name for name in names}
@@ -70,8 +57,9 @@ def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
         raise CheckpointError(f"The metadata of {location.folder / CARD_FILE} is invalid: {error}") from error
 
     def stale(others: set[str]) -> set[str]:
-        ours = {name for name in others if name.startswith(("diff_", "modeling_diff_")) and name.endswith(".py")}
-        return weight_files(others) | tokenizer_files(others) | ours | (others & {RECORD_FILE, LOG_FILE})
+        return (
+            weight_files(others) | tokenizer_files(others) | modeling_files(others) | (others & {RECORD_FILE, LOG_FILE})
+        )
 
     return destination.commit(files, stale)
 
@@ -122,11 +110,12 @@ def _upload_adapter(checkpoint: Checkpoint, base: Checkpoint, destination: Desti
     return destination.commit(files, stale)
 
 
-def prepare_push(repo: str | None, private: bool, parent: Checkpoint) -> Destination | None:
-    """For `--push-to-hub`, before the work on `parent` begins."""
-    if repo is None and private:
+def prepare_push(options: WritesModel, parent: Checkpoint) -> Destination | None:
+    """Check `--push-to-hub` before the work on `parent` begins."""
+    repo = options.push_to_hub
+    if repo is None and options.private:
         raise HubError("--private applies to --push-to-hub, which was not given.")
-    return None if repo is None else Destination.prepare(repo, private, parent.source_repo)
+    return None if repo is None else Destination.prepare(repo, options.private, parent.source_repo)
 
 
 def finish_push(folder: Path, destination: Destination | None) -> str | None:

@@ -1,4 +1,5 @@
 """The architecture.
 
-These files are copied into every model folder, so they import only torch, transformers and its huggingface_hub.
+These files are copied into every model folder, where they can never be patched. So they hold only what loading
+and running need, and import only torch and transformers.
 """

@@ -142,7 +142,7 @@ class DiffAttention(AttentionBase):
         dropout = self.attention_dropout if self.training else 0.0
         options = {"dropout": dropout, "scaling": self.scaling, **self.backend_options(), **kwargs}
         batch, heads, length, size = q.shape
-        if length == 1 and self.config._attn_implementation == "sdpa" and _may_fold(q, mask):
+        if length == 1 and self.config._attn_implementation == "sdpa" and _may_stack(q, mask):
             # One token's heads go in as the rows of their KV head, so that the cache is read once and never repeated.
             options["is_causal"] = False
             output, maps = backend(_Ungrouped, q.reshape(batch, k.shape[1], -1, size), k, v, mask, **options)
@@ -159,10 +159,11 @@ class _Ungrouped:
     num_key_value_groups = 1
 
 
-def _may_fold(q: Tensor, mask: Tensor | None) -> bool:
-    """In 16 bits, only on a GPU and under a mask, where `sdpa` would repeat the cache.
+def _may_stack(q: Tensor, mask: Tensor | None) -> bool:
+    """Whether one token's query heads may be passed as rows of their KV head, so that the cache is read only once.
 
-    Without a mask, a GPU's kernel folds by itself. A CPU would round unlike the source, and so change greedy text.
+    In fp32 that is always safe. In 16 bits it pays only on a GPU with a mask, where `sdpa` would copy the cache for
+    each head. Without a mask the GPU's kernel does this by itself, and a CPU would round differently from the source.
     """
     if mask is None:
         return q.dtype == torch.float32
@@ -170,5 +171,5 @@ def _may_fold(q: Tensor, mask: Tensor | None) -> bool:
 
 
 def _untwin(heads: Tensor, dim: int) -> tuple[Tensor, ...]:
-    """Views of the two groups. Unlike two slices, they take one pass on the way back."""
+    """Split interleaved heads into the two groups. The backward pass of this is cheaper than that of two slices."""
     return heads.unflatten(dim, (-1, 2)).unbind(dim + 1)

@@ -1,7 +1,6 @@
 """The settings that a differential model adds to its family's config."""
 
 import math
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -65,11 +64,6 @@ class DiffConfig(ConfigBase):
     def remote_auto_map(cls) -> dict[str, str]:
         classes = {"AutoConfig": cls, **cls._model_classes}
         return {auto: f"{c.__module__.rpartition('.')[2]}.{c.__name__}" for auto, c in classes.items()}
-
-    @classmethod
-    def source_file(cls) -> str:
-        """The family's modeling file, which imports all the others."""
-        return str(sys.modules[cls.__module__].__file__)
 
     @property
     def variant(self) -> Variant:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-MIX_NAME = "diff_mix"
+MIX_NAME, TWIN_NAME, BLEND_NAME = "diff_mix", "twin", "norm_blend"
 # The `paper` variant's λ is unbounded, and g = λ / (1 − λ) has a pole at 1.
 MAX_LAMBDA_FOR_G = 0.99
 
@@ -29,6 +29,11 @@ def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def is_added(name: str) -> bool:
+    """Whether a tensor is one of those that conversion adds."""
+    return f".{TWIN_NAME}." in name or f".{MIX_NAME}." in name
+
+
 def _parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=torch.float32))
 
@@ -39,6 +44,7 @@ class Mix(nn.Module):
     # Styles, by name under this module, for a layer whose heads are divided among tensor-parallel ranks.
     # `packed_colwise` cuts vectors by head and runs the module on each rank's own pieces.
     tp_plan: ClassVar[dict[str, str]] = {"": "packed_colwise"}
+    by_token: ClassVar[bool] = False  # λ depends on the input, so the weights alone do not give it
 
     def __init__(self, config: Any, layer_idx: int) -> None:
         super().__init__()
@@ -50,11 +56,11 @@ class Mix(nn.Module):
         raise NotImplementedError
 
     def lam(self, x: Tensor | None = None) -> Tensor:
-        """λ, broadcastable to [batch, tokens, heads]. Only `v2` reads `x`."""
+        """λ, broadcastable to [batch, tokens, heads]. It needs `x` only if it is `by_token`."""
         raise NotImplementedError
 
     def combine(self, x: Tensor, o1: Tensor, o2: Tensor) -> Tensor:
-        """The linear combination, which holds for two maps just as for two outputs."""
+        """Mix the two groups linearly. It works on two attention maps just as it does on two outputs."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, o1: Tensor, o2: Tensor, maps: bool = False) -> Tensor:
@@ -86,6 +92,7 @@ class TokenMix(Mix):
     """`v2`: head = 2 · (O1 − λ·O2), with λ = sigmoid(x·W) per token and head."""
 
     tp_plan: ClassVar[dict[str, str]] = {**Mix.tp_plan, ".lambda_weight": "colwise"}
+    by_token = True
 
     def __init__(self, config: Any, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
@@ -173,11 +180,18 @@ class Variant:
     mix: type[Mix]
     splits_keys: bool  # the second group has keys of its own, and not only queries
     default_lambda_init: float | str | None  # None: the variant takes no such setting
+    lambda_lr: float  # Adam moves each element by about its rate, so a λ that sums many elements needs a lower one
+    exports_to: str | None  # the value of `export --to` that holds it exactly
+
+    @property
+    def twins(self) -> tuple[str, ...]:
+        """The projections of the second group."""
+        return ("q_proj", "k_proj") if self.splits_keys else ("q_proj",)
 
 
 VARIANTS = {
-    "split": Variant(GainMix, splits_keys=True, default_lambda_init=0.5),
-    "shared": Variant(GainMix, splits_keys=False, default_lambda_init=0.5),
-    "v2": Variant(TokenMix, splits_keys=False, default_lambda_init=None),
-    "paper": Variant(PaperMix, splits_keys=True, default_lambda_init="paper"),
+    "split": Variant(GainMix, splits_keys=True, default_lambda_init=0.5, lambda_lr=1e-2, exports_to="stock"),
+    "shared": Variant(GainMix, splits_keys=False, default_lambda_init=0.5, lambda_lr=1e-2, exports_to="stock"),
+    "v2": Variant(TokenMix, splits_keys=False, default_lambda_init=None, lambda_lr=3e-4, exports_to=None),
+    "paper": Variant(PaperMix, splits_keys=True, default_lambda_init="paper", lambda_lr=1e-3, exports_to="diffllama"),
 }

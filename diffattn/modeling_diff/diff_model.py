@@ -1,13 +1,14 @@
 """Turns a family's own model classes into differential ones, and makes Transformers aware of them."""
 
+import sys
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import AutoModel, conversion_mapping
+from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .diff_attention import DiffAttention
 from .diff_config import MODEL_TYPE_PREFIX, DiffConfig
-from .diff_hub import ReplacesWeightsOnPush
 from .diff_mix import MIX_NAME, Mix
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ else:
     ModelBase = object
 
 
-class DiffPreTrained(ReplacesWeightsOnPush, ModelBase):
+class DiffPreTrained(ModelBase):
     """What every differential model class changes in its family's."""
 
     _keep_in_fp32_modules_strict: ClassVar[list[str]] = [MIX_NAME]
@@ -55,18 +56,17 @@ class DiffBackbone(DiffPreTrained):
         for index in self.config.differential_layers:
             self.layers[index].self_attn = self.attention_class(self.config, index)
         super().post_init()
-        self._tp_plan.update(self._twin_tp_plan())
+        self.tp_plan.update(self._twin_tp_plan())
 
     def _twin_tp_plan(self) -> dict[str, str]:
         """Cut the second group like the first, so that a head and its twin share a rank."""
         prefix = "layers.*.self_attn."
-        if self._tp_plan.get(prefix + "q_proj") != "colwise":
+        if self.tp_plan.get(prefix + "q_proj") != "colwise":
             # The family gathers all heads on every rank (a fused QKV, a norm over all heads).
             style, mix_plan = "colwise_gather_output", {}
         else:
             style, mix_plan = "colwise", self.config.variant.mix.tp_plan
-        twins = ["q_proj", "k_proj"] if self.config.variant.splits_keys else ["q_proj"]
-        plan = {f"{prefix}twin.{name}": style for name in twins}
+        plan = {f"{prefix}twin.{name}": style for name in self.config.variant.twins}
         return plan | {prefix + MIX_NAME + name: style for name, style in mix_plan.items()}
 
 
@@ -81,25 +81,35 @@ class DiffHead(DiffPreTrained):
         super().post_init()
 
 
-def declare_family(
-    config: type[DiffConfig], backbone: Any, causal_lm: Any, sequence_classifier: Any, token_classifier: Any
-) -> None:
-    """Tie a family's classes together, and enter its `model_type` in the tables where its source's stands."""
-    config._model_classes = {
-        "AutoModel": backbone,
-        "AutoModelForCausalLM": causal_lm,
-        "AutoModelForSequenceClassification": sequence_classifier,
-        "AutoModelForTokenClassification": token_classifier,
-    }
-    for model_class in config._model_classes.values():
+def declare_family(config: type[DiffConfig], attention: type[DiffAttention], backbone: Any, causal_lm: Any) -> None:
+    """Define a family's model classes in the module of its config, from the family's own `backbone` and `causal_lm`.
+
+    For Llama they are `DiffLlamaModel`, `DiffLlamaForCausalLM`, `DiffLlamaForSequenceClassification` and
+    `DiffLlamaForTokenClassification`. The new `model_type` is entered in the tables where its source's stands.
+    """
+    stem, base = "Diff" + backbone.__name__.removesuffix("Model"), backbone.__base__
+
+    def define(name: str, *bases: type, **attributes: Any) -> Any:
+        model_class: Any = type(name, bases, {"__module__": config.__module__, **attributes})
         model_class.config_class = config
-    AutoModel.register(config, backbone, exist_ok=True)  # the classifiers build their backbone through it
+        setattr(sys.modules[config.__module__], name, model_class)
+        return model_class
+
+    config._model_classes = classes = {
+        "AutoModel": define(f"{stem}Model", DiffBackbone, backbone, attention_class=attention),
+        "AutoModelForCausalLM": define(f"Diff{causal_lm.__name__}", DiffHead, causal_lm),
+    }
+    for head in (GenericForSequenceClassification, GenericForTokenClassification):
+        task = head.__name__.removeprefix("Generic")
+        classes[f"AutoModel{task}"] = define(stem + task, DiffHead, head, base)
+    AutoModel.register(config, classes["AutoModel"], exist_ok=True)  # the classifiers build their backbone through it
     # Without this, `Trainer` would not shift the labels under label smoothing.
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type] = causal_lm.__name__
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type] = classes["AutoModelForCausalLM"].__name__
 
     # Experts are stored one by one and fused on loading, by rules that are looked up by `model_type`.
     source_type = config.model_type.removeprefix(MODEL_TYPE_PREFIX)
     if (rules := conversion_mapping.get_checkpoint_conversion_mapping(source_type)) is not None:
         conversion_mapping.register_checkpoint_conversion_mapping(config.model_type, rules, overwrite=True)
-        patterns = conversion_mapping._MODEL_TO_CONVERSION_PATTERN
+        # Only PEFT's `all-linear` reads this private table, so the model must still load if it goes away.
+        patterns = getattr(conversion_mapping, "_MODEL_TO_CONVERSION_PATTERN", {})
         patterns[config.model_type] = patterns.get(source_type, source_type)

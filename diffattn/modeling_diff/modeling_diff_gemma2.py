@@ -3,12 +3,11 @@
 from typing import Any
 
 from transformers import Gemma2Config
-from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.gemma2 import modeling_gemma2 as stock
 
 from .diff_attention import DiffAttention
 from .diff_config import DiffConfig
-from .diff_model import DiffBackbone, DiffHead, declare_family
+from .diff_model import declare_family
 
 
 class DiffAttnGemma2Config(DiffConfig, Gemma2Config):
@@ -22,23 +21,4 @@ class DiffGemma2Attention(DiffAttention, stock.Gemma2Attention):
         return {"sliding_window": self.sliding_window, "softcap": self.attn_logit_softcapping}
 
 
-class DiffGemma2Model(DiffBackbone, stock.Gemma2Model):
-    attention_class = DiffGemma2Attention
-
-
-class DiffGemma2ForCausalLM(DiffHead, stock.Gemma2ForCausalLM): ...
-
-
-class DiffGemma2ForSequenceClassification(DiffHead, GenericForSequenceClassification, stock.Gemma2PreTrainedModel): ...
-
-
-class DiffGemma2ForTokenClassification(DiffHead, GenericForTokenClassification, stock.Gemma2PreTrainedModel): ...
-
-
-declare_family(
-    DiffAttnGemma2Config,
-    DiffGemma2Model,
-    DiffGemma2ForCausalLM,
-    DiffGemma2ForSequenceClassification,
-    DiffGemma2ForTokenClassification,
-)
+declare_family(DiffAttnGemma2Config, DiffGemma2Attention, stock.Gemma2Model, stock.Gemma2ForCausalLM)

@@ -3,12 +3,11 @@
 from typing import Any
 
 from transformers import Gemma3TextConfig
-from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.gemma3 import modeling_gemma3 as stock
 
 from .diff_attention import DiffAttention
 from .diff_config import DiffConfig
-from .diff_model import DiffBackbone, DiffHead, declare_family
+from .diff_model import declare_family
 
 
 class DiffAttnGemma3TextConfig(DiffConfig, Gemma3TextConfig):
@@ -23,25 +22,4 @@ class DiffGemma3Attention(DiffAttention, stock.Gemma3Attention):
         return {"sliding_window": self.sliding_window}
 
 
-class DiffGemma3TextModel(DiffBackbone, stock.Gemma3TextModel):
-    attention_class = DiffGemma3Attention
-
-
-class DiffGemma3ForCausalLM(DiffHead, stock.Gemma3ForCausalLM): ...
-
-
-class DiffGemma3TextForSequenceClassification(
-    DiffHead, GenericForSequenceClassification, stock.Gemma3PreTrainedModel
-): ...
-
-
-class DiffGemma3TextForTokenClassification(DiffHead, GenericForTokenClassification, stock.Gemma3PreTrainedModel): ...
-
-
-declare_family(
-    DiffAttnGemma3TextConfig,
-    DiffGemma3TextModel,
-    DiffGemma3ForCausalLM,
-    DiffGemma3TextForSequenceClassification,
-    DiffGemma3TextForTokenClassification,
-)
+declare_family(DiffAttnGemma3TextConfig, DiffGemma3Attention, stock.Gemma3TextModel, stock.Gemma3ForCausalLM)

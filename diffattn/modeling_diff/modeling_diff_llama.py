@@ -1,12 +1,11 @@
 """Differential Llama."""
 
 from transformers import LlamaConfig
-from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.llama import modeling_llama as stock
 
 from .diff_attention import DiffAttention
 from .diff_config import DiffConfig
-from .diff_model import DiffBackbone, DiffHead, declare_family
+from .diff_model import declare_family
 
 
 class DiffAttnLlamaConfig(DiffConfig, LlamaConfig):
@@ -17,23 +16,4 @@ class DiffLlamaAttention(DiffAttention, stock.LlamaAttention):
     stock = stock
 
 
-class DiffLlamaModel(DiffBackbone, stock.LlamaModel):
-    attention_class = DiffLlamaAttention
-
-
-class DiffLlamaForCausalLM(DiffHead, stock.LlamaForCausalLM): ...
-
-
-class DiffLlamaForSequenceClassification(DiffHead, GenericForSequenceClassification, stock.LlamaPreTrainedModel): ...
-
-
-class DiffLlamaForTokenClassification(DiffHead, GenericForTokenClassification, stock.LlamaPreTrainedModel): ...
-
-
-declare_family(
-    DiffAttnLlamaConfig,
-    DiffLlamaModel,
-    DiffLlamaForCausalLM,
-    DiffLlamaForSequenceClassification,
-    DiffLlamaForTokenClassification,
-)
+declare_family(DiffAttnLlamaConfig, DiffLlamaAttention, stock.LlamaModel, stock.LlamaForCausalLM)

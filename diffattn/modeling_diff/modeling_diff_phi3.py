@@ -3,12 +3,11 @@
 from typing import Any
 
 from transformers import Phi3Config
-from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.phi3 import modeling_phi3 as stock
 
 from .diff_attention import DiffAttention
 from .diff_config import DiffConfig
-from .diff_model import DiffBackbone, DiffHead, declare_family
+from .diff_model import declare_family
 
 
 class DiffAttnPhi3Config(DiffConfig, Phi3Config):
@@ -23,23 +22,4 @@ class DiffPhi3Attention(DiffAttention, stock.Phi3Attention):
         return {"sliding_window": self.config.sliding_window}
 
 
-class DiffPhi3Model(DiffBackbone, stock.Phi3Model):
-    attention_class = DiffPhi3Attention
-
-
-class DiffPhi3ForCausalLM(DiffHead, stock.Phi3ForCausalLM): ...
-
-
-class DiffPhi3ForSequenceClassification(DiffHead, GenericForSequenceClassification, stock.Phi3PreTrainedModel): ...
-
-
-class DiffPhi3ForTokenClassification(DiffHead, GenericForTokenClassification, stock.Phi3PreTrainedModel): ...
-
-
-declare_family(
-    DiffAttnPhi3Config,
-    DiffPhi3Model,
-    DiffPhi3ForCausalLM,
-    DiffPhi3ForSequenceClassification,
-    DiffPhi3ForTokenClassification,
-)
+declare_family(DiffAttnPhi3Config, DiffPhi3Attention, stock.Phi3Model, stock.Phi3ForCausalLM)

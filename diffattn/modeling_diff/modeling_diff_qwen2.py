@@ -3,12 +3,11 @@
 from typing import Any
 
 from transformers import Qwen2Config
-from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.qwen2 import modeling_qwen2 as stock
 
 from .diff_attention import DiffAttention
 from .diff_config import DiffConfig
-from .diff_model import DiffBackbone, DiffHead, declare_family
+from .diff_model import declare_family
 
 
 class DiffAttnQwen2Config(DiffConfig, Qwen2Config):
@@ -22,23 +21,4 @@ class DiffQwen2Attention(DiffAttention, stock.Qwen2Attention):
         return {"sliding_window": self.sliding_window}
 
 
-class DiffQwen2Model(DiffBackbone, stock.Qwen2Model):
-    attention_class = DiffQwen2Attention
-
-
-class DiffQwen2ForCausalLM(DiffHead, stock.Qwen2ForCausalLM): ...
-
-
-class DiffQwen2ForSequenceClassification(DiffHead, GenericForSequenceClassification, stock.Qwen2PreTrainedModel): ...
-
-
-class DiffQwen2ForTokenClassification(DiffHead, GenericForTokenClassification, stock.Qwen2PreTrainedModel): ...
-
-
-declare_family(
-    DiffAttnQwen2Config,
-    DiffQwen2Model,
-    DiffQwen2ForCausalLM,
-    DiffQwen2ForSequenceClassification,
-    DiffQwen2ForTokenClassification,
-)
+declare_family(DiffAttnQwen2Config, DiffQwen2Attention, stock.Qwen2Model, stock.Qwen2ForCausalLM)

@@ -3,12 +3,11 @@
 from typing import Any
 
 from transformers import Qwen3Config
-from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.qwen3 import modeling_qwen3 as stock
 
 from .diff_attention import DiffAttention
 from .diff_config import DiffConfig
-from .diff_model import DiffBackbone, DiffHead, declare_family
+from .diff_model import declare_family
 
 
 class DiffAttnQwen3Config(DiffConfig, Qwen3Config):
@@ -23,23 +22,4 @@ class DiffQwen3Attention(DiffAttention, stock.Qwen3Attention):
         return {"sliding_window": self.sliding_window}
 
 
-class DiffQwen3Model(DiffBackbone, stock.Qwen3Model):
-    attention_class = DiffQwen3Attention
-
-
-class DiffQwen3ForCausalLM(DiffHead, stock.Qwen3ForCausalLM): ...
-
-
-class DiffQwen3ForSequenceClassification(DiffHead, GenericForSequenceClassification, stock.Qwen3PreTrainedModel): ...
-
-
-class DiffQwen3ForTokenClassification(DiffHead, GenericForTokenClassification, stock.Qwen3PreTrainedModel): ...
-
-
-declare_family(
-    DiffAttnQwen3Config,
-    DiffQwen3Model,
-    DiffQwen3ForCausalLM,
-    DiffQwen3ForSequenceClassification,
-    DiffQwen3ForTokenClassification,
-)
+declare_family(DiffAttnQwen3Config, DiffQwen3Attention, stock.Qwen3Model, stock.Qwen3ForCausalLM)

@@ -3,12 +3,11 @@
 from typing import Any
 
 from transformers import SmolLM3Config
-from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.smollm3 import modeling_smollm3 as stock
 
 from .diff_attention import DiffAttention
 from .diff_config import DiffConfig
-from .diff_model import DiffBackbone, DiffHead, declare_family
+from .diff_model import declare_family
 
 
 class DiffAttnSmolLM3Config(DiffConfig, SmolLM3Config):
@@ -22,25 +21,4 @@ class DiffSmolLM3Attention(DiffAttention, stock.SmolLM3Attention):
         return {"sliding_window": self.sliding_window}
 
 
-class DiffSmolLM3Model(DiffBackbone, stock.SmolLM3Model):
-    attention_class = DiffSmolLM3Attention
-
-
-class DiffSmolLM3ForCausalLM(DiffHead, stock.SmolLM3ForCausalLM): ...
-
-
-class DiffSmolLM3ForSequenceClassification(
-    DiffHead, GenericForSequenceClassification, stock.SmolLM3PreTrainedModel
-): ...
-
-
-class DiffSmolLM3ForTokenClassification(DiffHead, GenericForTokenClassification, stock.SmolLM3PreTrainedModel): ...
-
-
-declare_family(
-    DiffAttnSmolLM3Config,
-    DiffSmolLM3Model,
-    DiffSmolLM3ForCausalLM,
-    DiffSmolLM3ForSequenceClassification,
-    DiffSmolLM3ForTokenClassification,
-)
+declare_family(DiffAttnSmolLM3Config, DiffSmolLM3Attention, stock.SmolLM3Model, stock.SmolLM3ForCausalLM)

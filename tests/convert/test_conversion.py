@@ -10,9 +10,9 @@ from transformers import DynamicCache, PreTrainedModel
 import diffattn
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.tensors import StoredTensor
-from diffattn.convert import conversion, inspection, streaming
 from diffattn.families import FAMILIES
 from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn.stages.convert import conversion, inspection, streaming
 from tests.support import tiny
 from tests.support.processes import cli, cli_error
 from tests.support.tiny import edit_json, edit_weights, load, logits, token_ids

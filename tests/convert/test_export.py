@@ -6,9 +6,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import diffattn
-from diffattn.convert import folding
-from diffattn.convert.engines import engine_warnings
 from diffattn.families import FAMILIES
+from diffattn.stages.convert import folding
+from diffattn.stages.convert.engines import engine_warnings
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, run_python
 from tests.support.tiny import load, logits, token_ids

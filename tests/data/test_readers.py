@@ -15,8 +15,9 @@ from diffattn import DataError
 from diffattn.data.encoding import Encoder
 from diffattn.data.files import MAX_ROW_CHARS
 from diffattn.data.forms import Passage, Question, Text
-from diffattn.data.prompts import DEFAULT_PROMPT, as_chat
+from diffattn.data.prompts import as_chat
 from diffattn.data.readers import read_records
+from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
 
 QUESTIONS = [

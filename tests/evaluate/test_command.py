@@ -10,10 +10,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import diffattn
-from diffattn.evaluate.comparison import TIE, TOO_FEW
-from diffattn.evaluate.planning import TASKS
-from diffattn.evaluate.report import render_report
-from diffattn.evaluate.subject import Subject
+from diffattn.stages.evaluate.comparison import TIE, TOO_FEW
+from diffattn.stages.evaluate.planning import TASKS
+from diffattn.stages.evaluate.report import render_report
+from diffattn.stages.evaluate.subject import Subject
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, listing
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from diffattn.evaluate.comparison import TIE, TOO_FEW, compare, fewest_units, t_quantile
-from diffattn.evaluate.settings import Measure
+from diffattn.stages.evaluate.comparison import TIE, TOO_FEW, compare, fewest_units, t_quantile
+from diffattn.stages.evaluate.settings import Measure
 
 SHARE, LOSS = Measure("share", 1), Measure("loss", -1, ".4f")
 DIFFERENT = ("better", "worse", "higher", "lower")

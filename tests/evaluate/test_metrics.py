@@ -12,19 +12,19 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import diffattn
 from diffattn.data import generated
 from diffattn.data.encoding import Encoder, Example
-from diffattn.data.prompts import DEFAULT_PROMPT
-from diffattn.evaluate import probe
-from diffattn.evaluate.settings import Settings
-from diffattn.evaluate.subject import Subject
-from diffattn.evaluate.tasks.attention import Attention, last_query_maps, sentence_of_each_token
-from diffattn.evaluate.tasks.icl import _CLASSES, ICL
-from diffattn.evaluate.tasks.needles import Needles
-from diffattn.evaluate.tasks.numerics import Outliers, quantize, quantized_weights
-from diffattn.evaluate.tasks.perplexity import HeldOut, Perplexity
-from diffattn.evaluate.tasks.qa import QA
 from diffattn.families import FAMILIES
 from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
 from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn.stages.evaluate import probe
+from diffattn.stages.evaluate.settings import Settings
+from diffattn.stages.evaluate.subject import Subject
+from diffattn.stages.evaluate.tasks.attention import Attention, last_query_maps, sentence_of_each_token
+from diffattn.stages.evaluate.tasks.icl import _CLASSES, ICL
+from diffattn.stages.evaluate.tasks.needles import Needles
+from diffattn.stages.evaluate.tasks.numerics import Outliers, quantize, quantized_weights
+from diffattn.stages.evaluate.tasks.perplexity import HeldOut, Perplexity
+from diffattn.stages.evaluate.tasks.qa import QA
+from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
 from tests.support.shapes import Shapes
 from tests.support.tiny import load, logits, token_ids

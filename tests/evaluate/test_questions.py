@@ -7,10 +7,10 @@ import pytest
 
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Passage, Question
-from diffattn.data.prompts import DEFAULT_PROMPT
-from diffattn.evaluate.settings import Settings
-from diffattn.evaluate.subject import Reply
-from diffattn.evaluate.tasks.qa import QA, grade
+from diffattn.stages.evaluate.settings import Settings
+from diffattn.stages.evaluate.subject import Reply
+from diffattn.stages.evaluate.tasks.qa import QA, grade
+from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
 
 SETTINGS = Settings(lengths=[700], samples=2, seed=0, prompt=DEFAULT_PROMPT, distractors=[2, 5], text=None, qa=None)

@@ -9,8 +9,8 @@ import torch
 from transformers.integrations import deepspeed
 
 from diffattn.checkpoint.model import open_checkpoint
-from diffattn.finetune.recipe import Recipe
-from diffattn.finetune.sizing import count_trained
+from diffattn.stages.finetune.recipe import Recipe
+from diffattn.stages.finetune.sizing import count_trained
 from tests.support.processes import cli, cli_error, launcher, run, run_python
 from tests.support.runs import assert_same_update, last_step, update_distance
 
@@ -36,9 +36,9 @@ def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
         from diffattn.checkpoint.model import open_checkpoint
-        from diffattn.finetune.objective import attach_objective
-        from diffattn.finetune.recipe import Recipe
-        from diffattn.finetune.trainable import make_trainable
+        from diffattn.stages.finetune.objective import summed_loss
+        from diffattn.stages.finetune.recipe import Recipe
+        from diffattn.stages.finetune.trainable import make_trainable
         from tests.support.tiny import load, token_ids
         from tests.support.tolerances import GRADIENT, assert_same
 
@@ -46,24 +46,24 @@ def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
         assert dist.get_world_size() == 2
         mesh = init_device_mesh("cpu", (2,))
 
-        def build(folder):
+        def build(folder, trains):
             torch.manual_seed(0)
-            model = load(folder)
-            attach_objective(model)
-            model = make_trainable(model, open_checkpoint(folder), Recipe(), None)
+            model = make_trainable(load(folder), open_checkpoint(folder), Recipe(trains=trains), None)
             for name, parameter in model.named_parameters():
                 if "lora_B" in name:
                     torch.nn.init.normal_(parameter, std=0.05)
             return model
 
         def loss(model, ids):
-            return model(input_ids=ids, labels=ids, position_ids=torch.arange(14)[None])["loss"] / len(ids)
+            return summed_loss(model, dict(input_ids=ids, labels=ids, position_ids=torch.arange(14)[None])) / len(ids)
 
-        for folder in map(Path, sys.argv[1:]):
-            whole, sharded = build(folder), build(folder)
-            for layer in sharded.get_base_model().model.layers:
+        for folder, trains in zip(map(Path, sys.argv[1:]), ["lora", "lora", "lora", "full"], strict=True):
+            whole, sharded = build(folder, trains), build(folder, trains)
+            for layer in sharded.get_decoder().layers:
                 fully_shard(layer, mesh=mesh)
-            fully_shard(sharded, mesh=mesh)
+            if trains == "full":  # an untied head is a unit of its own, whose weights are gathered only for its call
+                fully_shard(sharded.lm_head, mesh=mesh)
+            fully_shard(sharded, mesh=mesh, reshard_after_forward=True)
             loss(whole, token_ids()).backward()
             loss(sharded, token_ids()[dist.get_rank(), None]).backward()
             trained = {name: p for name, p in sharded.named_parameters() if p.requires_grad}
@@ -72,7 +72,7 @@ def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
                 assert parameter.to_local().numel() < parameter.numel()
                 assert_same(parameter.grad.full_tensor(), whole.get_parameter(name).grad, GRADIENT, name)
     """
-    folders = [zoo.perturbed("llama", variant) for variant in ("split", "v2", "paper")]
+    folders = [zoo.perturbed("llama", variant) for variant in ("split", "v2", "paper")] + [zoo.perturbed("granite")]
     run_python(code, tmp_path, *folders, package=True, ranks=2)
 
 

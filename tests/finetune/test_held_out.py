@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.finetune import held_out
+from diffattn.stages.finetune import held_out
 from tests.support import tiny
 from tests.support.processes import cli
 from tests.support.runs import last_step, log

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from diffattn.data.packing import IGNORED
-from diffattn.families import FAMILIES
-from diffattn.finetune import objective
+from diffattn.families import FAMILIES, Layout
+from diffattn.stages.finetune import objective
 from tests.support import tiny
 from tests.support.tiny import load, token_ids
 from tests.support.tolerances import GRADIENT, assert_differs, assert_same
@@ -16,7 +16,9 @@ from tests.support.tolerances import GRADIENT, assert_differs, assert_same
 def test_loss_and_gradients_equal_those_from_all_logits(zoo, monkeypatch, family, kl_weight):
     monkeypatch.setattr(objective, "CHUNK_LOGITS", 4 * tiny.VOCABULARY)
     rows = []
-    monkeypatch.setattr(objective, "_finish", lambda x, c, real=objective._finish: rows.append(len(x)) or real(x, c))
+    monkeypatch.setattr(
+        Layout, "finish_logits", lambda s, x, real=Layout.finish_logits: rows.append(len(x)) or real(s, x)
+    )
     plain, chunked, teacher = load(zoo.perturbed(family)), load(zoo.perturbed(family)), load(zoo.source(family))
     ids = token_ids()
     labels = ids.masked_fill(ids % 3 == 0, IGNORED)
@@ -27,14 +29,9 @@ def test_loss_and_gradients_equal_those_from_all_logits(zoo, monkeypatch, family
     expected = output.loss * kept.sum() + kl_weight * (wanted.exp() * (wanted - student)).sum()
 
     batch = {"input_ids": ids, "position_ids": torch.arange(14)[None], "labels": labels}
-    for model in (chunked, teacher):
-        objective.attach_objective(model, kl_weight)
-    if kl_weight:
-        batch |= {
-            "teacher_hidden": teacher(**batch, hidden_only=True)["hidden"].detach(),
-            "teacher_head": teacher.lm_head.weight,
-        }
-    found = chunked(**batch)["loss"]
+    taught = objective.Teacher(objective.final_states(teacher, batch).detach(), teacher.lm_head.weight)
+    found = objective.summed_loss(chunked, batch, teacher=taught if kl_weight else None, kl_weight=kl_weight)
+    assert torch.equal(tiny.logits(chunked, ids), tiny.logits(plain, ids))  # the model is left as it was
     assert_same(found, expected)
     assert max(rows) == 4 < kept.sum()
     for loss in (found, expected):
@@ -48,7 +45,6 @@ def test_loss_and_gradients_equal_those_from_all_logits(zoo, monkeypatch, family
 def test_experts_are_balanced_as_transformers_does_it_for_each_example(zoo, family, checkpointing):
     options = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     plain, ours = (load(zoo.perturbed(family), **options).train() for _ in range(2))
-    objective.attach_objective(ours)
     if checkpointing:
         ours.gradient_checkpointing_enable()
     examples = [token_ids(1, length, seed=length) for length in (9, 5, 4)]
@@ -58,12 +54,12 @@ def test_experts_are_balanced_as_transformers_does_it_for_each_example(zoo, fami
     ids = torch.cat([*examples, torch.zeros(1, 10, dtype=torch.long)], dim=1).view(2, 14)  # packed, and padded
     positions = torch.cat([torch.arange(length) for length in (9, 5, 4, 10)]).view(2, 14)
     batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions * ids == 0, IGNORED)}
-    found = ours(**batch)["loss"]
+    found = objective.summed_loss(ours, batch)
     assert_same(found, expected)
     for loss in (found, expected):
         loss.backward()
     for (name, parameter), other in zip(ours.named_parameters(), plain.parameters(), strict=True):
         assert_same(parameter.grad, other.grad, GRADIENT, name)
-    held_out = ours.eval()(**batch)["loss"]
+    held_out = objective.summed_loss(ours.eval(), batch)
     assert_same(held_out, expected - sum(0.5 * output.aux_loss * count for output, count in outputs))
     assert_differs(held_out, found)

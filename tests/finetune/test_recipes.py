@@ -12,10 +12,11 @@ from transformers import LlamaConfig
 
 import diffattn
 from diffattn.families import FAMILIES
-from diffattn.finetune import training
-from diffattn.finetune.hardware import Hardware, complete
-from diffattn.finetune.recipe import RECIPES, Recipe, load_recipe
 from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn.stages.finetune import training
+from diffattn.stages.finetune.defaults import complete
+from diffattn.stages.finetune.hardware import Hardware
+from diffattn.stages.finetune.recipe import RECIPES, Recipe, read_request
 from tests.support import tiny
 from tests.support.bad_input import ALIAS_BOMB
 from tests.support.processes import ROOT, cli, cli_error
@@ -39,7 +40,6 @@ def trainers(monkeypatch):
 
 def live_logits(trainer):
     model = trainer.model.get_base_model() if isinstance(trainer.model, PeftModel) else trainer.model
-    del model.forward, model.lm_head.forward  # the objective's
     return logits(model.eval())
 
 
@@ -189,7 +189,7 @@ def test_a_flag_beats_the_file_which_beats_the_default(tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "extends: full\r\nseed: &n 3\r\nseq-len: 64\r\nweight_decay: 1e-2\r\nlog_every: *n", "utf-8-sig"
     )
-    recipe = load_recipe(tmp_path / "mine.yaml", {"seed": 5, "lr": None})
+    recipe = read_request(tmp_path / "mine.yaml", {"seed": 5, "lr": None}).recipe
     assert (recipe.trains, recipe.lr, recipe.seed, recipe.seq_len, recipe.weight_decay) == ("full", 2e-5, 5, 64, 0.01)
     assert set(RECIPES) == {*TRAINED, "qlora"}
 
@@ -207,8 +207,8 @@ def test_a_flag_beats_the_file_which_beats_the_default(tmp_path):
     ],
 )
 def test_only_loras_default_rate_goes_by_the_width(recipe, settings, width, rate):
-    checkpoint = SimpleNamespace(config=LlamaConfig(hidden_size=width), tensors={})
-    assert complete(load_recipe(recipe, settings), checkpoint, Hardware.detect(), generated=True).lr == rate
+    checkpoint = SimpleNamespace(config=LlamaConfig(hidden_size=width), is_differential=False, ramps_norm=False)
+    assert complete(read_request(recipe, settings).recipe, checkpoint, Hardware.detect(), generated=True).lr == rate
 
 
 def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
@@ -220,7 +220,7 @@ def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
 def test_settings_given_as_text_equal_those_given_as_values():
     text = {"lr": "1e-3", "max_steps": "20", "pack": "False", "report_to": "wandb, tensorboard,", "epochs": "2"}
     values = {"lr": 0.001, "max_steps": 20, "pack": False, "report_to": ["wandb", "tensorboard"], "epochs": 2.0}
-    assert repr(load_recipe("lora", text)) == repr(Recipe(**values))
+    assert repr(read_request("lora", text).recipe) == repr(Recipe(**values))
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,7 @@ def test_settings_given_as_text_equal_those_given_as_values():
 def test_a_bad_recipe_is_refused(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_text(content)
     with pytest.raises(diffattn.SettingsError, match=message):
-        load_recipe(tmp_path / "bad.yaml", {})
+        read_request(tmp_path / "bad.yaml", {})
 
 
 @pytest.mark.parametrize(
@@ -283,7 +283,7 @@ def test_settings_that_do_not_fit_are_refused(zoo, arguments, out, family, flags
     assert not list(out.parent.iterdir())
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("diffattn/finetune/presets/*.yaml"))])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("diffattn/stages/finetune/presets/*.yaml"))])
 def test_accelerate_reads_each_preset(name):
     config = load_config_from_file(cli("preset", name).strip())
     assert config.mixed_precision == "bf16"

@@ -17,7 +17,7 @@ from transformers import TrainerCallback, integrations
 import diffattn
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.training_log import lambda_by_layer
-from diffattn.finetune import pipeline, result
+from diffattn.stages.finetune import planning, result
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.runs import assert_same_update, at_step, changed, last_step, log, update_distance
@@ -161,12 +161,12 @@ def test_resume_keeps_the_defaults_that_the_run_began_with_on_another_machine(zo
     cli_error(*run("out"))
     elsewhere = {"attn_implementation": "eager", "batch_size": 8, "seq_len": 128, "precision": "bf16", "lr": 0.1}
 
-    def complete(recipe, *others, real=pipeline.complete, **options):
+    def complete(recipe, *others, real=planning.complete, **options):
         return real(
             replace(recipe, **{k: v for k, v in elsewhere.items() if getattr(recipe, k) is None}), *others, **options
         )
 
-    monkeypatch.setattr(pipeline, "complete", complete)
+    monkeypatch.setattr(planning, "complete", complete)
     cli(*run("out", "--resume"))
     assert last_step(tmp_path / "out")["recipe"]["attn_implementation"] == "eager"
     assert_same_update(tmp_path / "out", tmp_path / "unbroken", zoo.perturbed())

@@ -7,8 +7,8 @@ import pytest
 from transformers import TrainerCallback, integrations
 
 import diffattn
-from diffattn.finetune import training
-from diffattn.finetune.recipe import RECIPES, SETTINGS
+from diffattn.stages.finetune import training
+from diffattn.stages.finetune.recipe import RECIPES, SETTINGS
 from tests.support.processes import cli, cli_error
 from tests.support.runs import log
 

@@ -15,10 +15,10 @@ from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 import diffattn
-from diffattn.convert import conversion
-from diffattn.finetune import training
 from diffattn.hub_configs.card import model_card
-from tests.support.processes import WITHOUT_DIFFATTN, cli, cli_error, listing, run
+from diffattn.stages.convert import conversion
+from diffattn.stages.finetune import training
+from tests.support.processes import ROOT, WITHOUT_DIFFATTN, cli, cli_error, listing, run
 from tests.support.tiny import edit_json, load, logits, token_ids
 from tests.support.tolerances import assert_differs, assert_same
 
@@ -102,6 +102,13 @@ def test_stale_weights_go_in_the_same_commit(zoo, hub, route):
         "notes.md",
         "onnx/model.safetensors",
     }
+
+
+def test_a_model_of_an_earlier_release_goes_up_with_all_the_code_that_it_imports(hub):
+    stored = ROOT / "tests/fixtures/format-1/split"
+    cli("push", stored, "acme/tiny")
+    code = {name: content for name, content in hub.files("acme/tiny").items() if name.endswith(".py")}
+    assert code == {path.name: path.read_bytes() for path in stored.glob("*.py")} and "diff_hub.py" in code
 
 
 def test_private_repos_branches_and_the_token_file(zoo, hub, tmp_path, monkeypatch):

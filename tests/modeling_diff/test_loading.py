@@ -69,12 +69,16 @@ def test_without_the_package(zoo, tmp_path):
     """One process, since each takes seconds to start. The order matters: MoE first, as a stock model hides faults."""
     code = """
         import shutil, sys, pytest, torch, transformers as t
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+        assert get_checkpoint_conversion_mapping("mixtral")
         moe, llama = sys.argv[1:]
         with pytest.raises(ValueError, match="trust_remote_code"):
             t.AutoModelForCausalLM.from_pretrained(llama, trust_remote_code=False)
 
+        patterns = vars(t.conversion_mapping).pop("_MODEL_TO_CONVERSION_PATTERN")  # as a later version might
         model, report = t.AutoModelForCausalLM.from_pretrained(moe, trust_remote_code=True, output_loading_info=True)
         assert not report["missing_keys"] and not report["unexpected_keys"], report
+        t.conversion_mapping._MODEL_TO_CONVERSION_PATTERN = patterns
         stock = t.MixtralForCausalLM(t.MixtralConfig(num_hidden_layers=1, hidden_size=64, intermediate_size=8))
         assert model.config._experts_implementation == stock.config._experts_implementation != "eager"
 
@@ -116,12 +120,7 @@ def test_the_modeling_files_import_only_what_transformers_brings():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and node.level == 0):
                 name = getattr(node, "module", None) or node.names[0].name
-                assert name.partition(".")[0] in {
-                    "torch",
-                    "transformers",
-                    "huggingface_hub",
-                    *sys.stdlib_module_names,
-                }, path
+                assert name.partition(".")[0] in {"torch", "transformers", *sys.stdlib_module_names}, path
 
 
 def test_the_built_in_diffllama_still_works(zoo, tmp_path):

@@ -8,7 +8,7 @@ import typing
 import typer
 
 import diffattn
-from diffattn.finetune.recipe import RECIPES, Recipe
+from diffattn.stages.finetune.recipe import RECIPES, Recipe
 from diffattn_cli.app import app, convert_app
 
 

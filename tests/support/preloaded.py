@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-import diffattn.finetune.training  # noqa: F401
+import diffattn.stages.finetune.training  # noqa: F401
 import tests.support.processes  # noqa: F401
 
 torch.set_num_threads(1)

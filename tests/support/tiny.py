@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import diffattn
-from diffattn.data.prompts import DEFAULT_PROMPT
 from diffattn.families import FAMILIES
 from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn_settings.recipe import DEFAULT_PROMPT
 
 ALL = [(family, variant) for family in FAMILIES for variant in VARIANTS]
 VOCABULARY = 384

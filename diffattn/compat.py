@@ -1,0 +1,148 @@
+"""Every use of a private part of Transformers or PEFT, and every difference between their versions.
+
+Each name is looked up through `private`, so a release that drops one causes an error that names it. Without that, an
+override would silently stop being called. The model code cannot import this file, and guards its own few cases.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module, metadata
+from typing import Any
+
+from diffattn.errors import DiffAttnError
+
+_PEFT_CONVERSION = "peft.utils.transformers_weight_conversion"
+
+
+def private(owner: Any, name: str) -> Any:
+    """`owner` is an object, or the name of a module."""
+    try:
+        return getattr(import_module(owner) if isinstance(owner, str) else owner, name)
+    except (AttributeError, ImportError) as error:
+        versions = " and ".join(f"{library} {metadata.version(library)}" for library in ("transformers", "peft"))
+        raise DiffAttnError(
+            f"diffattn relies on `{name}`, which it cannot find in {versions}. "
+            "Upgrade diffattn, or install the versions in its requirements/pinned.txt."
+        ) from error
+
+
+def register_with_peft(model_type: str, source_type: str, lora_targets: list[str]) -> None:
+    """Give `model_type` its source's entries in PEFT's tables. `lora_targets` serve if the source has none."""
+    lora = private("peft.utils.constants", "TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING")
+    for name, table in vars(import_module("peft.utils.constants")).items():
+        if name.startswith("TRANSFORMERS_MODELS_TO_") and source_type in table:
+            table[model_type] = table[source_type]
+    lora.setdefault(model_type, lora_targets)
+    patterns = private("transformers.conversion_mapping", "_MODEL_TO_CONVERSION_PATTERN")
+    if model_type in patterns:  # PEFT keeps a copy of this table, by which `all-linear` finds fused experts
+        private(_PEFT_CONVERSION, "_MODEL_TO_CONVERSION_PATTERN")[model_type] = patterns[model_type]
+
+
+def keep_default_lora_targets(config_class: type) -> None:
+    """For a model with experts, PEFT 0.22 turns "no targets given" into "no targets". Spare models of this config."""
+
+    def convert(usual: Any, peft_config: Any, model: Any) -> None:
+        uses_defaults = peft_config.target_modules is None and not peft_config.target_parameters
+        if not (uses_defaults and isinstance(model.config, config_class)):
+            usual(peft_config, model)
+
+    module = vars(import_module(_PEFT_CONVERSION))
+    if "_convert_peft_config_moe" in module:  # the fault goes away with the function
+        module["_convert_peft_config_moe"] = partial(convert, module["_convert_peft_config_moe"])
+
+
+@contextmanager
+def without_zero3() -> Iterator[None]:
+    """Under ZeRO-3 all ranks must build a model together. Within this block, one rank can build one alone."""
+    module, name = import_module("transformers.integrations.deepspeed"), "_hf_deepspeed_config_weak_ref"
+    active = private(module, name)
+    setattr(module, name, None)
+    try:
+        yield
+    finally:
+        setattr(module, name, active)
+
+
+def load_weights(model: Any, state: dict[str, Any], device: str) -> Any:
+    """Load tensors named as in a checkpoint, fusing experts as `from_pretrained` does. Returns the loader's report."""
+    rules = private("transformers.conversion_mapping", "get_model_conversion_mapping")(model)
+    settings = private("transformers.modeling_utils", "LoadStateDictConfig")(
+        dtype=model.config.dtype, device_map={"": device}, weight_mapping=rules
+    )
+    return private("transformers.core_model_loading", "convert_and_load_state_dict_in_model")(model, state, settings)[0]
+
+
+def as_stored(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `load_weights`: a model's tensors under the names and shapes that a checkpoint has."""
+    rules = private("transformers.conversion_mapping", "get_model_conversion_mapping")
+    model._weight_conversions = rules(model, add_legacy=False)
+    return private("transformers.core_model_loading", "revert_weight_conversion")(model, state)
+
+
+def attention_backend(model: Any) -> str:
+    return private(model.config, "_attn_implementation")
+
+
+@contextmanager
+def using_backend(model: Any, name: str) -> Iterator[None]:
+    """Unlike `set_attn_implementation`, this cannot decline with only a warning."""
+    usual, model.config._attn_implementation = attention_backend(model), name
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = usual
+
+
+def enable_checkpointing(model: Any) -> None:
+    """Later versions renamed the method. The reentrant kind would leave adapters without gradients."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def use_one_gpu(arguments: Any) -> None:
+    private(arguments, "_n_gpu")
+    arguments._n_gpu = 1
+
+
+def route_uploads(model_class: Any, upload: Any) -> None:
+    """Let `model.push_to_hub` commit through `upload(usual, model, folder, repo_id, timestamps, **options)`."""
+
+    def push_to_hub(model: Any, *args: Any, **kwargs: Any) -> Any:
+        private(super(model_class, model), "_upload_modified_files")
+        return super(model_class, model).push_to_hub(*args, **kwargs)
+
+    def commit(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return upload(super(model_class, model)._upload_modified_files, model, *args, **kwargs)
+
+    model_class.push_to_hub, model_class._upload_modified_files = push_to_hub, commit
+
+
+class TrainerHooks:
+    """A mixin that goes before `Trainer`, and offers hooks at the places where callbacks have none.
+
+    No callback sees the gradient's norm before the update, can catch a failed save, or can choose what is saved.
+    """
+
+    # `save` is a function that writes a checkpoint as `Trainer` does.
+    check_update: Any  # called with the gradient's norm and `save`, just before each update
+    write_checkpoint: Any  # called with `save`, in its place
+    write_weights: Any  # called with a folder and the gathered tensors
+
+    def __init_subclass__(cls) -> None:
+        for name in ("_clip_grad_norm", "_save_checkpoint", "_save", "_issue_warnings_after_load"):
+            private(super(), name)
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        norm = private(super(), "_clip_grad_norm")(model)
+        self.check_update(norm, partial(private(super(), "_save_checkpoint"), model, None))
+        return norm
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self.write_checkpoint(partial(private(super(), "_save_checkpoint"), model, trial))
+
+    def _save(self, output_dir: str, state_dict: dict[str, Any]) -> None:
+        self.write_weights(output_dir, state_dict)
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """Frozen tensors are missing from a checkpoint on purpose."""

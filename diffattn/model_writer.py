@@ -1,0 +1,80 @@
+"""Writes a whole model folder from tensors and a config, carrying the rest over from the model it came from."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from diffattn.checkpoint.json_files import write_object
+from diffattn.checkpoint.loading import library_versions
+from diffattn.checkpoint.location import CONFIG_FILE
+from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
+from diffattn.checkpoint.output import Output, sync
+from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, card_digest
+from diffattn.checkpoint.side_files import TRAINED_ON_FILE, copy_side_files
+from diffattn.checkpoint.tensors import Tensors
+from diffattn.checkpoint.writing import write_tensors
+from diffattn.data.overlap import TrainedOn
+from diffattn.hub_configs.card import model_card, with_verdicts
+from diffattn.hub_configs.remote_code import remote_code
+from diffattn.modeling_diff.diff_config import DiffConfig
+
+# Fields that describe the folder which a config was read from.
+_NOT_CARRIED = ("auto_map", "_name_or_path", "transformers_weights")
+
+
+def new_record(parent: Checkpoint, command: str, details: dict[str, Any]) -> dict[str, Any]:
+    """The history for `diffattn.json`. It is uploaded with the model, so it names Hub repos and never paths."""
+    origin = {"repo_id": parent.location.repo_id, "revision": parent.location.commit}
+    return {
+        "source": parent.record.get("source", origin),
+        "steps": [*parent.record.get("steps", []), {"command": command, **details, "versions": library_versions()}],
+    }
+
+
+def note_evaluation(folder: Path, verdicts: list[str]) -> None:
+    """Put measured results into a finished model's card and record, in place of earlier ones."""
+    target = Output(folder)
+    with target.locked():
+        model, fresh = open_checkpoint(folder), target.scratch()
+        record = model.record | {"evaluation": verdicts}
+        if record == model.record:
+            return
+        if (folder / CARD_FILE).is_file():
+            card = (folder / CARD_FILE).read_bytes().decode(errors="surrogateescape")
+            card = with_verdicts(card, model.record.get("evaluation", []), verdicts)
+        else:
+            card = model_card(folder, model.variant, record)
+        (fresh / CARD_FILE).write_bytes(card.encode(errors="surrogateescape"))
+        if card_digest(folder) in (None, record.get("card")):  # an edited card must still look edited afterwards
+            record["card"] = card_digest(fresh)
+        write_object(fresh / RECORD_FILE, record)
+        for name in (CARD_FILE, RECORD_FILE):
+            sync(fresh / name)
+            (fresh / name).replace(folder / name)
+
+
+def write_card(folder: Path, parent: Checkpoint, variant: str | None, record: dict[str, Any]) -> None:
+    (folder / CARD_FILE).write_text(model_card(parent.location.folder, variant, record), encoding="utf-8")
+
+
+def write_model(
+    folder: Path,
+    parent: Checkpoint,
+    raw_config: dict[str, Any],
+    tensors: Tensors,
+    record: dict[str, Any],
+    trained_on: TrainedOn | None = None,
+) -> None:
+    """`trained_on` is all that the model was trained on. By default that is what its parent was."""
+    raw_config = {key: value for key, value in raw_config.items() if key not in _NOT_CARRIED}
+    config = config_from_dict(raw_config)
+    copy_side_files(parent.location, parent.tokenizer, folder)
+    if isinstance(config, DiffConfig):
+        raw_config["auto_map"] = config.remote_auto_map()
+    for path in remote_code(config):
+        shutil.copyfile(path, folder / path.name)
+    write_card(folder, parent, getattr(config, "diff_variant", None), record)
+    if (hashes := trained_on or TrainedOn.by([parent])).files:
+        hashes.save(folder / TRAINED_ON_FILE)
+    write_tensors(tensors, folder)
+    write_object(folder / CONFIG_FILE, dict(sorted(raw_config.items())))  # last: without it, nothing loads the folder

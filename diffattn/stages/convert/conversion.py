@@ -1,0 +1,146 @@
+"""Gives a plain checkpoint differential attention, without changing what it computes."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
+from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.tensors import ComputedTensor, Tensors, total_bytes
+from diffattn.errors import CheckpointError, SettingsError
+from diffattn.families import FAMILIES
+from diffattn.hub_configs.upload import finish_push, prepare_push
+from diffattn.interface import takes
+from diffattn.model_writer import new_record, write_model
+from diffattn.modeling_diff.diff_config import FORMAT_VERSION, architecture_alias
+from diffattn.modeling_diff.diff_mix import MIX_NAME, TWIN_NAME
+from diffattn.stages.convert.inspection import Summary, summarize
+from diffattn.stages.convert.projections import first_group
+from diffattn.stages.convert.streaming import run_streamed
+from diffattn.stages.convert.verification import probe_inputs, require_same, require_same_tokens
+from diffattn_settings.commands import Convert, Converting
+
+logger = logging.getLogger(__name__)
+
+_FLAGS = {"`diff_variant`": "--variant", "`diff_layers`": "--layers", "`diff_lambda_init`": "--lambda-init"}
+
+
+@dataclass(frozen=True)
+class ConversionResult:
+    output: Path
+    summary: Summary
+    logit_difference: float | None  # the largest, in fp32; None if nothing was verified
+    commit_url: str | None = None
+
+
+@dataclass(frozen=True)
+class ConversionPlan:
+    source: Checkpoint
+    converted: Checkpoint  # with its tensors still in the source's files
+    verify: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        config = self.converted.config
+        return {"variant": config.diff_variant, "layers": config.diff_layers, "lambda_init": config.diff_lambda_init}
+
+    @property
+    def summary(self) -> Summary:
+        return summarize(self.converted.config, self.converted.tensors, self.source.dtype)
+
+
+@takes(Convert)
+def convert(options: Convert) -> ConversionResult:
+    """Write a differential copy of `source` that gives the same logits. Tensors are streamed, never all in memory."""
+    source = open_checkpoint(options.source, options.revision, download=not options.dry_run)
+    target = Output.at(options.output)
+    target.check(options.overwrite, [source.location.folder])
+    plan = plan_conversion(source, options)
+    if options.dry_run:
+        target.require_space(plan.summary.disk_bytes)
+        return ConversionResult(target.path, plan.summary, None)
+    if source.tokenizer is None:
+        logger.warning("%s has no tokenizer files, so the output has none either.", source.name)
+    destination = prepare_push(options, source)
+    difference = run_conversion(plan, target, options.overwrite)
+    return ConversionResult(target.path, plan.summary, difference, finish_push(target.path, destination))
+
+
+def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
+    if source.is_differential:
+        raise CheckpointError(f"{source.name} is already converted. Give its source, or go on to `diffattn finetune`.")
+    converted = Checkpoint(source.location, *_differential_config(source, options))
+    converted.tensors = source.tensors | _new_tensors(source, converted.config)
+    return ConversionPlan(source, converted, options.verify)
+
+
+def run_conversion(plan: ConversionPlan, target: Output, overwrite: bool) -> float | None:
+    """Returns the largest difference between the logits, if the plan asks for verification."""
+    source, converted = plan.source, plan.converted
+    record = new_record(source, "convert", plan.settings)
+    with target.locked():
+        target.check(overwrite)
+        target.require_space(total_bytes(converted.tensors))
+        with target.staged(record) as folder:
+            write_model(folder, source, converted.raw_config, converted.tensors, record)
+            return _verify(source, open_checkpoint(folder)) if plan.verify else None
+
+
+def _differential_config(source: Checkpoint, options: Converting) -> tuple[dict[str, Any], Any]:
+    family, layers = FAMILIES[source.family], options.layers
+    if isinstance(layers, str):
+        layers = _parse_layers(layers, source.config.num_hidden_layers)
+    raw = source.raw_config | {
+        "model_type": family.config.model_type,
+        "architectures": [architecture_alias(family.causal_lm.__name__)],
+        "diff_format_version": FORMAT_VERSION,
+        "diff_variant": options.variant,
+        "diff_layers": None if layers is None else sorted(set(layers)),
+        "diff_lambda_init": _number_if_possible(options.lambda_init),
+    }
+    try:
+        config = config_from_dict(raw)
+    except ValueError as error:
+        raise SettingsError(re.sub("|".join(_FLAGS), lambda field: _FLAGS[field[0]], str(error))) from error
+    return raw | {"diff_lambda_init": config.diff_lambda_init}, config
+
+
+def _parse_layers(text: str, depth: int) -> list[int]:
+    layers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-–]\s*(\d{1,9})\s*)?", part)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, -1)
+        if not first <= last < depth:
+            raise SettingsError(f"--layers takes numbers and ranges from 0 to {depth - 1}, as in 0,2-5; not {text!r}.")
+        layers += range(first, last + 1)
+    return layers
+
+
+def _number_if_possible(value: float | str | None) -> float | str | None:
+    try:
+        return None if value is None else float(value)
+    except ValueError:
+        return value
+
+
+def _new_tensors(source: Checkpoint, config: Any) -> Tensors:
+    tensors: Tensors = {}
+    for layer in config.differential_layers:
+        attention = source.layout.attention(layer)
+        for name, tensor in first_group(source, layer).items():
+            if name.startswith(config.variant.twins):
+                tensors[f"{attention}.{TWIN_NAME}.{name}"] = tensor
+        mix = config.variant.mix(config, layer)
+        mix.reset(retrofit=True)
+        for name, values in mix.state_dict().items():
+            tensors[f"{attention}.{MIX_NAME}.{name}"] = ComputedTensor.holding(values)
+    return tensors
+
+
+def _verify(source: Checkpoint, converted: Checkpoint) -> float:
+    require_same_tokens(source, converted)
+    inputs = probe_inputs(source)
+    expected = run_streamed(source.config, source.tensors, inputs)
+    return require_same(expected, run_streamed(converted.config, converted.tensors, inputs))

@@ -1,0 +1,129 @@
+"""Exports a differential model for programs that know nothing of diffattn."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
+from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.tensors import dtype_name, total_bytes
+from diffattn.errors import CheckpointError, SettingsError, VerificationError
+from diffattn.hub_configs.upload import finish_push, prepare_push
+from diffattn.interface import takes
+from diffattn.model_writer import new_record, write_model
+from diffattn.stages.convert.engines import engine_warnings, respell
+from diffattn.stages.convert.folding import Fold, fold_to_diffllama, fold_to_stock
+from diffattn.stages.convert.inspection import Summary, summarize
+from diffattn.stages.convert.streaming import Trace, run_streamed
+from diffattn.stages.convert.verification import probe_inputs, require_same, require_same_tokens
+from diffattn_settings.commands import Export
+
+_FOLDS = {"stock": fold_to_stock, "diffllama": fold_to_diffllama}
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Rounding matters when the fold multiplies it by this much, and it moves the predictions by more than this in nats.
+_ROUNDING_FACTOR, _ROUNDING_NATS = 4.0, 0.01
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    output: Path
+    before: Summary
+    after: Summary
+    logit_difference: float  # the largest, in fp32 and before the folded weights are rounded
+    # Mean KL divergence from the model in fp32, when run in the export's dtype. None for an fp32 export.
+    rounding_before: float | None
+    rounding_after: float | None
+    warnings: list[str]
+    commit_url: str | None
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    model: Checkpoint
+    fold: Fold
+    exported: Checkpoint  # with its tensors yet to be computed from the model's files
+
+
+@takes(Export)
+def export(options: Export) -> ExportResult:
+    """Write a converted model as a plain Transformers model with twice the query heads, and verify it."""
+    model, target = open_checkpoint(options.model, options.revision), Output.at(options.output)
+    plan = plan_export(model, options)
+    target.check(options.overwrite, [model.location.folder])
+    destination = prepare_push(options, model)
+    return replace(run_export(plan, target, options.overwrite), commit_url=finish_push(target.path, destination))
+
+
+def plan_export(model: Checkpoint, options: Export) -> ExportPlan:
+    if options.to not in _FOLDS:
+        raise SettingsError(f"--to must be {' or '.join(_FOLDS)}, not {options.to!r}.")
+    if options.dtype is not None and options.dtype not in _DTYPES:
+        raise SettingsError(f"--dtype must be one of {', '.join(_DTYPES)}, not {options.dtype!r}.")
+    if not model.is_differential:
+        raise CheckpointError(f"{model.name} is a plain {model.family} model already, and needs no export.")
+    fold = respell(_FOLDS[options.to](model), model.config)
+    stored = _DTYPES[options.dtype] if options.dtype else model.dtype
+    spellings = [key for key in ("dtype", "torch_dtype") if key in fold.raw_config] or ["dtype"]
+    raw_config = fold.raw_config | dict.fromkeys(spellings, dtype_name(stored))
+    exported = Checkpoint(model.location, raw_config, _accepted_config(raw_config))
+    exported.tensors = {name: tensor.to(stored) for name, tensor in (fold.tensors | fold.scaled).items()}
+    return ExportPlan(model, fold, exported)
+
+
+def run_export(plan: ExportPlan, target: Output, overwrite: bool) -> ExportResult:
+    model, exported = plan.model, plan.exported
+    record = new_record(model, "export", {"model_type": exported.config.model_type})
+    with target.locked():
+        target.check(overwrite)
+        target.require_space(total_bytes(exported.tensors))
+        with target.staged(record) as folder:
+            write_model(folder, model, exported.raw_config, exported.tensors, record)
+            difference, rounding = _verify(model, plan.fold, open_checkpoint(folder, any_family=True))
+
+    warnings = engine_warnings(exported.config)
+    if rounding and rounding[1] > max(_ROUNDING_FACTOR * rounding[0], _ROUNDING_NATS):
+        warnings.append(
+            f"The fold subtracts after rounding, which costs accuracy as λ nears 1: in {exported.dtype} it is "
+            f"{rounding[1]:.3f} nats a token from the exact result, against {rounding[0]:.3f} before. "
+            "Export with --dtype float16 or float32, and do not quantize the attention's output projection."
+        )
+    before, after = (summarize(found.config, found.tensors, found.dtype) for found in (model, exported))
+    rounding_before, rounding_after = rounding or (None, None)
+    return ExportResult(target.path, before, after, difference, rounding_before, rounding_after, warnings, None)
+
+
+def _accepted_config(raw_config: dict[str, Any]) -> Any:
+    try:
+        return config_from_dict(raw_config)
+    except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
+        raise CheckpointError(
+            f"This model cannot be exported: the {raw_config['model_type']} config rejects "
+            f"{raw_config['num_attention_heads']} heads of size {raw_config['head_dim']}. {error.__cause__ or error}"
+        ) from error
+
+
+def _verify(model: Checkpoint, fold: Fold, written: Checkpoint) -> tuple[float, tuple[float, float] | None]:
+    """Check that the folded model is exact in fp32, and then measure how much rounding costs it."""
+    require_same_tokens(model, written)
+    inputs = probe_inputs(model)
+    exact = run_streamed(model.config, model.tensors, inputs)
+    # Rounding would hide a fault in the fold, so the tensors that were rounded on writing are taken unrounded.
+    rounded = {
+        name: tensor
+        for name, tensor in (fold.tensors | fold.scaled).items()
+        if torch.promote_types(tensor.dtype, written.dtype) != written.dtype
+    }
+    difference = require_same(exact, run_streamed(written.config, written.tensors | rounded, inputs))
+    if written.dtype.itemsize >= 4:
+        return difference, None
+    before, after = (run_streamed(c.config, c.tensors, inputs, written.dtype) for c in (model, written))
+    if not after.logits.isfinite().all():
+        raise VerificationError(f"The export overflows in {written.dtype}. Pass --dtype bfloat16 or float32.")
+    return difference, (_divergence(exact, before), _divergence(exact, after))
+
+
+def _divergence(exact: Trace, found: Trace) -> float:
+    p, q = exact.logits.log_softmax(-1), found.logits.log_softmax(-1)
+    return torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean").item()

@@ -1,0 +1,164 @@
+"""Rewrites a differential model's tensors and config as those of a model class that Transformers ships.
+
+That rewriting is called a fold. A `split` or `shared` head is two plain heads with the same V, which the output
+projection weighs by gain·(1 + g) and −gain·g. So its source family can hold it, with twice the query heads.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, Tensors
+from diffattn.errors import CheckpointError
+from diffattn.families import FAMILIES
+from diffattn.modeling_diff.diff_config import paper_lambda_init
+from diffattn.modeling_diff.diff_mix import PaperMix, is_added
+from diffattn.stages.convert.projections import first_group, load_mix, second_group
+
+
+@dataclass(frozen=True)
+class Fold:
+    raw_config: dict[str, Any]
+    tensors: Tensors  # rearranged only, so exact in their own dtype
+    scaled: Tensors  # multiplied by learned factors, and so given in fp32
+
+
+def fold_to_stock(checkpoint: Checkpoint) -> Fold:
+    config, family, layout = checkpoint.config, FAMILIES[checkpoint.family], checkpoint.layout
+    if config.variant.exports_to is None:
+        raise CheckpointError(
+            f"{config.diff_variant} cannot be folded: its λ changes with each token, and weights cannot."
+        )
+    if (to := config.variant.exports_to) != "stock":
+        raise CheckpointError(
+            f"A stock model has no place for the {config.diff_variant} variant's norm. Use --to {to}."
+        )
+    if layout.qk_norm == "all":
+        raise CheckpointError(
+            f"{checkpoint.family} cannot be folded: its QK norm spans all heads, so added heads would change the "
+            "others."
+        )
+    raw_config = _doubled_config(checkpoint, checkpoint.family, family.causal_lm.__name__.removeprefix("Diff"))
+    tensors, scaled = _outside_projections(checkpoint), Tensors()
+    # A KV group's heads are followed by their twins, so that an engine's tensor parallelism keeps them together.
+    pair = partial(_interleave, blocks=config.num_key_value_heads)
+    for layer in range(config.num_hidden_layers):
+        first = first_group(checkpoint, layer)
+        second = first | second_group(checkpoint, layer)  # a plain layer gets copies, which count for nothing
+        doubled = layout.projections if config.variant.splits_keys else config.variant.twins
+        folded = {name: pair(first[name], second[name]) if name.startswith(doubled) else first[name] for name in first}
+        if layout.fused:
+            folded = {f"{layout.fused}.weight": _concatenate(*folded.values())}
+        tensors |= {f"{layout.attention(layer)}.{name}": tensor for name, tensor in folded.items()}
+        factors = partial(_stock_factors, checkpoint, layer)
+        scaled |= _widened_output(checkpoint, layer, factors, config.num_key_value_heads)
+    return Fold(raw_config, tensors, scaled)
+
+
+def _stock_factors(checkpoint: Checkpoint, layer: int) -> torch.Tensor:
+    config = checkpoint.config
+    gain, g = torch.ones(config.num_attention_heads), torch.zeros(config.num_attention_heads)
+    if layer in config.differential_layers:
+        mix = load_mix(checkpoint, layer)
+        gain, g = mix.get_parameter("gain"), mix.get_parameter("g")
+    return torch.stack([gain * (1 + g), -gain * g]).repeat_interleave(checkpoint.layout.head_size(layer), dim=1)
+
+
+def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
+    """Transformers' `diffllama` subtracts the second half of its heads from the first, over values twice as wide.
+
+    Two copies of V fill that width and leave the norm's mean square as it is. The second is given zero weight.
+    """
+    config = checkpoint.config
+    if checkpoint.family != "llama" or config.variant.exports_to != "diffllama":
+        raise CheckpointError(
+            f"--to diffllama takes a Llama of the paper variant, not a {checkpoint.family} of the "
+            f"{config.diff_variant} variant."
+        )
+    if len(config.differential_layers) < config.num_hidden_layers:
+        raise CheckpointError("diffllama has no plain layers, and this model was converted with --layers.")
+    if config.mlp_bias:
+        raise CheckpointError("diffllama has no biases in its MLP, and this model has `mlp_bias`.")
+    raw_config = _doubled_config(checkpoint, "diffllama", "DiffLlamaForCausalLM")
+    raw_config |= {"attention_dropout": 0.0}  # diffllama refuses any, and it acts only in training
+    tensors, scaled = _outside_projections(checkpoint), Tensors()
+    for layer in range(config.num_hidden_layers):
+        mix: Any = load_mix(checkpoint, layer)
+        if (blend := mix.norm_blend.item()) != 1:
+            raise CheckpointError(
+                f"diffllama's norm is always fully on, and this model's is at {blend:.0%} in layer {layer}. "
+                "Run `diffattn finetune`, which ramps it in."
+            )
+        first = first_group(checkpoint, layer)
+        second = first | second_group(checkpoint, layer)
+        prefix = checkpoint.layout.attention(layer) + "."
+        tensors |= {prefix + name: _concatenate(first[name], second[name]) for name in first}
+        weight = mix.norm_weight * (1 - mix.lambda_init) / (1 - paper_lambda_init(layer))
+        factors = torch.stack([weight, torch.zeros_like(weight)]).detach
+        scaled |= _widened_output(checkpoint, layer, factors, config.num_attention_heads)
+        scaled |= {f"{prefix}lambda_{name}": ComputedTensor.holding(v) for name, v in _lambda_vectors(mix).items()}
+    return Fold(raw_config, tensors, scaled)
+
+
+def _lambda_vectors(mix: PaperMix) -> dict[str, torch.Tensor]:
+    """diffllama always adds the paper's λ_init. For another, make vectors that give the same λ."""
+    vectors = mix.lambda_shift.state_dict()
+    if mix.lambda_init == paper_lambda_init(mix.layer_idx):
+        return vectors
+    shift = mix.lam().item() - paper_lambda_init(mix.layer_idx)
+    unit = torch.eye(len(vectors["q1"]))[0]
+    return {"q1": unit * math.log1p(max(shift, 0)), "k1": unit, "q2": unit * math.log1p(max(-shift, 0)), "k2": unit}
+
+
+def _doubled_config(checkpoint: Checkpoint, model_type: str, architecture: str) -> dict[str, Any]:
+    config = checkpoint.config
+    raw = {key: value for key, value in checkpoint.raw_config.items() if not key.startswith("diff_")}
+    return raw | {
+        "model_type": model_type,
+        "architectures": [architecture],
+        "num_attention_heads": 2 * config.num_attention_heads,
+        "num_key_value_heads": (2 if config.variant.splits_keys else 1) * config.num_key_value_heads,
+        "head_dim": checkpoint.layout.head_size(0),
+        "rms_norm_eps": config.rms_norm_eps,  # the default differs between classes
+    }
+
+
+def _outside_projections(checkpoint: Checkpoint) -> Tensors:
+    """The tensors that a fold leaves as they are."""
+    layout, layers = checkpoint.layout, range(checkpoint.config.num_hidden_layers)
+    inputs = [layout.fused] if layout.fused else layout.projections
+    rewritten = [f"{layout.attention(layer)}.{name}." for layer in layers for name in inputs]
+    prefixes = (*rewritten, *(f"{layout.output(layer)}.weight" for layer in layers))
+    return {name: t for name, t in checkpoint.tensors.items() if not (is_added(name) or name.startswith(prefixes))}
+
+
+def _concatenate(*parts: LazyTensor) -> LazyTensor:
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return ComputedTensor(_widest(parts), shape, lambda: torch.cat([part.load() for part in parts]))
+
+
+def _interleave(first: LazyTensor, second: LazyTensor, blocks: int) -> LazyTensor:
+    """Cut the rows of each into blocks, and take a block of each in turn."""
+    parts, shape = (first, second), (2 * first.shape[0], *first.shape[1:])
+    return ComputedTensor(_widest(parts), shape, lambda: torch.cat([p.load().view(blocks, -1) for p in parts], dim=1))
+
+
+def _widest(parts: tuple[LazyTensor, ...]) -> torch.dtype:
+    return max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
+
+
+def _widened_output(checkpoint: Checkpoint, layer: int, factors: Callable[[], torch.Tensor], blocks: int) -> Tensors:
+    """The output projection with each block of columns twice, scaled by the two rows of `factors` [2, columns]."""
+    name = f"{checkpoint.layout.output(layer)}.weight"
+    weight = checkpoint.tensors[name]
+    rows, columns = weight.shape
+
+    def compute() -> torch.Tensor:
+        return weight.load().float().view(rows, blocks, 1, -1) * factors().view(2, blocks, -1).transpose(0, 1)
+
+    return {name: ComputedTensor(torch.float32, (rows, 2 * columns), compute)}

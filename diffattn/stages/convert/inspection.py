@@ -1,0 +1,91 @@
+"""What a checkpoint is and what it costs, without loading it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, Tensors, dtype_name, total_bytes
+from diffattn.families import Layout
+from diffattn.interface import takes
+from diffattn.modeling_diff.diff_config import MODEL_TYPE_PREFIX, DiffConfig
+from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
+from diffattn.stages.convert.projections import first_group, load_mix, second_group
+from diffattn_settings.commands import Inspect
+
+# Of each matrix, this much is read to measure how far the groups are apart.
+_SAMPLE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    layer: int
+    lambda_mean: float | None  # over heads; None for v2, whose λ depends on the tokens
+    distance: float  # ‖W2 − W1‖ / ‖W1‖ over the projections that have a twin
+
+
+@dataclass(frozen=True)
+class Summary:
+    family: str
+    variant: str | None  # None for a plain model
+    dtype: str
+    total_layers: int
+    differential_layers: list[int]
+    parameters: int
+    added_parameters: int
+    cache_bytes_per_token: int
+    plain_cache_bytes_per_token: int
+    disk_bytes: int
+    layers: list[LayerSummary]  # filled in by `inspect`
+
+
+@takes(Inspect)
+def inspect(options: Inspect) -> Summary:
+    """Describe a plain or converted model. It reads the config, the headers, λ and a sample of the twinned weights."""
+    checkpoint = open_checkpoint(options.model, options.revision, download=False)
+    summary = summarize(checkpoint.config, checkpoint.tensors, checkpoint.dtype)
+    return replace(summary, layers=[_summarize_layer(checkpoint, layer) for layer in summary.differential_layers])
+
+
+def summarize(config: Any, tensors: Tensors, dtype: torch.dtype) -> Summary:
+    differential, layout = isinstance(config, DiffConfig), Layout(config)
+    layers = config.differential_layers if differential else []
+    sizes = {name: math.prod(t.shape) for name, t in tensors.items() if not name.endswith(BLEND_NAME)}
+    if config.tie_word_embeddings and layout.embedding in sizes:
+        sizes.pop(layout.head, None)
+    plain_cache = dtype.itemsize * sum(sum(layout.widths(layer)[1:]) for layer in range(config.num_hidden_layers))
+    second_keys = dtype.itemsize * sum(layout.widths(layer)[1] for layer in layers if config.variant.splits_keys)
+    return Summary(
+        family=config.model_type.removeprefix(MODEL_TYPE_PREFIX),
+        variant=config.diff_variant if differential else None,
+        dtype=dtype_name(dtype),
+        total_layers=config.num_hidden_layers,
+        differential_layers=layers,
+        parameters=sum(sizes.values()),
+        added_parameters=sum(size for name, size in sizes.items() if is_added(name)),
+        cache_bytes_per_token=plain_cache + second_keys,
+        plain_cache_bytes_per_token=plain_cache,
+        disk_bytes=total_bytes(tensors),
+        layers=[],
+    )
+
+
+def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
+    mix, first, second = load_mix(checkpoint, layer), first_group(checkpoint, layer), second_group(checkpoint, layer)
+    names = [name for name in second if name.endswith(".weight")]
+    w1, w2 = (torch.cat([_sample(group[name]) for name in names]) for group in (first, second))
+    lam = None if mix.by_token else mix.lam().mean().item()
+    return LayerSummary(layer, lam, ((w2 - w1).norm() / w1.norm()).item())
+
+
+def _sample(matrix: LazyTensor) -> torch.Tensor:
+    """Read evenly spaced blocks of rows, the same ones in any dtype. To spare requests, the Hub gets one block."""
+    height, width = matrix.shape
+    wanted = max(16, _SAMPLE_BYTES // (2 * width))
+    if height <= wanted or not isinstance(matrix, StoredTensor):
+        return matrix.load().float()
+    blocks = 16 if matrix.file.path else 1
+    starts = range(0, blocks * (height // blocks), height // blocks)
+    return torch.cat([matrix.rows(start, start + wanted // blocks).load().float() for start in starts])

@@ -1,0 +1,53 @@
+"""Runs a model that does not fit in memory: each layer's weights are read just before it runs, and dropped after."""
+
+import ctypes
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from diffattn.checkpoint.skeleton import build_skeleton, load_into
+from diffattn.checkpoint.tensors import Tensors
+from diffattn.families import Layout
+
+
+@dataclass(frozen=True)
+class Trace:
+    logits: torch.Tensor  # [tokens, vocabulary], fp32
+    layers: list[torch.Tensor]  # each layer's output at the last token
+
+
+def _return_freed_memory() -> None:
+    """Make glibc return freed blocks to the system. Otherwise the peak memory creeps up with each layer."""
+    with suppress(AttributeError, OSError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@torch.no_grad()
+def run_streamed(
+    config: Any, tensors: Tensors, inputs: dict[str, torch.Tensor], dtype: torch.dtype = torch.float32
+) -> Trace:
+    """Run a model with one layer in memory at a time. Its own `forward` runs, with its real masks and RoPE."""
+    model, layout = build_skeleton(config, dtype), Layout(config)
+    tensors, layers, parts = layout.with_tied_head(tensors), layout.layers, layout.parts
+    states: list[torch.Tensor] = []
+    progress = tqdm(total=len(parts), desc="Verifying", unit="layer", disable=None, leave=False)
+
+    def load(part: str, module: torch.nn.Module, args: Any) -> None:
+        load_into(model, {name: t.load() for name, t in tensors.items() if name.startswith(part + ".")})
+
+    def drop(part: str, module: torch.nn.Module, args: Any, output: torch.Tensor) -> None:
+        if part in layers:
+            states.append(output[0, -1].float().clone())
+        module.to("meta")
+        _return_freed_memory()
+        progress.update()
+
+    for part in parts:
+        model.get_submodule(part).register_forward_pre_hook(partial(load, part))
+        model.get_submodule(part).register_forward_hook(partial(drop, part))
+    with progress:
+        return Trace(model(**inputs, use_cache=False, return_dict=True).logits[0].float(), states)

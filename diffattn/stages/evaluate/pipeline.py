@@ -1,0 +1,189 @@
+"""Evaluation from end to end: plan, measure one model at a time, compare, report."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.fingerprints import fingerprint
+from diffattn.checkpoint.inference import precision_of
+from diffattn.checkpoint.json_files import write_object
+from diffattn.checkpoint.loading import free_memory, library_versions
+from diffattn.checkpoint.location import CONFIG_FILE
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.ownership import run_command
+from diffattn.checkpoint.run_state import as_asked
+from diffattn.errors import OutputError, SettingsError
+from diffattn.interface import takes
+from diffattn.stages.evaluate.costs import describe
+from diffattn.stages.evaluate.planning import EvaluationPlan, plan_evaluation
+from diffattn.stages.evaluate.probe import NotProbeable
+from diffattn.stages.evaluate.report import render_report
+from diffattn.stages.evaluate.results import Arm, assemble, finite_or_null
+from diffattn.stages.evaluate.scores import Scores
+from diffattn.stages.evaluate.settings import Outcome, Task
+from diffattn.stages.evaluate.subject import Subject
+from diffattn_settings.commands import Evaluate
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvaluationResult:
+    report: Path
+    verdicts: list[str]  # a sentence for each comparison
+    results: dict[str, Any]  # as in results.json
+
+
+@takes(Evaluate)
+def evaluate(options: Evaluate) -> EvaluationResult:
+    """Measure causal models on identical examples, and write `results.json` and `report.html`.
+
+    The same call again goes on after an interruption.
+    """
+    models = _open_models(options)
+    plan = plan_evaluation(models, options)
+    _check_report_folder(target := Output.at(options.out), options.overwrite)
+    if not any(task.name == "qa" for task in plan.tasks) and "qa" not in plan.overlap:
+        for name in filter(partial(getattr, options), ("distractors", "prompt")):
+            logger.warning("--%s has no effect without the qa task.", name)
+    plan.announce()
+    return run_evaluation(plan, dict(zip(_short_names(models), models, strict=True)), target, options.overwrite)
+
+
+def _open_models(options: Evaluate) -> list[Checkpoint]:
+    """Open the models, with the baseline first. One that is named twice is opened once."""
+    given = [options.models] if isinstance(options.models, str | os.PathLike) else options.models
+    distinct: dict[str, str] = {}
+    for name in (os.fspath(model) for model in [options.baseline, *given] if model is not None):
+        distinct.setdefault(os.path.realpath(name) if os.path.exists(name) else name, name)
+    if not distinct:
+        raise SettingsError("Give at least one model.")
+    return [open_checkpoint(name, any_family=True) for name in distinct.values()]
+
+
+def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """Name each folder by the shortest end of its path that is unique, since results get shared."""
+    parts = [(c.name,) if c.location.repo_id else c.location.folder.absolute().parts for c in checkpoints]
+    for depth in range(1, max(map(len, parts)) + 1):
+        if len(set(names := ["/".join(path[-depth:]) for path in parts])) == len(parts):
+            break
+    return names
+
+
+def _check_report_folder(target: Output, overwrite: bool) -> None:
+    if (target.path / CONFIG_FILE).exists() or run_command(target.path) in ("finetune", "retrofit"):
+        raise OutputError(f"{target.path} holds a model or its training run. Give the report a folder of its own.")
+    target.check(overwrite or Scores(target).any_exists())
+
+
+def run_evaluation(
+    plan: EvaluationPlan,
+    models: dict[str, Checkpoint],
+    target: Output,
+    overwrite: bool,
+    extra_pairs: Sequence[tuple[str, str]] = (),
+    restart_if_changed: bool = False,
+) -> EvaluationResult:
+    """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report."""
+    home = Scores(target)
+    with target.locked():
+        _check_report_folder(target, overwrite)
+        prints = [[name, fingerprint(model, tokenizer=True)] for name, model in models.items()]
+        examples = plan.fingerprints()
+        asked = as_asked(plan.record() | {"dtype": None}, prints, examples)
+
+        def identity(of: EvaluationPlan) -> dict[str, Any]:
+            return {"settings": of.record(), "examples": examples, "models": prints, "asked": asked}
+
+        begun = None if overwrite else home.begun(asked)
+        if begun:  # it keeps its dtype, which may have been chosen on another machine
+            as_begun = replace(plan, dtype=getattr(torch, begun.saved()["settings"]["dtype"]))
+            if begun.is_format_1:
+                begun.upgrade(as_begun, models, identity(as_begun))
+            if restart_if_changed and (changes := begun.changes(identity(as_begun))):
+                logger.warning("Evaluating again from the start: %s.", changes)
+                begun = None
+            else:
+                begun.require_same(identity(plan := as_begun))
+        begun = begun or home.interrupted(identity(plan))
+        with home.running(identity(plan), begun) as scores:
+            results = _results(plan, models, scores, extra_pairs)
+            with scores.output.staged({}, keep_run=True) as folder:
+                write_object(folder / "results.json", results)
+                (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
+    verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
+    return EvaluationResult(target.path / "report.html", verdicts, results)
+
+
+def _results(
+    plan: EvaluationPlan, models: dict[str, Checkpoint], scores: Scores, extra_pairs: Sequence[tuple[str, str]]
+) -> dict[str, Any]:
+    arms: list[Arm] = []
+    outcomes: dict[str, dict[str, Any]] = {}
+    descriptions = {}
+    for index, (name, checkpoint) in enumerate(models.items()):
+        own = [Arm(name, index, False, arms[0].name if index else None)]
+        if plan.ablation and checkpoint.is_differential and any(task.ablated for task in plan.tasks):
+            own.append(Arm(f"{name}, second map off", index, True, name))
+        arms += own
+        precision = precision_of(checkpoint, plan.dtype, plan.load_in_4bit)
+        descriptions[name] = _measure(plan, checkpoint, own, scores, outcomes) | {"precision": precision}
+        free_memory()
+
+    by_precision: dict[str, list[str]] = {}
+    for name, description in descriptions.items():
+        by_precision.setdefault(description["precision"], []).append(name)
+    precisions = [f"Scored in {precision}: {', '.join(names)}." for precision, names in by_precision.items()]
+    context = {
+        "settings": plan.record(),
+        "examples": plan.fingerprints(),
+        "overlap": plan.overlap,
+        "notes": [*precisions, *plan.notes, *scores.doubts()],
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "versions": library_versions(),
+        "models": descriptions,
+    }
+    return finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context)
+
+
+@torch.no_grad()
+def _measure(
+    plan: EvaluationPlan, checkpoint: Checkpoint, arms: list[Arm], scores: Scores, outcomes: dict[str, dict[str, Any]]
+) -> dict[str, Any]:
+    """Fill in the outcomes of one model's arms, and describe it. It is loaded only if something is left to do."""
+    loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.output.scratch())
+    subject = cache(partial(Subject.load, checkpoint, *loading))
+
+    def run(task: Task, arm: Arm) -> dict[str, Any]:
+        started = time.perf_counter()
+        try:
+            with subject().second_map_off() if arm.ablated else nullcontext():
+                outcome = task.run(subject())
+        except NotProbeable as reason:
+            outcome = Outcome(note=f"Not measured: {reason}.")
+        logger.info("%s: %s took %.0f s. %s", arm.name, task.name, time.perf_counter() - started, outcome.note or "")
+        return asdict(outcome)
+
+    try:
+        for arm in arms:
+            outcomes[arm.name] = {
+                task.name: scores.kept(arm.model, task.name, arm.ablated, partial(run, task, arm))
+                for task in plan.tasks
+                if task.ablated or not arm.ablated
+            }
+        length = min(plan.settings.lengths)
+        return scores.kept(arms[0].model, "costs", False, lambda: describe(subject(), checkpoint, length))
+    except torch.OutOfMemoryError as error:
+        raise SettingsError(
+            f"Out of memory while evaluating {checkpoint.name}. Lower --lengths; "
+            "`diffattn evaluate` also has --batch-size and --load-in-4bit."
+        ) from error

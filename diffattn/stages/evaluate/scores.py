@@ -1,0 +1,70 @@
+"""The scores that an evaluation keeps in `checkpoints/`, so that a rerun measures only what is missing."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffattn.checkpoint.fingerprints import fingerprint, last_modified
+from diffattn.checkpoint.inference import needs_rounding
+from diffattn.checkpoint.json_files import read_object, write_object
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.output import sync
+from diffattn.checkpoint.ownership import RUN_FILE
+from diffattn.checkpoint.run_state import RunState
+from diffattn.stages.evaluate.planning import EvaluationPlan
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scores(RunState):
+    command: str = "evaluate"
+
+    def _file(self, model: int, part: str, ablated: bool) -> Path:
+        return self.path / f"{model}-{part}{'-off' * ablated}.json"
+
+    def kept(self, model: int, part: str, ablated: bool, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        path = self._file(model, part, ablated)
+        if not path.exists():
+            write_object(path.with_suffix(".partial"), compute())
+            sync(path.with_suffix(".partial"))
+            path.with_suffix(".partial").rename(path)
+        return read_object(path)
+
+    def upgrade(self, plan: EvaluationPlan, models: dict[str, Checkpoint], identity: dict[str, Any]) -> None:
+        """Bring a run of format 1 up to date, if it is of these settings and models. Scores in doubt are dropped.
+
+        Its fingerprints do not show that a model is unchanged, so the files' times have to.
+        """
+        saved = self.saved()
+        as_it_knew_them = [[name, fingerprint(model, format_1=True)] for name, model in models.items()]
+        if self.changed_settings(identity["settings"]) or saved["models"] != as_it_knew_them:
+            return
+        began = (self.output.path / RUN_FILE).stat().st_mtime
+        outdated = {
+            task.name
+            for task in plan.tasks
+            if task.outgrows_format_1 or saved["examples"].get(task.name) != identity["examples"][task.name]
+        }
+        for index, (name, model) in enumerate(models.items()):
+            parts = outdated
+            if last_modified(model) > began or needs_rounding(model, plan.dtype):  # format 1 did not round
+                parts = {"costs", *(task.name for task in plan.tasks)}
+            files = [self._file(index, part, ablated) for part in parts for ablated in (False, True)]
+            if dropped := [path for path in files if path.exists()]:
+                logger.warning("%s: %d stored results may be outdated, and are measured again.", name, len(dropped))
+            for path in dropped:
+                path.unlink()
+        kept = [name for index, name in enumerate(models) if any(self.path.glob(f"{index}-*.json"))]
+        self.save(identity | {"unverified": kept})
+
+    def doubts(self) -> list[str]:
+        """Notes for the report on scores that were kept on the evidence of file times, which a copy resets."""
+        if not (names := self.saved().get("unverified")):
+            return []
+        return [
+            f"Scores of {', '.join(names)} were stored by an earlier release, and only file times show that the models "
+            "have not changed since. Delete the report's folder to measure them again."
+        ]

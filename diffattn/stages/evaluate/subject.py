@@ -1,0 +1,105 @@
+"""A loaded model, and the few ways in which tasks use it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import GenerationConfig
+
+from diffattn.checkpoint.inference import load_for_scoring, token_losses
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.data.encoding import Encoder
+from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
+from diffattn.modeling_diff.diff_mix import Mix
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The scores of a sequence: one for each token after the first, or only for the last few."""
+
+    losses: Tensor
+    is_greedy: Tensor
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    ended: bool  # by itself, and not at the limit of tokens
+
+
+@dataclass
+class Subject:
+    model: Any
+    encoder: Encoder
+    batch_size: int = 1
+
+    @classmethod
+    def load(
+        cls, checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool, batch_size: int, scratch: Path | None = None
+    ) -> "Subject":
+        model = load_for_scoring(checkpoint, dtype, four_bit, scratch)
+        encoder = Encoder(checkpoint.tokenizer)
+        stops = model.generation_config.eos_token_id
+        stops = sorted({*encoder.eos, *(stops if isinstance(stops, list) else [] if stops is None else [stops])})
+        # Plain greedy decoding for all, whatever penalties the model's own settings ask for.
+        model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=(stops or [0])[0])
+        return cls(model, encoder, batch_size)
+
+    @property
+    def mixes(self) -> list[Mix]:
+        return [module for module in self.model.modules() if isinstance(module, Mix)]
+
+    @contextmanager
+    def second_map_off(self) -> Iterator[None]:
+        """The first map stands in for the second, so nothing is cancelled and each head keeps its scale."""
+        with ExitStack() as hooks:
+            for mix in self.mixes:
+                hooks.enter_context(mix.register_forward_pre_hook(lambda mix, args: (args[0], args[1], args[1])))
+            yield
+
+    def tensor(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(rows, device=self.model.device)
+
+    def extend(self, tokens: list[int], cache: Any = None) -> tuple[Tensor, Any]:
+        """The logits after `tokens`, and the cache with them in it."""
+        output = self.model(self.tensor([tokens]), use_cache=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
+        return output.logits[0, -1], getattr(output, CACHE_ARGUMENT, None)
+
+    def _batches(self, items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+        for start in tqdm(range(0, len(items), size), unit="batch", disable=None, leave=False):
+            yield items[start : start + size]
+
+    def score(self, sequences: Sequence[list[int]], last: int | None = None) -> list[Scored]:
+        """Score sequences, or at least their `last` tokens. They are padded at the end, so no mask is needed."""
+        scored = []
+        for batch in self._batches(sequences, self.batch_size):
+            width = max(map(len, batch))
+            first = 0 if last is None else max(min(map(len, batch)) - last - 1, 0)
+            ids = self.tensor([row + [0] * (width - len(row)) for row in batch])
+            logits = self.model(ids, use_cache=False, logits_to_keep=width - first).logits[:, first - width :]
+            for row, row_ids, row_logits in zip(batch, ids, logits, strict=True):
+                targets = row_ids[first + 1 : len(row)].to(logits.device)
+                predicted = row_logits[: len(targets)]
+                losses = token_losses(predicted, targets)
+                scored.append(Scored(losses.cpu(), (predicted.argmax(-1) == targets).cpu()))
+        return scored
+
+    def complete(self, requests: Sequence[tuple[Sequence[int], int]]) -> list[Reply]:
+        """Each request is a prompt, and the most tokens to generate after it."""
+        replies = []
+        stops = self.model.generation_config.eos_token_id or []
+        for batch in self._batches(requests, self.batch_size):
+            prompts, limits = zip(*batch, strict=True)
+            width = max(map(len, prompts))
+            ids = self.tensor([[0] * (width - len(row)) + list(row) for row in prompts])
+            mask = self.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts])
+            rows = self.model.generate(ids, attention_mask=mask, max_new_tokens=max(limits))[:, width:].tolist()
+            for row, limit in zip(rows, limits, strict=True):
+                end = next((index for index, token in enumerate(row[:limit]) if token in stops), limit)
+                replies.append(Reply(self.encoder.tokenizer.decode(row[:end], skip_special_tokens=True), end < limit))
+        return replies

@@ -1,0 +1,65 @@
+"""The held-out loss of a model as it is saved.
+
+The model in training is not that one: its adapter is not merged, and its weights may be in 4 bits or not yet rounded.
+"""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from tqdm.auto import tqdm
+
+from diffattn.checkpoint.inference import load_for_scoring, precision_of, scoring_dtype, token_losses
+from diffattn.checkpoint.loading import free_memory, is_out_of_memory
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.stages.finetune.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def held_out_losses(job: Job, saved: Checkpoint, scratch: Path) -> dict[str, Any]:
+    """Measure the loss before and after, for the record. If that fails, the model is saved without the figures."""
+    if not job.inputs.held_out:
+        return {}
+    dtype = scoring_dtype([saved])
+    precision = precision_of(saved, dtype)
+    losses = []
+    try:
+        for model in (job.start, saved):
+            losses.append(_loss(load_for_scoring(model, dtype, scratch=scratch, **_placement(job)), job))
+            free_memory()
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        logger.warning("There was not enough memory to score the saved model, so it has no held-out loss.")
+        return {}
+    if not all(map(math.isfinite, losses)):
+        logger.warning("The held-out loss is not finite in %s. Load this model in a wider dtype.", precision)
+        return {}
+    return {"loss_before": losses[0], "loss_after": losses[1], "loss_precision": precision}
+
+
+def _placement(job: Job) -> dict[str, Any]:
+    if job.hardware.on_cpu:
+        return {"device_map": None}
+    if job.hardware.ranks == 1 or not torch.cuda.is_available():
+        return {}
+    # The other GPUs belong to ranks that are waiting for this one.
+    free = {torch.cuda.current_device(): torch.cuda.mem_get_info()[0], "cpu": psutil.virtual_memory().available}
+    return {"max_memory": {device: int(0.8 * size) for device, size in free.items()}}
+
+
+@torch.no_grad()
+def _loss(model: Any, job: Job) -> float:
+    total, count = 0.0, 0
+    examples = job.inputs.held_out_examples()
+    for example in tqdm(examples, desc="Scoring", total=job.inputs.scored, disable=None, leave=False):
+        ids, first = torch.tensor(example.ids, device=model.device), example.supervised.index(True)
+        logits = model(ids[None], use_cache=False, logits_to_keep=len(ids) - first + 1).logits[0, :-1]
+        losses = token_losses(logits, ids[first:].to(logits.device))
+        total += losses[example.supervised[first:]].sum().item()
+        count += sum(example.supervised)
+    return total / count

@@ -1,0 +1,139 @@
+"""Prepares a run's `--data` and `--eval-data`, or generates examples when there is none."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.data.corpus import HELD_OUT_SHARE, Corpus, CorpusSettings, DataReport, build_corpus
+from diffattn.data.encoding import Encoder, Example
+from diffattn.data.forms import Record
+from diffattn.data.generated import generated_questions
+from diffattn.data.overlap import TrainedOn
+from diffattn.data.packing import Packs
+from diffattn.data.readers import read_records
+from diffattn.errors import SettingsError
+from diffattn.stages.finetune.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+GENERATED = "generated retrieval examples"
+# With fewer, one model is better on all of them by chance more than one time in twenty.
+FEWEST_HELD_OUT = 6
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: list[Packs]
+    weights: list[float] | None
+    held_out: list[Packs]
+    reports: list[DataReport]
+    trained_on: TrainedOn  # by this run, and by those that made its starting model
+    scored: int  # the examples in `held_out`
+
+    def held_out_examples(self) -> Iterator[Example]:
+        return chain.from_iterable(packs.examples() for packs in self.held_out)
+
+    @property
+    def overlap(self) -> int:
+        return sum(report.overlap for report in self.reports)
+
+
+def split_weights(data: Sequence[str]) -> tuple[list[str], list[float] | None]:
+    """Parse each `SOURCE=WEIGHT`. If only some sources have a weight, the others get 1."""
+    sources, weights = [], []
+    for entry in data:
+        source, _, text = entry.rpartition("=")
+        try:
+            weight = None if os.path.exists(entry) or not source else float(text)
+        except ValueError:
+            weight = None
+        if weight is not None and not 0 < weight < math.inf:
+            raise SettingsError(f"The weight in --data {entry} must be a number above 0.")
+        sources.append(entry if weight is None else source)
+        weights.append(weight)
+    return sources, [weight or 1.0 for weight in weights] if any(weights) else None
+
+
+def prepare_inputs(
+    data: Sequence[str], eval_data: str | None, model: Checkpoint, recipe: Recipe, folder: Path, format_1: bool = False
+) -> Inputs:
+    """Read and pack all the data. A run of format 1 read every split of a folder, and must go on as it began."""
+    settings = CorpusSettings(recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed)
+    encoder = Encoder(model.tokenizer, format_1)
+    corpora: list[Corpus] = []
+
+    def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, only_scored: bool = False) -> None:
+        rows, place = islice(records, recipe.max_rows), folder / str(len(corpora))
+        corpora.append(build_corpus(name, rows, encoder, settings, place, most_held_out, only_scored))
+
+    sources, weights = split_weights(data)
+    most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
+    for source in sources:
+        if format_1 and os.path.isdir(source):
+            logger.warning("This run began by reading all of %s, any test split included, and goes on so.", source)
+        add(source, read_records(source, None if format_1 else "train"), most_held_out)
+    if not sources:
+        count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
+        rows = generated_questions(count, recipe.seq_len, recipe.seed)
+        add(GENERATED, ((GENERATED, row) for row in rows), most_held_out)
+    train = [corpus.train for corpus in corpora]
+    trained_on = sum((corpus.trained_on for corpus in corpora), TrainedOn.by([model]))
+    if eval_data:
+        add(eval_data, read_records(eval_data, None if format_1 else "validation"), 0, only_scored=True)
+    held_out = [packs for corpus in corpora if len(packs := corpus.held_out(trained_on))]
+    reports = [corpus.report for corpus in corpora]
+    candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)
+    return Inputs(train, weights, held_out, reports, trained_on, candidates - sum(r.overlap for r in reports))
+
+
+def log_inputs(inputs: Inputs, recipe: Recipe, enough: int = FEWEST_HELD_OUT) -> None:
+    """Report what became of the data. With fewer than `enough` held-out examples, warn that they cannot tell."""
+    if inputs.reports[0].source == GENERATED:
+        logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
+    for report in inputs.reports:
+        _log(report, recipe)
+    has_eval_data = len(inputs.reports) > len(inputs.train)
+    distinct = len({tuple(example.ids) for example in islice(inputs.held_out_examples(), 1000)})
+    if distinct < enough and (recipe.held_out_examples or has_eval_data):
+        if has_eval_data or inputs.overlap or distinct < inputs.scored:
+            cure = "Give --eval-data that many examples which are not in the training data"
+        elif recipe.held_out_examples < enough:
+            cure = f"Add --set held_out_examples={enough}"
+        else:
+            cure = f"Holding out that many takes {int((enough - 1) / HELD_OUT_SHARE) + 1} examples, or give --eval-data"
+        logger.warning(
+            "There are %d distinct held-out examples, which is too few samples to tell whether training helped. "
+            "It takes at least %d. %s.",
+            *(distinct, enough, cure),
+        )
+
+
+def _log(report: DataReport, recipe: Recipe) -> None:
+    seq_len = recipe.seq_len
+    logger.info(
+        "%s: %s rows gave %s examples (%s held out) with %s tokens, %s of them supervised.",
+        report.source,
+        *(f"{n:,}" for n in (report.rows, report.examples, report.held_out, report.tokens, report.supervised_tokens)),
+    )
+    if report.overlap:
+        logger.warning(
+            "%s: %d held-out examples overlap the training data, and are left out of the held-out loss.",
+            *(report.source, report.overlap),
+        )
+    if report.short_of_distractors:
+        logger.warning(
+            "%s: %d questions got fewer than %d distractors, because the other rows have too few passages to lend.",
+            *(report.source, report.short_of_distractors, recipe.distractors),
+        )
+    if report.cut:
+        logger.info("%s: %d rows lost distractors to fit %d tokens.", report.source, report.cut, seq_len)
+    if report.first_dropped:
+        logger.warning(
+            "Dropped %d rows longer than %d tokens (see --seq-len) and %d with nothing to learn from. The first: %s.",
+            *(report.too_long, seq_len, report.nothing_to_learn, report.first_dropped),
+        )

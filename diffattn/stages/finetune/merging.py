@@ -1,0 +1,77 @@
+"""The fine-tuned model's tensors, from the starting model's and a training checkpoint, one tensor at a time."""
+
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.location import ADAPTER_WEIGHTS
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.reading import read_file
+from diffattn.checkpoint.skeleton import build_skeleton
+from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, Tensors, WeightFile
+from diffattn.compat import as_stored
+from diffattn.families import Layout
+from diffattn.stages.finetune.recipe import Recipe
+from diffattn.stages.finetune.temperature import merge_temperatures
+from diffattn.stages.finetune.trainable import is_small
+
+
+def trained_tensors(saved: Path, recipe: Recipe) -> Tensors:
+    entry = ADAPTER_WEIGHTS if recipe.trains == "lora" else "model.safetensors"
+    return read_file(WeightFile.at(saved / entry))
+
+
+def merged_tensors(start: Checkpoint, trained: Tensors, recipe: Recipe) -> Tensors:
+    """Changed tensors are stored in the precision of the run, or in their own if that is higher.
+
+    A QLoRA adapter is merged into the unquantized weights, as those are what `start` holds.
+    """
+    base, layout = dict(start.tensors), start.layout
+    if recipe.trains == "lora":
+        changed = _with_lora(base, trained, recipe.lora_scale)
+    elif recipe.trains == "temperature":
+        changed = merge_temperatures(base, trained, layout)
+    else:
+        changed = _as_stored(trained, base, start.config)
+        if start.config.tie_word_embeddings and layout.embedding in changed and layout.head not in changed:
+            base.pop(layout.head, None)  # a stale copy would untie them
+
+    def stored(name: str) -> torch.dtype:
+        wide = is_small(name) or (name in base and base[name].dtype.itemsize > recipe.dtype.itemsize)
+        return torch.float32 if wide else recipe.dtype
+
+    return base | {name: tensor.to(stored(name)) for name, tensor in changed.items()}
+
+
+def _with_lora(base: Tensors, adapter: Tensors, scale: float) -> Tensors:
+    def merge(weight: LazyTensor, a: LazyTensor, b: LazyTensor) -> torch.Tensor:
+        return torch.addmm(weight.load().float(), b.load().float(), a.load().float(), alpha=scale)
+
+    adapter = {name.removeprefix("base_model.model."): tensor for name, tensor in adapter.items()}
+    changed = {name: tensor for name, tensor in adapter.items() if ".lora_" not in name}
+    for name in (name.replace(".lora_A.", ".") for name in adapter if ".lora_A." in name):
+        a, b = (adapter[name.removesuffix("weight") + f"lora_{part}.weight"] for part in "AB")
+        changed[name] = ComputedTensor(torch.float32, base[name].shape, partial(merge, base[name], a, b))
+    return changed
+
+
+def _as_stored(trained: Tensors, base: Tensors, config: Any) -> Tensors:
+    """Split the experts, which are trained fused, into the tensors that the starting model stores."""
+    renamed = [name for name in trained if name not in base and name != Layout(config).embedding]
+    changed = {name: tensor for name, tensor in trained.items() if name not in renamed}
+    if not renamed:
+        return changed
+    skeleton = build_skeleton(config)
+
+    @lru_cache(maxsize=3)  # a layer's experts are written together
+    def parts(name: str) -> dict[str, torch.Tensor]:
+        return as_stored(skeleton, {name: trained[name].load()})
+
+    for name in renamed:
+        shapes = as_stored(skeleton, {name: torch.empty(trained[name].shape, device="meta")})
+        for part, tensor in shapes.items():
+            compute = partial(lambda name, part: parts(name)[part], name, part)
+            changed[part] = ComputedTensor(trained[name].dtype, tuple(tensor.shape), compute)
+    return changed

@@ -1,0 +1,122 @@
+"""Next-token loss, with an optional KL term to a teacher, without ever holding all the logits.
+
+Logits exist for a few hundred supervised tokens at a time, and their gradient is taken at once.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from diffattn.data.packing import IGNORED
+from diffattn.families import Layout
+from diffattn.stages.finetune.balancing import balancing_loss
+
+CHUNK_LOGITS = 1 << 25  # 134 MB in fp32
+
+LossOfLogits = Callable[[Tensor, slice], Tensor]
+
+
+@dataclass(frozen=True)
+class Teacher:
+    hidden: Tensor  # from `final_states`
+    head: Tensor | None = None  # the weight of its head, if that is not the trained model's own
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, loss_of: LossOfLogits, training: bool) -> Tensor:
+        total = torch.zeros((), device=hidden.device)
+        to_hidden = torch.empty_like(hidden) if training else None
+        to_weight = torch.zeros_like(weight, dtype=torch.float32) if training and weight.requires_grad else None
+        step = max(1, CHUNK_LOGITS // len(weight))
+        for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
+            logits = functional.linear(hidden[rows].to(weight.dtype), weight).float()
+            with torch.set_grad_enabled(training):
+                loss = loss_of(logits.requires_grad_(training), rows)
+            total += loss.detach()
+            if to_hidden is not None:
+                gradient = torch.autograd.grad(loss, logits)[0].to(weight.dtype)
+                to_hidden[rows] = gradient @ weight
+                if to_weight is not None:
+                    to_weight += gradient.T @ hidden[rows].to(weight.dtype)
+        ctx.save_for_backward(to_hidden, to_weight)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        to_hidden, to_weight = ctx.saved_tensors
+        return to_hidden * scale, None if to_weight is None else to_weight * scale, None, None
+
+
+def summed_loss(
+    model: Any, batch: dict[str, Tensor], call: Any = None, teacher: Teacher | None = None, kl_weight: float = 0.0
+) -> Tensor:
+    """The loss of a batch from `collate`, summed over its supervised tokens.
+
+    `model` is a causal model, or PEFT's wrapper of one. `call` is the same model as DDP or DeepSpeed wraps it. Its own
+    `forward` runs, and hooks divert the head for the time of this call. FSDP and ZeRO gather a module's weights only
+    within its call, and follow its output on the way back. So the loss is computed within the head's call, and passes
+    out as the output of the head and then of the model.
+    """
+    head, config, targets = model.get_output_embeddings(), model.config, batch["labels"][:, 1:][_supervised(batch)]
+    finish = Layout(config).finish_logits
+    outputs: list[Tensor] = []
+
+    def loss_of(logits: Tensor, rows: slice) -> Tensor:
+        predicted = finish(logits).log_softmax(-1)
+        loss = functional.nll_loss(predicted, targets[rows], reduction="sum")
+        if teacher is None:
+            return loss
+        weight = (head.weight if teacher.head is None else teacher.head).detach()
+        wanted = finish(functional.linear(teacher.hidden[rows].to(weight.dtype), weight).float()).log_softmax(-1)
+        return loss + kl_weight * functional.kl_div(predicted, wanted, log_target=True, reduction="sum")
+
+    def in_place_of_logits(module: Any, args: Any, logits: Tensor) -> Tensor:
+        return _ChunkedLoss.apply(hidden[0], head.weight, loss_of, torch.is_grad_enabled())
+
+    def in_place_of_output(module: Any, args: Any, output: Any) -> dict[str, Tensor]:
+        if not (model.training and (routers := output.get("router_logits"))):  # if `output_router_logits` is on
+            return {"loss": outputs[0]}
+        balance = balancing_loss(routers, config.num_experts_per_tok, batch["position_ids"], batch["labels"] != IGNORED)
+        return {"loss": outputs[0] + config.router_aux_loss_coef * balance}
+
+    with (
+        _input_of_head(model, batch) as hidden,
+        head.register_forward_hook(in_place_of_logits, prepend=True),  # before the hooks that release the weights
+        head.register_forward_hook(lambda module, args, loss: outputs.append(loss)),  # after those that mark the output
+        model.register_forward_hook(in_place_of_output, prepend=True),
+    ):
+        return _run(call or model, batch)["loss"]
+
+
+def final_states(model: Any, batch: dict[str, Tensor]) -> Tensor:
+    """The head's input at each position that predicts a supervised token."""
+    with _input_of_head(model, batch) as hidden:
+        _run(model, batch)
+    return hidden[0]
+
+
+@contextmanager
+def _input_of_head(model: Any, batch: dict[str, Tensor]) -> Iterator[list[Tensor]]:
+    """Keep what `final_states` returns in a list, and hand the head no tokens, so that it makes no logits."""
+    kept: list[Tensor] = []
+
+    def take(head: Any, args: tuple[Tensor]) -> Tensor:
+        kept.append(args[0][:, :-1][_supervised(batch)])
+        return args[0][:, :0]
+
+    with model.get_output_embeddings().register_forward_pre_hook(take):
+        yield kept
+
+
+def _supervised(batch: dict[str, Tensor]) -> Tensor:
+    return batch["labels"][:, 1:] != IGNORED
+
+
+def _run(model: Any, batch: dict[str, Tensor]) -> Any:
+    return model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False, return_dict=True)

@@ -1,0 +1,97 @@
+"""Fine-tuning from end to end: check, read the data, train, merge."""
+
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from typing import Any
+
+from diffattn.checkpoint.loading import free_memory
+from diffattn.checkpoint.model import open_checkpoint
+from diffattn.checkpoint.output import Output, system_scratch
+from diffattn.checkpoint.ownership import step_of
+from diffattn.checkpoint.run_state import as_asked
+from diffattn.errors import OutputError, SettingsError
+from diffattn.hub_configs.upload import finish_push, prepare_push
+from diffattn.interface import takes_recipe
+from diffattn.stages.finetune.hardware import Hardware, on_first_rank
+from diffattn.stages.finetune.inputs import Inputs, log_inputs
+from diffattn.stages.finetune.job import Job
+from diffattn.stages.finetune.matching import Match
+from diffattn.stages.finetune.planning import data_of, plan_training
+from diffattn.stages.finetune.recipe import Recipe, read_request
+from diffattn.stages.finetune.result import FinetuneResult, is_result_of, read_result, write_result
+from diffattn.stages.finetune.run_folder import RunFolder
+from diffattn.stages.finetune.sizing import disk_needed
+from diffattn_settings.commands import Finetune
+
+
+@takes_recipe(Finetune)
+def finetune(options: Finetune) -> FinetuneResult:
+    """Fine-tune a converted model, or a plain one as a control, and write the merged result."""
+    request = read_request(options.recipe, options.settings)
+    if options.resume and options.overwrite:
+        raise SettingsError("--resume goes on with a run and --overwrite starts it again. Give one of them.")
+    match = None if options.match is None else Match.read(options.match)
+    start = open_checkpoint(options.model, options.revision, download=not options.dry_run)
+    target = Output.at(options.output)
+    home = RunFolder(target, how_to_go_on="rerun with --resume" + " in place of --overwrite" * options.overwrite)
+    may_write = options.overwrite or (options.resume and home.any_exists())
+    target.check(may_write, [start.location.folder], home.command)
+    asked = as_asked(request.recipe.outcome_settings(), start.name, *data_of(options))
+    runs, begun = home.own_runs(), home.begun(asked) if options.resume else None
+    plan = plan_training(start, options, request, begun, match)
+    if options.dry_run:
+        with system_scratch() as scratch:
+            log_inputs(inputs := plan.read_data(scratch), plan.recipe)
+            return FinetuneResult(target.path, asdict(plan.job(inputs).recipe), inputs.reports)
+
+    arguments = start_processes(plan.recipe, plan.hardware, home)
+    destination = on_first_rank(lambda: prepare_push(options, start))
+    with ExitStack() as lock:
+
+        def lock_and_read() -> Inputs:
+            lock.enter_context(target.locked())
+            target.check(may_write, command=home.command)
+            if runs != home.own_runs():
+                raise OutputError(f"{target.path} changed while this command was starting. Run it again.")
+            log_inputs(inputs := plan.read_data(target.scratch()), plan.recipe)
+            return inputs
+
+        job = replace(plan.job(on_first_rank(lock_and_read)), asked=asked)
+        run_training(job, arguments, home, begun)
+        result = on_first_rank(lambda: read_result(job, target.path))
+    return replace(result, commit_url=on_first_rank(lambda: finish_push(target.path, destination)))
+
+
+def start_processes(recipe: Recipe, hardware: Hardware, home: RunFolder) -> Any:
+    """Join the other ranks, if there are any. Returns the `TrainingArguments` for `run_training`."""
+    # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
+    from diffattn.stages.finetune.training import training_arguments
+
+    return training_arguments(recipe, hardware, home)
+
+
+def run_training(job: Job, arguments: Any, home: RunFolder, begun: RunFolder | None) -> None:
+    """Go on with `begun`, or start a run in `home`. All ranks call this, and the first holds the lock."""
+    from diffattn.stages.finetune.training import train
+
+    with ExitStack() as running:
+
+        def begin() -> tuple[RunFolder, bool]:
+            identity = job.identity(format_1=bool(begun and begun.is_format_1))
+            if begun:
+                begun.require_same(identity)
+            else:
+                home.output.require_space(disk_needed(job.start, job.recipe, job.match))
+            run = running.enter_context(home.running(identity, begun))
+            running.callback(run.discard_if_unused)
+            finished = is_result_of(job, run.output.path, identity["model"])
+            run.prune(None if finished else job.recipe.keep_checkpoints)
+            return run, finished
+
+        run, finished = on_first_rank(begin)
+        if not finished:
+            if job.recipe.max_steps not in map(step_of, run.checkpoints()):  # else only the merge is left to do
+                train(job, arguments, run)
+                free_memory()
+            on_first_rank(lambda: write_result(job, run))
+        on_first_rank(running.close)

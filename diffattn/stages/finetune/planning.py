@@ -1,0 +1,65 @@
+"""Checks a fine-tuning run and prepares its data, before any weight is loaded."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.run_state import RunState
+from diffattn.errors import CheckpointError
+from diffattn.stages.finetune.defaults import complete
+from diffattn.stages.finetune.effects import Effects
+from diffattn.stages.finetune.hardware import Hardware
+from diffattn.stages.finetune.inputs import Inputs, prepare_inputs
+from diffattn.stages.finetune.job import Job
+from diffattn.stages.finetune.matching import Match
+from diffattn.stages.finetune.recipe import Recipe, Request
+from diffattn.stages.finetune.refusals import check_can_run, check_length, check_recipe_fits
+from diffattn_settings.commands import Training
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """A run whose settings have been checked. Reading its data can take long, so that is a step of its own."""
+
+    start: Checkpoint
+    recipe: Recipe  # with every default filled in, except a `max_steps` that depends on the data
+    hardware: Hardware
+    match: Match | None
+    options: Training
+    effects: Effects
+    format_1: bool  # it goes on with a run of that format
+
+    def read_data(self, scratch: Path, prompt_is_used_later: bool = False) -> Inputs:
+        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, self.format_1)
+        self.effects.check_data(inputs, prompt_is_used_later=prompt_is_used_later)
+        return inputs
+
+    def job(self, inputs: Inputs) -> Job:
+        steps = self.recipe.max_steps or self.recipe.epochs * sum(map(len, inputs.train)) / self.recipe.batch_size
+        check_length(steps, self.recipe.batch_size)
+        return Job(self.start, replace(self.recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
+
+
+def data_of(options: Training) -> tuple[list[str], str | None]:
+    """The sources of the training data, and that of the held-out data."""
+    data, held_out = options.data, options.eval_data
+    sources = [data] if isinstance(data, str | os.PathLike) else data or []
+    return [os.fspath(source) for source in sources], None if held_out is None else os.fspath(held_out)
+
+
+def plan_training(
+    start: Checkpoint, options: Training, request: Request, begun: RunState | None, match: Match | None = None
+) -> TrainingPlan:
+    """Check the settings and fill in their defaults. `begun` is the run to go on with, if there is one."""
+    check_recipe_fits(request.recipe, start, match)
+    if start.tokenizer is None:
+        raise CheckpointError(f"{start.name} has no tokenizer files, and fine-tuning needs them. Copy them there.")
+    _ = start.record  # a damaged one is refused now, and not after the training
+    (sources, held_out), hardware = data_of(options), Hardware.detect()
+    effects = Effects(request, resumed=begun is not None)
+    effects.check_model(start, matched=bool(match), has_data=bool(sources), has_eval_data=bool(held_out))
+    recipe = complete(request.recipe.or_saved(begun.defaults() if begun else {}), start, hardware, not sources)
+    check_can_run(recipe, start, hardware)
+    return TrainingPlan(start, recipe, hardware, match, options, effects, bool(begun and begun.is_format_1))

@@ -1,0 +1,110 @@
+"""Writes a finished run's model, and reads the result back from it."""
+
+import json
+import math
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+
+from diffattn.checkpoint.json_files import read_object
+from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE
+from diffattn.checkpoint.model import open_checkpoint
+from diffattn.checkpoint.ownership import TRAINER_STATE
+from diffattn.checkpoint.record import read_record
+from diffattn.checkpoint.tensors import total_bytes
+from diffattn.checkpoint.training_log import LOG_FILE, read_lambdas
+from diffattn.data.corpus import DataReport
+from diffattn.data.overlap import has_all_hashes
+from diffattn.errors import TrainingError
+from diffattn.model_writer import new_record, write_card, write_model
+from diffattn.modeling_diff.diff_mix import BLEND_NAME
+from diffattn.stages.finetune.held_out import held_out_losses
+from diffattn.stages.finetune.inputs import GENERATED
+from diffattn.stages.finetune.job import Job
+from diffattn.stages.finetune.merging import merged_tensors, trained_tensors
+from diffattn.stages.finetune.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class FinetuneResult:
+    output: Path
+    recipe: dict[str, Any]  # every setting, as used
+    data: list[DataReport]
+    # The rest is empty after a dry run.
+    trained_parameters: int | None = None
+    loss_before: float | None = None  # held-out, per supervised token, of the starting model and of the saved one
+    loss_after: float | None = None
+    lambda_by_layer: dict[int, float] = field(default_factory=dict)
+    commit_url: str | None = None
+    loss_precision: str | None = None  # in which both losses were measured
+
+
+def write_result(job: Job, run: RunFolder) -> None:
+    start, recipe, inputs, saved = job.start, job.recipe, job.inputs, run.checkpoints()[-1]
+    history = read_object(saved / TRAINER_STATE)["log_history"]
+    if not math.isfinite(next((entry["eval_loss"] for entry in reversed(history) if "eval_loss" in entry), 0)):
+        raise TrainingError(
+            "The last step left the held-out loss not finite. Start again with --overwrite and a lower --lr."
+        )
+    trained = trained_tensors(saved, recipe)
+    details = {
+        "steps": recipe.max_steps,
+        "start": run.saved()["model"],
+        "trained_parameters": sum(math.prod(t.shape) for n, t in trained.items() if not n.endswith(BLEND_NAME)),
+        "loss_before": None,
+        "loss_after": None,
+        "held_out": inputs.scored,
+        "overlap": inputs.overlap,
+        "all_data_hashed": has_all_hashes(start),
+        "recipe": asdict(recipe),
+        "processes": PartialState().num_processes,
+        "sharding": job.hardware.sharding,
+        "data": [
+            {key: getattr(report, key) for key in ("fingerprint", "rows", "examples", "tokens")}
+            for report in inputs.reports
+        ],
+        "data_weights": inputs.weights,
+        "generated_data": inputs.reports[0].source == GENERATED,
+    }
+    record, tensors = new_record(start, "finetune", details), merged_tensors(start, trained, recipe)
+    run.output.require_space(total_bytes(tensors))
+    with run.output.staged(record, keep_run=True) as folder:
+        write_model(folder, start, start.raw_config, tensors, record, inputs.trained_on)
+        (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
+        if recipe.trains == "lora":
+            (folder / ADAPTER_FOLDER).mkdir()
+            for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
+                shutil.copyfile(saved / name, folder / ADAPTER_FOLDER / name)
+        record["steps"][-1] |= held_out_losses(job, open_checkpoint(folder), run.output.scratch())
+        write_card(folder, start, start.variant, record)
+
+
+def is_result_of(job: Job, folder: Path, start: str | None = None) -> bool:
+    """Whether `folder` holds this job's finished model. `start` is the fingerprint of the model that it began from."""
+    step = (read_record(folder).get("steps") or [{}])[-1]
+    if step.get("command") != "finetune" or not (folder / CONFIG_FILE).exists():
+        return False
+    settings = job.recipe.outcome_settings()
+    return (
+        all(settings.get(key, value) == value for key, value in step["recipe"].items())
+        and [data["fingerprint"] for data in step["data"]] == [report.fingerprint for report in job.inputs.reports]
+        and step["data_weights"] == job.inputs.weights
+        and start in (None, step["start"])
+    )
+
+
+def read_result(job: Job, folder: Path) -> FinetuneResult:
+    step = read_record(folder)["steps"][-1]
+    return FinetuneResult(
+        folder,
+        step["recipe"],
+        job.inputs.reports,
+        step["trained_parameters"],
+        step["loss_before"],
+        step["loss_after"],
+        next(reversed(read_lambdas(folder).values()), {}),
+        loss_precision=step.get("loss_precision"),
+    )

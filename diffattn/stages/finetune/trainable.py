@@ -1,0 +1,106 @@
+"""Loads a model and chooses which of its parameters a recipe trains."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from diffattn.checkpoint.loading import four_bit_options, keep_4bit_layout
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
+from diffattn.errors import SettingsError
+from diffattn.modeling_diff.diff_mix import MIX_NAME, is_added
+from diffattn.stages.finetune.matching import Match
+from diffattn.stages.finetune.recipe import Recipe
+from diffattn.stages.finetune.temperature import TEMPERATURE_NAME, add_temperatures
+
+
+def is_small(name: str) -> bool:
+    """λ, gain and the like: they have their own learning rate and no weight decay, and stay fp32."""
+    return f".{MIX_NAME}." in name or f".{TEMPERATURE_NAME}." in name
+
+
+def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, base_folder: str | None = None) -> Any:
+    dtype = recipe.dtype
+    options = four_bit_options(dtype) | {"device_map": {"": device}} if recipe.load_in_4bit else {}
+    try:
+        with no_progress_bars():
+            model = AutoModelForCausalLM.from_pretrained(
+                checkpoint.location.folder,
+                dtype=dtype,
+                attn_implementation=recipe.attn_implementation,
+                trust_remote_code=False,
+                **options,
+            )
+    except (ImportError, ValueError) as error:
+        if not (options or recipe.attn_implementation):
+            raise
+        raise SettingsError(f"The model does not load with this recipe: {' '.join(str(error).split())}") from error
+    keep_4bit_layout(model)
+    # PEFT records this as the adapter's base.
+    model.name_or_path = checkpoint.location.repo_id or base_folder or str(checkpoint.location.folder.resolve())
+    return model
+
+
+def make_trainable(model: Any, checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> Any:
+    if recipe.trains == "lora":
+        return get_peft_model(model, lora_config(checkpoint, recipe, match))
+    if recipe.trains == "temperature":
+        add_temperatures(model)
+    is_trained: Any = {
+        "second-map": match.twinned.__contains__ if match else is_added,
+        "attention": checkpoint.layout.in_attention,
+        "full": lambda name: True,
+        "temperature": is_small,
+    }[recipe.trains]
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(is_trained(name))
+        if parameter.requires_grad:  # bf16 would round most updates away
+            parameter.data = parameter.data.float()
+    return model
+
+
+def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
+    skeleton, layout = build_skeleton(checkpoint.config), checkpoint.layout
+    # Experts are fused into tensors that are not linear layers, and PEFT would take `up_proj` to mean them.
+    is_target = (
+        layout.in_attention if recipe.lora_targets == "attention" or checkpoint.has_experts else layout.within_layer
+    )
+    per_rank = {
+        name: module.in_features + module.out_features
+        for name, module in skeleton.named_modules()
+        if isinstance(module, torch.nn.Linear) and is_target(name)
+    }
+    rank = recipe.lora_rank
+    raised: list[str] = []
+    if match is not None:
+        budget = match.parameters - sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
+        by_kind = sorted(per_rank, key=lambda name: str(layout.within_layer(name)))  # each kind across all depths
+        rank, raised = _ranks_for(budget, {name: per_rank[name] for name in by_kind})
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=sorted({name.rpartition(".")[2] for name in per_rank}),
+        modules_to_save=[MIX_NAME] if checkpoint.is_differential else None,
+        r=rank,
+        lora_alpha=recipe.lora_scale * rank,
+        rank_pattern=dict.fromkeys(raised, rank + 1),
+        alpha_pattern=dict.fromkeys(raised, recipe.lora_scale * (rank + 1)),
+        lora_dropout=recipe.lora_dropout,
+        revision=checkpoint.location.commit,
+    )
+
+
+def _ranks_for(budget: int, per_rank: dict[str, int]) -> tuple[int, list[str]]:
+    """One rank for all, and the modules that get one more, so that the total comes closest to `budget`."""
+    rank, left = divmod(budget, sum(per_rank.values()))
+    if rank < 1:
+        raise SettingsError(
+            f"--match asks for {budget:,} parameters, and LoRA at rank 1 has {sum(per_rank.values()):,} already."
+        )
+    raised = []
+    for name in per_rank:
+        if left >= per_rank[name] / 2:
+            raised.append(name)
+            left -= per_rank[name]
+    return rank, raised

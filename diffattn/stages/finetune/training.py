@@ -1,0 +1,142 @@
+"""Sets up the model and the `Trainer` for a run, and trains."""
+
+import logging
+import os
+from datetime import timedelta
+from functools import partial
+
+import torch
+from torch.utils.data import ConcatDataset
+from transformers import PrinterCallback, TrainingArguments, set_seed
+
+from diffattn.checkpoint.loading import is_out_of_memory
+from diffattn.compat import attention_backend, enable_checkpointing, use_one_gpu
+from diffattn.data.packing import collate
+from diffattn.errors import SettingsError, TrainingError
+from diffattn.stages.finetune.hardware import Hardware
+from diffattn.stages.finetune.job import Job
+from diffattn.stages.finetune.monitoring import Progress, SaveOnSignal
+from diffattn.stages.finetune.norm_ramp import NormRamp
+from diffattn.stages.finetune.recipe import Recipe
+from diffattn.stages.finetune.run_folder import RunFolder
+from diffattn.stages.finetune.schedule import Schedule
+from diffattn.stages.finetune.trainable import load_model, make_trainable
+from diffattn.stages.finetune.trainer import DiffTrainer
+
+logger = logging.getLogger(__name__)
+
+# The other ranks wait this long while the first tokenizes or merges.
+_PATIENCE = timedelta(hours=24)
+
+
+def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> TrainingArguments:
+    """Also starts the process group, so it must come before any model is loaded."""
+    if "ACCELERATE_MIXED_PRECISION" in os.environ:  # the launcher's choice would silently beat the recipe's
+        os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if recipe.precision == "bf16" else "no"
+    arguments = TrainingArguments(
+        output_dir=str(run.path),
+        use_cpu=hardware.on_cpu,  # without it, CPU ranks would each train alone
+        bf16=recipe.precision == "bf16",
+        per_device_train_batch_size=recipe.micro_batch_size,
+        per_device_eval_batch_size=1,
+        gradient_accumulation_steps=recipe.batch_size // (recipe.micro_batch_size * hardware.ranks),
+        learning_rate=recipe.lr,
+        lr_scheduler_type=recipe.scheduler,
+        max_grad_norm=recipe.max_grad_norm,
+        seed=recipe.seed,
+        train_sampling_strategy="sequential",  # the `Schedule` has shuffled the data
+        logging_steps=recipe.log_every,
+        logging_first_step=True,
+        eval_strategy="steps",
+        eval_steps=recipe.eval_every,
+        save_steps=recipe.save_every,
+        report_to=recipe.report_to or "none",
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        label_names=["labels"],
+        dataloader_pin_memory=False,
+        ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,
+        ddp_timeout=int(_PATIENCE.total_seconds()),
+    )
+    if arguments.n_gpu > 1:  # Trainer would fall back on DataParallel, and multiply the batch size
+        logger.warning(
+            "Using one of %d GPUs. Start with `accelerate launch` or `torchrun` to use all.", arguments.n_gpu
+        )
+        use_one_gpu(arguments)
+    return arguments
+
+
+def train(job: Job, arguments: TrainingArguments, run: RunFolder) -> None:
+    """Train from the run's latest checkpoint, if any, up to a checkpoint at the last step."""
+    recipe, inputs = job.recipe, job.inputs
+    arguments.output_dir = str(run.path)
+    saved = run.checkpoints()
+    arguments.max_steps = recipe.max_steps
+    arguments.warmup_steps = int(recipe.warmup * recipe.max_steps)
+    arguments.eval_on_start = bool(inputs.held_out) and not saved
+    if not inputs.held_out:
+        arguments.eval_strategy = type(arguments.eval_strategy)("no")
+    try:
+        trainer = _build_trainer(job, arguments, run)
+        signals = SaveOnSignal(trainer.accelerator)
+        trainer.add_callback(signals)
+        with signals.listening():
+            trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(f"Out of memory. {_memory_cure(recipe)}") from error
+    if trainer.state.global_step < recipe.max_steps:
+        raise TrainingError(
+            f"Stopped at step {trainer.state.global_step} of {recipe.max_steps}, with a checkpoint. "
+            f"To go on, {run.how_to_go_on}."
+        )
+
+
+def _memory_cure(recipe: Recipe) -> str:
+    cures = [
+        *(["lower --micro-batch-size"] if recipe.micro_batch_size > 1 else []),
+        *([] if recipe.gradient_checkpointing else ["add --set gradient_checkpointing=true"]),
+        f"lower --seq-len (now {recipe.seq_len})",
+        *([] if recipe.load_in_4bit else ["use --recipe qlora"]),
+    ]
+    return f"Try this, in order: {'; '.join(cures)}; shard over more GPUs with the fsdp2 preset."
+
+
+def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> DiffTrainer:
+    checkpoint, recipe, inputs = job.start, job.recipe, job.inputs
+    load = partial(load_model, checkpoint, recipe, arguments.device, job.base_folder)
+    model = load()
+    if recipe.gradient_checkpointing:
+        enable_checkpointing(model)
+    set_seed(recipe.seed)
+    model = make_trainable(model, checkpoint, recipe, job.match)
+    # Under LoRA, the teacher is the model itself with its adapter off.
+    needs_teacher = recipe.kl_weight and recipe.trains != "lora"
+    teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None
+    try:
+        trainer = DiffTrainer(
+            recipe,
+            run,
+            teacher,
+            model=model,
+            args=arguments,
+            train_dataset=Schedule(inputs.train, inputs.weights, recipe.max_steps, recipe.batch_size, recipe.seed),
+            eval_dataset=ConcatDataset(inputs.held_out) if inputs.held_out else None,  # type: ignore[arg-type]
+            data_collator=partial(collate, flatten="flash" in attention_backend(model)),
+        )
+    except (RuntimeError, ValueError, ImportError) as error:
+        if not recipe.report_to or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise SettingsError(f"Cannot report to {', '.join(recipe.report_to)}: {error}") from error
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(Progress(run.log))
+    if checkpoint.ramps_norm:
+        trainer.add_callback(NormRamp(trainer, trainer.mixes, recipe.norm_ramp * recipe.max_steps))
+    logger.info(
+        "Training %s parameters for %d steps of %d × %d tokens, in %s on %d × %s.",
+        *(f"{trainer.get_num_trainable_parameters():,}", recipe.max_steps, recipe.batch_size, recipe.seq_len),
+        *(recipe.precision, arguments.world_size, arguments.device.type),
+    )
+    return trainer

@@ -1,0 +1,191 @@
+"""Convert, fine-tune and evaluate in a row, with a control if asked."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from diffattn.checkpoint.fingerprints import fingerprint
+from diffattn.checkpoint.location import CONFIG_FILE
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.ownership import holds_result
+from diffattn.checkpoint.run_state import RunState, as_asked
+from diffattn.checkpoint.tensors import total_bytes
+from diffattn.errors import OutputError, SettingsError
+from diffattn.hub_configs.upload import finish_push, prepare_push
+from diffattn.interface import takes_recipe
+from diffattn.model_writer import note_evaluation
+from diffattn.stages.convert.conversion import ConversionPlan, plan_conversion, run_conversion
+from diffattn.stages.evaluate.pipeline import EvaluationResult, run_evaluation
+from diffattn.stages.evaluate.planning import EvaluationPlan, plan_evaluation
+from diffattn.stages.evaluate.tasks.perplexity import HeldOut
+from diffattn.stages.finetune.defaults import needs_4_bits
+from diffattn.stages.finetune.hardware import Hardware
+from diffattn.stages.finetune.inputs import log_inputs
+from diffattn.stages.finetune.job import Job
+from diffattn.stages.finetune.matching import Match
+from diffattn.stages.finetune.pipeline import run_training, start_processes
+from diffattn.stages.finetune.planning import data_of, plan_training
+from diffattn.stages.finetune.recipe import Recipe, Request, read_request
+from diffattn.stages.finetune.result import FinetuneResult, is_result_of, read_result
+from diffattn.stages.finetune.run_folder import RunFolder
+from diffattn.stages.finetune.sizing import count_trained, disk_needed
+from diffattn_settings.commands import Evaluating, Measuring, Retrofit
+from diffattn_settings.declaring import values_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RetrofitResult:
+    model: FinetuneResult
+    control: FinetuneResult | None
+    evaluation: EvaluationResult
+    commit_url: str | None
+
+
+@dataclass(frozen=True)
+class RetrofitPlan:
+    conversion: ConversionPlan
+    jobs: dict[str, Job]  # by the name of their folder: `model`, and perhaps `control`
+    evaluation: EvaluationPlan
+    identity: dict[str, Any]
+    begun: RunState | None
+
+
+@takes_recipe(Retrofit)
+def retrofit(options: Retrofit) -> RetrofitResult:
+    """Write `converted/`, `model/`, `report/` and perhaps `control/` in `output`.
+
+    All input is checked first, and the same call again goes on where the last one stopped.
+    """
+    if Hardware.detect().ranks > 1:
+        raise SettingsError("retrofit runs as one process. For several GPUs, launch `diffattn finetune` on its own.")
+    source, home = open_checkpoint(options.source, options.revision), RunState(Output.at(options.output), "retrofit")
+    if (home.output.path / CONFIG_FILE).exists():
+        raise OutputError(f"{home.output.path} holds a model. Give retrofit a folder of its own.")
+    home.output.check(options.overwrite or home.any_exists(), [source.location.folder])
+    with home.output.locked():
+        plan = plan_retrofit(source, options, home)
+        destination = prepare_push(options, source)
+        result = run_retrofit(plan, home)
+    return replace(result, commit_url=finish_push(result.model.output, destination))
+
+
+def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState) -> RetrofitPlan:
+    conversion = plan_conversion(source, options)
+    conversion.converted.tokenizer = source.tokenizer  # its own files are not written yet
+    own = conversion.settings | {"control": options.control}
+    request, asked, begun = _request(options, conversion, own, home)
+    training = plan_training(conversion.converted, options, request, begun)
+    match = _match(training.recipe, conversion) if options.control else None
+    measuring = Evaluating(**values_of(options, Measuring), seed=training.recipe.seed, prompt=training.recipe.prompt)
+    # The evaluation is planned once now, so that a mistake in it shows before the data is read.
+    asks_questions = any(task.name == "qa" for task in plan_evaluation([source], measuring).tasks)
+
+    inputs = training.read_data(home.output.scratch(), prompt_is_used_later=asks_questions)
+    evaluation = plan_evaluation(
+        [source], measuring, inputs.trained_on, HeldOut(inputs.held_out_examples(), inputs.overlap)
+    )
+    log_inputs(inputs, training.recipe, evaluation.fewest_units)
+    evaluation.announce()
+    job = replace(training.job(inputs), base_folder=str(home.output.path / "converted"))
+    control = Job(source, replace(job.recipe, lora_rank=Recipe.lora_rank), job.hardware, inputs, match)
+    jobs = {"model": job} | ({"control": control} if options.control else {})
+
+    identity = {
+        "settings": own | training.recipe.outcome_settings(),
+        "asked": asked,
+        "source": fingerprint(source, training.format_1),
+        "data": [[report.fingerprint for report in inputs.reports], inputs.weights],
+    }
+    if begun := begun or home.interrupted(identity):
+        begun.require_same(identity)
+        logger.info("Going on with the run in %s.", begun.output.path)
+    _require_space(home.output, begun, jobs)
+    return RetrofitPlan(conversion, jobs, evaluation, identity, begun)
+
+
+def run_retrofit(plan: RetrofitPlan, home: RunState) -> RetrofitResult:
+    job, format_1 = plan.jobs["model"], bool(plan.begun and plan.begun.is_format_1)
+    with home.running(plan.identity, plan.begun) as run:
+        folder = run.output.path
+        _convert(plan.conversion, Output(folder / "converted"))
+        _train(replace(job, start=open_checkpoint(folder / "converted")), Output(folder / "model"))
+        if "control" in plan.jobs:  # in format 1 a control was LoRA, whatever the recipe
+            _train(plan.jobs["control"], Output(folder / "control"), format_1 and job.recipe.trains != "lora")
+        evaluation = _evaluate(plan, folder)
+        _note_in_card(evaluation, read_result(job, folder / "model"))
+    results = {stage: read_result(stage_job, home.output.path / stage) for stage, stage_job in plan.jobs.items()}
+    evaluation = replace(evaluation, report=home.output.path / evaluation.report.relative_to(folder))
+    return RetrofitResult(results["model"], results.get("control"), evaluation, None)
+
+
+def _request(
+    options: Retrofit, conversion: ConversionPlan, own: dict[str, Any], home: RunState
+) -> tuple[Request, dict[str, Any], RunState | None]:
+    """The recipe, the call as it was asked, and the run to go on with. That run keeps its choice of 4 bits."""
+    request = read_request(options.recipe or "lora", options.settings)
+    by_default = {"load_in_4bit": None} if options.recipe is None and "load_in_4bit" not in request.given else {}
+    asked = as_asked(own | request.recipe.outcome_settings() | by_default, conversion.source.name, *data_of(options))
+    begun = None if options.overwrite else home.begun(asked)
+    if by_default and (begun.defaults() if begun else {}).get("load_in_4bit", needs_4_bits(conversion.converted)):
+        request = read_request("qlora", options.settings)
+    return request, asked, begun
+
+
+def _match(recipe: Recipe, conversion: ConversionPlan) -> Match | None:
+    """What the control must match. Only `lora` and `second-map` need it, since the others fit a plain model too."""
+    if recipe.trains not in ("lora", "second-map"):
+        return None
+    match = Match.of(conversion.converted, count_trained(conversion.converted, recipe))
+    match.check(recipe, conversion.source)
+    return match
+
+
+def _require_space(target: Output, begun: RunState | None, jobs: dict[str, Job]) -> None:
+    needs = {stage: disk_needed(job.start, job.recipe, job.match) for stage, job in jobs.items()}
+    needs["converted"] = total_bytes(jobs["model"].start.tensors)
+    done = [stage for stage in needs if begun and (begun.output.path / stage / CONFIG_FILE).exists()]
+    target.require_space(sum(size for stage, size in needs.items() if stage not in done))
+
+
+def _convert(plan: ConversionPlan, stage: Output) -> None:
+    with stage.locked():  # which clears what a kill left, even if the conversion was finished
+        if (stage.path / CONFIG_FILE).exists():
+            return
+    difference = run_conversion(plan, stage, overwrite=True)
+    checked = f" Its logits are within {difference:.2g} of the source's." if plan.verify else ""
+    logger.info("Converted %s.%s", plan.source.name, checked)
+
+
+def _train(job: Job, stage: Output, may_replace: bool = False) -> None:
+    home = RunFolder(stage, how_to_go_on="run the same command again")
+    with stage.locked():
+        if is_result_of(job, stage.path):
+            return
+        logger.info("Training the %s.", stage.path.name)
+        stage.check(overwrite=True)
+        begun = home.begun(job.call())
+        if not (begun or may_replace) and holds_result(stage.path):
+            raise OutputError(f"{stage.path} holds a model that this run did not train. Move it away.")
+        if may_replace and begun and begun.saved()["settings"]["trains"] == "lora":
+            logger.warning("%s was trained with another recipe than the retrofit, so it is trained again.", stage.path)
+            begun = None
+        run_training(job, start_processes(job.recipe, job.hardware, home), home, begun)
+
+
+def _evaluate(plan: RetrofitPlan, folder: Path) -> EvaluationResult:
+    models, pairs = {"source": plan.conversion.source, "retrofit": open_checkpoint(folder / "model")}, []
+    if "control" in plan.jobs:
+        models["control"], pairs = open_checkpoint(folder / "control"), [("retrofit", "control")]
+    report = RunState(Output(folder / "report"), "evaluate")
+    return run_evaluation(plan.evaluation, models, report.output, not report.own_runs(), pairs, restart_if_changed=True)
+
+
+def _note_in_card(evaluation: EvaluationResult, model: FinetuneResult) -> None:
+    notes = list(evaluation.results["notes"])
+    if model.loss_after is not None and model.loss_precision is None and any(data.overlap for data in model.data):
+        notes.append("The held-out loss under History still includes the overlap, and is too low.")
+    note_evaluation(model.output, [*evaluation.verdicts, *notes])

@@ -1,0 +1,150 @@
+"""The arguments of each command. Commands that share settings inherit them from one group."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, field
+from typing import Any
+
+from diffattn_settings.declaring import declared, required, setting
+
+PathLike = str | os.PathLike[str]
+
+
+@declared
+class ReadsModel:
+    _: KW_ONLY
+    revision: str | None = setting(None, "The branch, tag or commit to read, if the model is on the Hub.")
+
+
+@declared
+class WritesFolder:
+    _: KW_ONLY
+    overwrite: bool = setting(False, "Replace an earlier output of diffattn, once the new one is whole.")
+
+
+@declared
+class WritesModel(WritesFolder):
+    _: KW_ONLY
+    push_to_hub: str | None = setting(None, "Upload the result to `owner/name` or `owner/name@branch`.", "REPO")
+    private: bool = setting(False, "Create that repo as a private one.")
+
+
+@declared
+class Converting:
+    _: KW_ONLY
+    variant: str = setting("split", "The form of differential attention: `split`, `shared`, `v2` or `paper`.")
+    layers: str | Sequence[int] | None = setting(None, "The layers to convert, as in `0,8-29`. All by default.")
+    lambda_init: float | str | None = setting(None, "λ at the start: a number strictly between 0 and 1, or `paper`.")
+    verify: bool = setting(True, "Check that the converted model gives the logits of its source.")
+
+
+@declared
+class Training:
+    _: KW_ONLY
+    data: PathLike | Sequence[PathLike] | None = setting(
+        None,
+        "A file, folder or Hub data set, with an optional `=WEIGHT`. Several are mixed. Generated examples by default.",
+        several=True,
+    )
+    eval_data: PathLike | None = setting(None, "Data for the held-out loss. By default a part of the training data.")
+    settings: dict[str, Any] = field(default_factory=dict)  # those of the recipe that the call itself gives
+
+
+@declared
+class Measuring:
+    _: KW_ONLY
+    tasks: str | Sequence[str] | None = setting(
+        None, "Some of `perplexity,needles,qa,attention,outliers,quantization,icl`. All by default."
+    )
+    text: PathLike | None = setting(None, "Plain text for the tasks that read text. A short packaged one by default.")
+    qa: PathLike | None = setting(None, "SQuAD JSON or question rows for `qa`. Generated questions by default.")
+    lengths: str | Sequence[int] | None = setting(None, "Context lengths in tokens, as in `1024,4096`.")
+    samples: int | None = setting(None, "The examples in each cell of a task. By default 20, or 4 on a CPU.")
+    ablation: bool = setting(True, "Also measure each differential model with its second map off.")
+
+
+@declared
+class Evaluating(Measuring):
+    """`retrofit` does not take these, because its flags of the same names belong to fine-tuning."""
+
+    _: KW_ONLY
+    distractors: str | Sequence[int] | None = setting(None, "Numbers of distractor passages for `qa`, as in `3,9`.")
+    seed: int = setting(0, "Seeds the examples.")
+    prompt: str | None = setting(None, "The prompt for `qa`. By default the one that the models were fine-tuned with.")
+    batch_size: int | None = setting(None, "The sequences to run at once. It changes no result.")
+    load_in_4bit: bool = setting(False, "Hold the weights in 4 bits, with bitsandbytes.")
+
+
+@declared
+class Convert(Converting, ReadsModel, WritesModel):
+    """Give a checkpoint differential attention. The result computes what the source did."""
+
+    source: PathLike = required("A Hub id or a folder.")
+    output: PathLike = required("The folder to write.")
+    _: KW_ONLY
+    dry_run: bool = setting(False, "Work out the costs from the config and the headers, and write nothing.")
+
+
+@declared
+class Finetune(Training, ReadsModel, WritesModel):
+    """Fine-tune a converted model, or a plain one as a control."""
+
+    model: PathLike = required("A Hub id or a folder.")
+    output: PathLike = required("The folder to write: a merged model, with `adapter/` and `checkpoints/` inside.")
+    _: KW_ONLY
+    recipe: PathLike = setting("lora", "`lora`, `qlora`, `second-map`, `attention`, `full`, `temperature` or a file.")
+    match: PathLike | None = setting(None, "Be the control of this tuned model: train as many parameters.", "MODEL")
+    resume: bool = setting(False, "Go on from the latest checkpoint in the output folder, if there is one.")
+    dry_run: bool = setting(False, "Read the data and show its first examples, and write nothing.")
+
+
+@declared
+class Evaluate(Evaluating, WritesFolder):
+    """Put models side by side on identical examples. Run it again to go on after an interruption."""
+
+    models: PathLike | Sequence[PathLike] = required("Hub ids or folders of causal models.", "MODEL...", several=True)
+    out: PathLike = required("The folder for `results.json` and `report.html`.", "DIR", flag=True)
+    _: KW_ONLY
+    baseline: PathLike | None = setting(None, "The model to compare the others with. The first by default.", "MODEL")
+
+
+@declared
+class Retrofit(Converting, Training, Measuring, ReadsModel, WritesModel):
+    """Convert, fine-tune, evaluate and report. Run it again to go on after an interruption."""
+
+    source: PathLike = required("A Hub id or a folder.")
+    output: PathLike = required("The folder to write, with one folder inside for each stage.")
+    _: KW_ONLY
+    control: bool = setting(False, "Also train the source with the same data and recipe, for a fair comparison.")
+    recipe: PathLike | None = setting(None, "As for `finetune`. By default `lora`, or `qlora` if the GPU is small.")
+
+
+@declared
+class Export(ReadsModel, WritesModel):
+    """Write a converted model as a plain one, for vLLM, llama.cpp and other engines."""
+
+    model: PathLike = required("A Hub id or a folder.")
+    output: PathLike = required("The folder to write.")
+    _: KW_ONLY
+    to: str = required("`stock` for a `split` or `shared` model, or `diffllama` for a `paper` one.", flag=True)
+    dtype: str | None = setting(None, "`float32`, `bfloat16` or `float16`. The model's own by default.")
+
+
+@declared
+class Push:
+    """Upload a model to the Hugging Face Hub, in one commit."""
+
+    model: PathLike = required("A folder, or a Hub id to copy.")
+    repo: str = required("The repo, as `owner/name`. It is created if need be.")
+    _: KW_ONLY
+    private: bool = setting(False, "Create the repo as a private one, and refuse if it exists and is public.")
+    revision: str | None = setting(None, "The branch to write. `main` by default.")
+    adapter: bool = setting(False, "Upload only the model's LoRA adapter.")
+    base: str | None = setting(None, "For an adapter, the Hub id of the model that it was trained on.")
+
+
+@declared
+class Inspect(ReadsModel):
+    """Show a model's variant, its costs, λ by layer and how far its groups have moved apart."""
+
+    model: PathLike = required("A Hub id or a folder. A Hub repo's weights are not downloaded.")
