@@ -50,6 +50,11 @@ class RecipeSettings:
     precision: Literal["fp32", "bf16"] = setting(AUTO, "By default `bf16` on a GPU that has it, and otherwise `fp32`.")
     micro_batch_size: PositiveInt = setting(1, "Sequences that a device takes at once.", flag=True, may_change=True)
     gradient_checkpointing: bool = setting(AUTO, "Save memory by recomputing. On, except on a CPU.", may_change=True)
+    sync_each_batch: bool = setting(
+        False,
+        "Exchange gradients after each micro-batch. It is slower, but saves memory under FSDP2.",
+        may_change=True,
+    )
     attn_implementation: str | None = setting(
         AUTO, "The backend: FlashAttention if installed, else `sdpa`, or `eager` for a soft cap.", may_change=True
     )

@@ -1,14 +1,19 @@
 """Several processes reach the result of one."""
 
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from accelerate import Accelerator
 from transformers.integrations import deepspeed
 
 from diffattn.checkpoint.model import open_checkpoint
+from diffattn.stages.finetune import effects
+from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.sizing import count_trained
 from tests.support.processes import cli, cli_error, launcher, run, run_python
@@ -74,6 +79,16 @@ def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
     """
     folders = [zoo.perturbed("llama", variant) for variant in ("split", "v2", "paper")] + [zoo.perturbed("granite")]
     run_python(code, tmp_path, *folders, package=True, ranks=2)
+
+
+@pytest.mark.parametrize(("flags", "skipped"), [([], 4), (["--set", "sync_each_batch=true"], 0)])
+def test_sync_each_batch_exchanges_the_gradients_of_every_micro_batch(tune, monkeypatch, flags, skipped):
+    """Four steps of two micro-batches each. The setting is refused for one process, so this one claims to be two."""
+    two = replace(Hardware.detect(), ranks=2)
+    monkeypatch.setattr(effects, "Hardware", SimpleNamespace(detect=lambda: two))
+    monkeypatch.setattr(Accelerator, "no_sync", no_sync := mock.MagicMock())
+    tune("tuned", "--batch-size", 2, *flags)
+    assert no_sync.call_count == skipped
 
 
 def test_fsdp_on_a_cpu_is_refused_and_not_run_as_ddp(arguments, out, monkeypatch):

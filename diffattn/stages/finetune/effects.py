@@ -7,6 +7,7 @@ from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.errors import SettingsError
+from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.inputs import Inputs
 from diffattn.stages.finetune.recipe import Recipe, Request
 
@@ -36,6 +37,8 @@ class Effects:
             idle["lambda_lr"] = f"{model.name} has no λ"
         if not model.ramps_norm:
             idle["norm_ramp"] = "only a newly converted `paper` model has a norm to ramp in"
+        if Hardware.detect().ranks == 1:
+            idle["sync_each_batch"] = "one process has no gradients to exchange"
         if not has_data:
             idle["epochs"] = "generated data has no passes; give --max-steps"
         elif recipe.max_steps and (given.get("max_steps") != "flag" or given.get("epochs") == "flag"):

@@ -40,6 +40,7 @@ def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> Tr
         per_device_train_batch_size=recipe.micro_batch_size,
         per_device_eval_batch_size=1,
         gradient_accumulation_steps=recipe.batch_size // (recipe.micro_batch_size * hardware.ranks),
+        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": recipe.sync_each_batch}},
         learning_rate=recipe.lr,
         lr_scheduler_type=recipe.scheduler,
         max_grad_norm=recipe.max_grad_norm,
