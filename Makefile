@@ -4,7 +4,14 @@ VENV ?= .venv
 PINS ?= requirements/pinned.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-sweeps test-oldest lint gpu-check
+# PyPI's torch for Linux brings gigabytes of CUDA, so a machine without an NVIDIA driver gets the CPU build.
+# Pass CPU_TORCH= to take PyPI's in any case.
+CPU_TORCH ?= $(if $(shell command -v nvidia-smi),,$(filter Linux,$(shell uname)))
+# Compiling every installed file takes longer than installing it. Python compiles and keeps just those that it imports.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(PINS)
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-quick test-sweeps test-oldest lint reference gpu-check
 
 # Run it again to go on after an interruption, or with ARGS=--overwrite to start again.
 demo: $(VENV)/.package
@@ -16,6 +23,9 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m 'not (slow or hub or sweep)' $(ARGS)
 
 test-sweeps: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m sweep $(ARGS)
@@ -32,12 +42,23 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(VENV)/.package: pyproject.toml $(PINS)
+reference: $(VENV)/.dev
+	$(BIN)/python docs/reference.py
+
+# The CPU build comes from a wheel that pip already has on disk, or else through uv, which knows PyTorch's own index.
+$(VENV)/.torch: $(PINS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("diffattn needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint $(PINS) --editable .
+ifneq ($(CPU_TORCH),)
+	$(INSTALL) --no-index --no-deps torch 2>/dev/null || \
+		{ $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint $(PINS) --no-deps --torch-backend cpu torch; }
+endif
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.package
-	$(BIN)/pip install --quiet --constraint $(PINS) --editable '.[dev]'
+$(VENV)/.package: $(VENV)/.torch pyproject.toml
+	$(INSTALL) --editable .
 	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.package

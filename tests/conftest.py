@@ -22,6 +22,11 @@ def pytest_collection_finish():
     gc.freeze()  # the product collects garbage after each model, and would walk through every imported library
 
 
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # tests import more
+
+
 def pytest_runtest_setup(item):
     rehearsed = item.config.getoption("--rehearse-gpu") and "device" in item.fixturenames
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or rehearsed):

@@ -30,7 +30,7 @@ def example(monkeypatch, capsys):
 
 
 def test_the_python_api_then_a_question_then_an_export(zoo, example, tmp_path):
-    assert "tuned against control" in example("python_api.py", zoo.source("llama"), tmp_path, 2)
+    assert "tuned against control" in example("python_api.py", zoo.smallest(), tmp_path, 2)
     assert "DiffLlamaForCausalLM: " in example("ask.py", tmp_path / "tuned", 2)
     odd = tmp_path / "it's $(here)"
     assert shlex.split(example("serve_export.py", tmp_path / "tuned", odd).splitlines()[1]) == [
@@ -90,11 +90,10 @@ def test_the_docs_use_only_real_flags_and_links():
 
 
 def test_the_reference_lists_every_flag_setting_and_function():
-    reference = (ROOT / "docs/reference.md").read_text()
-    for command in typer.main.get_command(app).commands.values():
-        for flags in (option.opts + option.secondary_opts for option in command.params):
-            assert not flags[0].startswith("--") or any(flag in reference for flag in flags), flags
-    assert not [name for name in SETTINGS if f"`{name}`" not in reference]
+    reference, updated = (ROOT / "docs/reference.md").read_text(), runpy.run_path(ROOT / "docs/reference.py")["updated"]
+    assert updated(reference) == reference, "run `make reference`"
+    assert updated(reference.replace("| `lora_rank` | `16` |", "| `lora_rank` | `8` |")) == reference
+    assert not [name for name in SETTINGS if f"| `{name}` |" not in reference]
     assert not [
         name for name in diffattn.__all__ if not re.match("Diff.*(Config|Model|For)|_", name) and name not in reference
     ]

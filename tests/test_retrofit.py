@@ -18,7 +18,7 @@ from tests.support.tiny import load, logits
 from tests.support.tolerances import assert_same
 
 FLAGS = [
-    *("--control", "--max-steps", 4, "--seq-len", 200, "--lr", 0.003, "--set", "save_every=1"),
+    *("--control", "--max-steps", 4, "--seq-len", 200, "--batch-size", 2, "--lr", 0.003, "--set", "save_every=1"),
     *("--set", "held_out_examples=8", "--tasks", "perplexity,quantization", "--samples", 1),
 ]
 

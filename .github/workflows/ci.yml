@@ -10,12 +10,16 @@ permissions:
 
 jobs:
   checks:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.os }}
     timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
+        os: [ubuntu-latest]
         command: [bash .ci/run, make test-oldest, make test-sweeps]
+        include:
+          - os: macos-latest
+            command: make test-quick
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -86,7 +86,7 @@ def test_every_family_trains_and_merges(zoo, tune, trainers, family):
 
 
 @pytest.mark.parametrize("family", ["phi3", "olmo2"])
-def test_temperature_folds_into_fused_and_normed_queries(zoo, tune, trainers, family):
+def test_temperatures_merge_into_fused_and_normed_queries(zoo, tune, trainers, family):
     tuned = tune("out", "--recipe", "temperature", "--lr", 0.1, model=zoo.source(family))
     assert last_step(tuned)["trained_parameters"] == 3 * 9
     assert_same(logits(load(tuned)), live_logits(trainers[0]))

@@ -66,17 +66,20 @@ def observe(zoo, tmp_path_factory):
         yield run
 
 
-SWEPT = ("qlora", "second-map", "attention")  # each goes through the same code as one of the others
+# Only these settings reach code that differs between recipes. The sweep tries all the others with each recipe too.
+BY_RECIPE = {"trains", "lr", "lambda_lr", "weight_decay", "kl_weight", "gradient_checkpointing"}
+CASES = [("lora", SETTINGS.keys()), *((recipe, BY_RECIPE | REFUSED[recipe]) for recipe in ("full", "temperature"))]
+CASES += [pytest.param(recipe, SETTINGS.keys(), marks=pytest.mark.sweep) for recipe in RECIPES if recipe != "lora"]
 
 
-@pytest.mark.parametrize("recipe", [pytest.param(r, marks=[pytest.mark.sweep] * (r in SWEPT)) for r in RECIPES])
-def test_each_setting_has_an_effect_or_is_refused_by_name(observe, recipe):
+@pytest.mark.parametrize(("recipe", "names"), CASES)
+def test_each_setting_has_an_effect_or_is_refused_by_name(observe, recipe, names):
     assert OTHER_VALUES.keys() == SETTINGS.keys()
     if recipe == "qlora":
         pytest.importorskip("bitsandbytes")
     values = OTHER_VALUES | {"qlora": {"load_in_4bit": False}, "attention": {"trains": "full"}}.get(recipe, {})
     idle = []
-    for name, value in values.items():
+    for name, value in ((name, values[name]) for name in sorted(names)):
         if name in REFUSED[recipe]:
             with pytest.raises(diffattn.SettingsError, match=f"`{name}"):
                 observe(recipe, **{name: value})

@@ -15,6 +15,7 @@ from diffattn_cli.app import app
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_DIFFATTN = "import sys; sys.modules['diffattn'] = None\n"  # makes any import of it fail
+WITHOUT_GC = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"  # saves a quarter of a short script's time
 
 
 def environment(tmp_path, **changes):
@@ -32,7 +33,7 @@ def run(command, tmp_path, timeout=300, **changes):
 
 def run_python(code, tmp_path, *arguments, package=False, ranks=1):
     script = tmp_path / "script.py"
-    script.write_text(("" if package else WITHOUT_DIFFATTN) + textwrap.dedent(code))
+    script.write_text(WITHOUT_GC + ("" if package else WITHOUT_DIFFATTN) + textwrap.dedent(code))
     return run([*launcher(ranks), script, *arguments], tmp_path)
 
 
