@@ -12,6 +12,8 @@ from tests.support.tiny import Zoo
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the workers run side by side
 logging.disable_progress_bar()
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+if torch.backends.mps.is_available():  # the tests' tolerances are those of a CPU
+    torch.accelerator.is_available = torch.backends.mps.is_available = lambda: False
 
 
 def pytest_addoption(parser):

@@ -12,11 +12,10 @@ import typer
 import diffattn
 from diffattn.stages.finetune.recipe import SETTINGS
 from diffattn_cli.app import app
-from tests.support import tiny
+from tests.support.pages import SOURCE, anchors, blocks, commands
 from tests.support.processes import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
@@ -51,31 +50,20 @@ def test_training_from_scratch(example, out):
     assert diffattn.export(out, out.with_name("exported"), to="diffllama").logit_difference < 1e-4
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def commands(page):
-    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
-    words = [shlex.split(line.replace("convert-to-diff", "diffattn convert"), comments=True) for line in lines]
-    return [line[1:] for line in words if line[:1] == ["diffattn"]]
-
-
-def test_the_readme_runs_from_top_to_bottom(hub, tmp_path, monkeypatch):
+def test_the_readme_runs_from_top_to_bottom(zoo, hub, tmp_path, monkeypatch, capsys):
     """With a tiny model in the source's place, and little data."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_TOKEN", "writer")
-    tiny.save(tiny.random_model("llama", max_position_embeddings=2048), tmp_path / "tiny")
+    shutil.copytree(zoo.smallest(), tmp_path / "tiny")
     (tmp_path / "train.jsonl").write_text("".join(f'{{"prompt": "{n}?", "completion": "{n}!"}}\n' for n in range(40)))
     swaps = {SOURCE: "tiny", "YOUR_NAME/smollm2-diff": "acme/tiny"}
     for command in commands(PAGES[0]):
         quick = ["--tasks", "perplexity"] if command[0] in ("retrofit", "evaluate") else []
         cli(*(swaps.get(word, word) for word in command), *quick)
     assert "model.safetensors" in hub.files("acme/tiny")
-    names = {}
-    for block in blocks(PAGES[0], "python"):
-        exec(block, names)
-    assert type(names["model"]) is diffattn.DiffLlamaForCausalLM
+    (snippet,), (output,) = blocks(PAGES[0], "python"), blocks(PAGES[0], "text")
+    exec(snippet.replace(SOURCE, "tiny"), {})
+    assert capsys.readouterr().out == output
 
 
 def test_the_docs_use_only_real_flags_and_links():
@@ -85,8 +73,9 @@ def test_the_docs_use_only_real_flags_and_links():
             if not name.startswith("--"):
                 flags = {flag for option in group.commands[name].params for flag in option.opts + option.secondary_opts}
                 assert {word for word in words if word.startswith("--")} <= flags | {"--help"}, page
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists() and (not anchor or anchor in anchors(linked)), f"{page} links to {target}#{anchor}"
 
 
 def test_the_reference_lists_every_flag_setting_and_function():
