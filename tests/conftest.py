@@ -7,7 +7,7 @@ import torch
 from transformers.utils import logging
 
 from tests.support.hub import Hub, serving
-from tests.support.tiny import Zoo
+from tests.support.tiny import ALL, SOME, Zoo
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the workers run side by side
 logging.disable_progress_bar()
@@ -18,6 +18,15 @@ if torch.backends.mps.is_available():  # the tests' tolerances are those of a CP
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse-gpu", action="store_true", help="Run the GPU tests that take `device` on the CPU.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of all pairs of a family and a variant, the quick run takes a few that cover each family and each variant."""
+    for item in items:
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        if (case.get("family"), case.get("variant")) in set(ALL) - set(SOME):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

@@ -38,6 +38,7 @@ def test_gpu_check_rehearsed_on_the_cpu(tmp_path):
 
 
 @pytest.mark.parametrize("kind", long_rows.USUAL)
+@pytest.mark.slow
 def test_the_benchmark_of_long_rows(zoo, tmp_path, kind):
     assert len(long_rows.measure(str(zoo.smallest()), kind, 200)) == 2
     (_, longest), *_ = reversed(list(read_records(str(long_rows.write_data(kind, 200, tmp_path)))))

@@ -10,8 +10,10 @@ import pytest
 
 from tests.support.processes import ROOT, run
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
 def test_both_commands_run_outside_the_checkout(zoo, tmp_path, route):
     project = tmp_path / "project"
     for package in ("diffattn", "diffattn_cli", "diffattn_settings"):

@@ -83,6 +83,7 @@ def test_copies_do_not_make_up_for_too_few_held_out_rows(zoo, tmp_path, out):
     assert "There are 1 distinct held-out examples" in cli("finetune", zoo.smallest(), out, *files, "--dry-run")
 
 
+@pytest.mark.slow
 def test_the_loss_is_that_of_the_other_rows_and_the_count_is_shown(zoo, tmp_path):
     def run(name, numbers):
         files = ["--data", data, "--eval-data", write(tmp_path / f"{name}.jsonl", map(chat, numbers))]
@@ -109,6 +110,7 @@ def test_a_row_that_one_source_holds_out_and_another_trains_on(zoo, tmp_path, ou
     assert [(report.held_out, report.overlap) for report in reports] == [(5, 5), (5, 5)]
 
 
+@pytest.mark.slow
 def test_evaluate_knows_what_a_model_and_its_ancestors_were_trained_on(zoo, tmp_path):
     text = prose(0, 2000)
     sources = [write(tmp_path / "a.jsonl", map(question, range(6))), write(tmp_path / "b.jsonl", [{"text": text}])]

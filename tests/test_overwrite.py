@@ -12,6 +12,8 @@ import pytest
 from tests.support.processes import cli, cli_watched, listing
 from tests.support.tiny import load
 
+pytestmark = pytest.mark.slow
+
 TRAINING = ["--max-steps", 2, "--seq-len", 200, "--set", "held_out_examples=1", "--set", "save_every=1"]
 TRAINING += ["--set", "keep_checkpoints=1", "--batch-size", 1]
 SCORING = ["--tasks", "outliers", "--lengths", 64, "--samples", 1]

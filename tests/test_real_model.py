@@ -75,14 +75,15 @@ def test_fine_tuning_parts_the_groups_and_the_result_loads_anywhere(converted, t
     assert_differs(found["start"], expected)
 
 
-def test_a_model_broken_on_purpose_loses(converted, tmp_path):
+@pytest.mark.parametrize("measure", ["perplexity.loss", pytest.param("needles.easy", marks=pytest.mark.sweep)])
+def test_a_model_broken_on_purpose_loses(converted, tmp_path, measure):
     broken = shutil.copytree(converted, tmp_path / "broken")
     edit_weights(broken, lambda tensors: [t.neg_() for name, t in tensors.items() if "twin.k_proj" in name])
-    options = {"tasks": "perplexity,needles", "lengths": [128], "samples": 3, "ablation": False, "batch_size": 4}
+    options = {"tasks": measure.split(".")[0], "lengths": [128], "samples": 3, "ablation": False, "batch_size": 4}
     (tmp_path / "text.txt").write_text(SAMPLE_TEXT.read_text()[:2000])
-    results = diffattn.evaluate([SOURCE, broken], tmp_path / "out", text=tmp_path / "text.txt", **options).results
-    verdicts = {key: found["verdict"] for key, found in results["comparisons"][0]["measures"].items()}
-    assert verdicts["perplexity.loss"] == verdicts["needles.easy"] == "worse"
+    options |= {"text": tmp_path / "text.txt"} if measure == "perplexity.loss" else {}
+    results = diffattn.evaluate([SOURCE, broken], tmp_path / "out", **options).results
+    assert results["comparisons"][0]["measures"][measure]["verdict"] == "worse"
 
 
 def test_llama_cpp_runs_the_export(tuned, ids, tmp_path):

@@ -17,6 +17,8 @@ from tests.support.runs import at_step, changed, last_step, log, weights
 from tests.support.tiny import load, logits
 from tests.support.tolerances import assert_same
 
+pytestmark = pytest.mark.slow
+
 FLAGS = [
     *("--control", "--max-steps", 4, "--seq-len", 200, "--batch-size", 2, "--lr", 0.003, "--set", "save_every=1"),
     *("--set", "held_out_examples=8", "--tasks", "perplexity,quantization", "--samples", 1),

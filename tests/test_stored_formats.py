@@ -36,6 +36,7 @@ def test_models(expected, name):
     assert diffattn.inspect(STORE / name).variant == name
 
 
+@pytest.mark.slow
 def test_their_own_modeling_files_run_on_todays_transformers(tmp_path):
     code = """
         import sys, torch
@@ -100,6 +101,7 @@ def test_a_retrofit_goes_on_with_the_data_that_it_began_with(runs):
     assert not Path("lora/control/checkpoints/checkpoint-1").exists()
 
 
+@pytest.mark.slow
 def test_a_stored_loss_that_included_training_rows_is_marked(runs, monkeypatch):
     monkeypatch.setattr(Marks, "are_in", lambda self, found: True)
     printed = cli("retrofit", "source", "lora", *RETROFIT[:-6], "--set", "lora_targets=attention", "--tasks", "icl")

@@ -113,6 +113,7 @@ def test_the_focus_loss_counts_negative_weight_on_distractors_against_a_head():
     assert found.item() == pytest.approx(-(math.log(0.25) + math.log(0.5)) / 2)
 
 
+@pytest.mark.slow
 def test_the_focus_loss_draws_a_combined_map_to_the_gold_passage(zoo, tmp_path):
     encoder = Subject.load(open_checkpoint(zoo.converted()), torch.float32, False, 1).encoder
     (example,) = chats(rows(4), encoder)

@@ -263,6 +263,7 @@ def mutate(content, is_shard, rng):
     return (len(text).to_bytes(8, "little") if is_shard else b"") + text + content[end:]
 
 
+@pytest.mark.slow
 def test_mutated_headers_and_indexes_never_end_in_a_traceback(sharded, out):
     rng, refused = random.Random(0), 0
     for _ in range(400):

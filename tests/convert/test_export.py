@@ -20,6 +20,7 @@ def prepared(tmp_path, family="llama", changes=None, blend=1.0, dtype=torch.floa
     return tiny.perturb(diffattn.convert(source, tmp_path / "converted", verify=False, **options).output, blend)
 
 
+@pytest.mark.slow
 def test_every_exportable_family_matches_without_diffattn(zoo, tmp_path):
     cases = [(family, variant) for family in FAMILIES if family != "olmo2" for variant in ("split", "shared")]
     results = [diffattn.export(zoo.perturbed(*case), tmp_path / "-".join(case), to="stock") for case in cases]

@@ -13,6 +13,8 @@ from tests.support import tiny
 from tests.support.processes import cli, cli_error, listing
 from tests.support.runs import weights
 
+pytestmark = pytest.mark.slow
+
 
 def nudge(name):
     def change(tensors):

@@ -54,6 +54,7 @@ def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
     assert str(models[0].parent) not in (out / "results.json").read_text() + (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_batch_size_changes_no_result(models, tmp_path):
     changed = tiny.perturb(shutil.copytree(models[1], tmp_path / "changed"))
     tasks = ["--tasks", "perplexity,needles,qa,quantization", "--no-ablation"]
@@ -85,6 +86,7 @@ def test_finished_tasks_survive_an_interruption(models, out, tmp_path, monkeypat
     assert diffattn.evaluate(models[0], out, **options).results["outcomes"] == unbroken["outcomes"]
 
 
+@pytest.mark.slow
 def test_other_architectures_a_baseline_and_users_files(models, tmp_path, out):
     torch.manual_seed(0)
     config = AutoConfig.for_model(
@@ -117,6 +119,7 @@ def test_a_model_that_is_offloaded(models, out, tmp_path, monkeypatch):
     assert results(out)["models"]["converted"]["lambda_by_layer"] == [[0, 0.5], [1, 0.5], [2, 0.5]]
 
 
+@pytest.mark.slow
 def test_four_bits(models, out):
     pytest.importorskip("bitsandbytes")
     cli("evaluate", models[1], "--out", out, *SMALL, "--tasks", "quantization", "--load-in-4bit")
@@ -124,6 +127,7 @@ def test_four_bits(models, out):
     assert "quantized" in outcome["note"] and outcome["scores"].keys() == {f"logits_{n}" for n in (16, 8, 6, 4)}
 
 
+@pytest.mark.slow
 def test_a_model_that_gives_nan_loses_and_is_still_reported(models, tmp_path, out):
     broken = shutil.copytree(models[1], tmp_path / "broken")
     tiny.edit_weights(broken, lambda tensors: tensors["model.layers.0.self_attn.diff_mix.g"].fill_(torch.nan))
@@ -145,6 +149,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_the_report_is_self_contained_and_markup_stays_text(models, tmp_path, out):
     tuned = diffattn.finetune(models[1], tmp_path / MARKUP, max_steps=2, seq_len=256, held_out_examples=2).output
     found = diffattn.evaluate([models[0], tuned], out, lengths=[512], samples=1, distractors=[1]).results
@@ -157,7 +162,7 @@ def test_the_report_is_self_contained_and_markup_stays_text(models, tmp_path, ou
         f"{MARKUP} against source",
         "Needles found",
         "From the token before",
-        "Over training",
+        "λ over training",
         "cache bytes per token",
     ]
     assert [page.text.index(part) for part in parts] == sorted(page.text.index(part) for part in parts)

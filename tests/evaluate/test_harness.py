@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 TASK = """
 task: local
 dataset_path: json

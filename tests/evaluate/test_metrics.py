@@ -172,6 +172,7 @@ def test_attention_shares_of_a_uniform_model_are_token_shares(zoo, encoder):
     )
 
 
+@pytest.mark.slow
 def test_attention_statistics_need_memory_linear_in_the_context(zoo, encoder):
     def largest_tensor(length):
         with Shapes() as shapes:

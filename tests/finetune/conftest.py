@@ -21,7 +21,8 @@ def arguments(zoo, chats):
 
     def build(output, *flags, model=None):
         usual = ["--data", chats, "--max-steps", 4, "--seq-len", 96, "--batch-size", 4, "--lr", 3e-3]
-        return ["finetune", model or zoo.perturbed(), output, *usual, *flags]
+        whole_batches = [] if "--batch-size" in flags else ["--micro-batch-size", 4]  # which is quicker
+        return ["finetune", model or zoo.perturbed(), output, *usual, *whole_batches, *flags]
 
     return build
 

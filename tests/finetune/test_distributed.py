@@ -19,12 +19,16 @@ from diffattn.stages.finetune.sizing import count_trained
 from tests.support.processes import cli, cli_error, launcher, run, run_python
 from tests.support.runs import assert_same_update, last_step, update_distance
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_cpu_ranks_under_ddp_reach_the_weights_of_one(zoo, arguments, tune, out, tmp_path):
     """The `paper` variant takes in the most: calibration, the ramp, and a teacher."""
     start = zoo.converted("llama", "paper")
     printed = run(
-        [*launcher(2), "-m", "diffattn_cli", *arguments(out, model=start)], tmp_path, ACCELERATE_USE_CPU="true"
+        [*launcher(2), "-m", "diffattn_cli", *arguments(out, "--batch-size", 4, model=start)],
+        tmp_path,
+        ACCELERATE_USE_CPU="true",
     )
     single = tune("single", model=start)
     assert printed.count("Wrote") == 1
@@ -116,7 +120,7 @@ def test_each_preset_through_the_command(zoo, arguments, tune, out, tmp_path, pr
     if torch.cuda.device_count() < ranks or (preset.startswith("zero") and not find_spec("deepspeed")):
         pytest.skip("needs two GPUs, and DeepSpeed for ZeRO")
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", cli("preset", preset).strip()]
-    run([*launch, "--num_processes", ranks, "-m", "diffattn_cli", *arguments(out)], tmp_path)
+    run([*launch, "--num_processes", ranks, "-m", "diffattn_cli", *arguments(out, "--batch-size", 4)], tmp_path)
     assert last_step(out)["processes"] == ranks
     assert last_step(out)["sharding"] == {"fsdp2": "FSDP", "zero2": "DeepSpeed", "zero3": "DeepSpeed"}.get(preset)
     assert last_step(out)["loss_after"] == pytest.approx(last_step(tune("single"))["loss_after"], rel=0.05)

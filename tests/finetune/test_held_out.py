@@ -12,6 +12,8 @@ from tests.support.processes import cli
 from tests.support.runs import last_step, log
 from tests.support.tiny import load, logits
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"prompt": f"Go to {n}.", "completion": "123456789"[: 1 + n]} for n in range(8)]
 
 

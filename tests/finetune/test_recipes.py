@@ -68,6 +68,7 @@ def test_the_merged_output_is_the_trained_model(zoo, tune, trainers, recipe):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_every_family_trains_and_merges(zoo, tune, trainers, family):
     recipes = ["lora", *(["full"] if family in ("mixtral", "qwen3_moe", "phi3") else [])]
     for recipe in recipes:
@@ -95,6 +96,7 @@ def test_temperatures_merge_into_fused_and_normed_queries(zoo, tune, trainers, f
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_every_new_tensor_moves_and_the_adapter_alone_restores_it(zoo, tune, variant, precision):
     start = zoo.converted("llama", variant)
     tuned = tune("out", "--set", f"precision={precision}", "--set", "lambda_lr=1e-4", model=start)
@@ -141,6 +143,7 @@ def test_lambda_has_its_own_rate_and_no_decay(zoo, tune):
 
 
 @pytest.mark.parametrize("recipe", ["lora", "full"])
+@pytest.mark.slow
 def test_the_kl_term_keeps_the_model_near_its_start(zoo, tune, recipe):
     def drift(weight):
         tuned = tune(str(weight), "--recipe", recipe, "--max-steps", 12, "--lr", 1e-3, "--kl-weight", weight)
@@ -155,6 +158,7 @@ def test_the_kl_term_keeps_the_model_near_its_start(zoo, tune, recipe):
     assert same_first_loss == pytest.approx(first_loss, abs=1e-4)  # the teacher is the starting model
 
 
+@pytest.mark.slow
 def test_the_paper_variants_norm_is_calibrated_and_ramped_in(zoo, tune, tmp_path):
     start = zoo.converted("llama", "paper")
     frozen = ["--lr", 1e-9, "--set", "lambda_lr=1e-9"]
@@ -176,6 +180,7 @@ def test_the_paper_variants_norm_is_calibrated_and_ramped_in(zoo, tune, tmp_path
 
 
 @pytest.mark.parametrize("recipe", ["lora", "second-map"])
+@pytest.mark.slow
 def test_a_matched_control_trains_as_many_parameters(zoo, tune, trainers, recipe):
     tuned = tune("tuned", "--recipe", recipe, "--max-steps", 1)
     control = tune("control", "--match", tuned, model=zoo.source("llama"))
@@ -211,6 +216,7 @@ def test_only_loras_default_rate_goes_by_the_width(recipe, settings, width, rate
     assert complete(read_request(recipe, settings).recipe, checkpoint, Hardware.detect(), generated=True).lr == rate
 
 
+@pytest.mark.slow
 def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
     first = tune("first", "--seed", 4)
     (tmp_path / "again.yaml").write_text(yaml.safe_dump(last_step(first)["recipe"]))

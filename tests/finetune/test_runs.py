@@ -23,6 +23,8 @@ from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.runs import assert_same_update, at_step, changed, last_step, log, update_distance
 from tests.support.tiny import load, logits
 
+pytestmark = pytest.mark.slow
+
 
 def saved_steps(folder):
     return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoints/checkpoint-*"))
@@ -30,7 +32,7 @@ def saved_steps(folder):
 
 def test_accumulation_and_gradient_checkpointing_change_nothing(zoo, tune):
     usual = tune("usual")
-    for flags in (["--micro-batch-size", 4], ["--micro-batch-size", 2], ["--set", "gradient_checkpointing=true"]):
+    for flags in (["--micro-batch-size", 1], ["--micro-batch-size", 2], ["--set", "gradient_checkpointing=true"]):
         other = tune("other", *flags, "--overwrite")
         assert_same_update(other, usual, zoo.perturbed())
         assert log(other)[1]["loss"] == pytest.approx(log(usual)[1]["loss"], rel=1e-5)

@@ -73,6 +73,7 @@ CASES += [pytest.param(recipe, SETTINGS.keys(), marks=pytest.mark.sweep) for rec
 
 
 @pytest.mark.parametrize(("recipe", "names"), CASES)
+@pytest.mark.slow
 def test_each_setting_has_an_effect_or_is_refused_by_name(observe, recipe, names):
     assert OTHER_VALUES.keys() == SETTINGS.keys()
     if recipe == "qlora":

@@ -42,6 +42,7 @@ def snippet(files):
     return re.search(r"```python\n(.*?)```", files["README.md"].decode(), re.DOTALL)[1]
 
 
+@pytest.mark.slow
 def test_a_stranger_loads_models_and_adapters_by_repo_id(zoo, hub, tuned, tmp_path):
     cli("convert", zoo.source("llama"), tmp_path / "converted", "--push-to-hub", "acme/base")
     assert "Pushed " + hub.url in cli("push", tuned, "acme/tuned")
@@ -214,6 +215,7 @@ def test_the_source_repo_is_never_replaced(zoo, hub, out):
     assert len(hub.commits) == 1
 
 
+@pytest.mark.slow
 def test_the_card_states_what_was_done_and_measured(zoo, hub, tmp_path):
     hub.add("acme/my_tiny", listing(zoo.source("llama")) | {"README.md": b"---\nlicense: mit\n---\n"})
     result = diffattn.retrofit(

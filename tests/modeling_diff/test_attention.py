@@ -26,6 +26,7 @@ SCALINGS = {
 
 @pytest.mark.parametrize("old_spelling", [False, True])
 @pytest.mark.parametrize("kind", SCALINGS)
+@pytest.mark.slow
 def test_every_rope_type_survives_at_long_positions(source, out, kind, old_spelling):
     config = json.loads((source / "config.json").read_text())
     del config["rope_parameters"]

@@ -14,6 +14,8 @@ from tests.support.processes import run_python
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import EXACT, assert_differs, assert_same
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
 each_family = pytest.mark.parametrize("family", FAMILIES)

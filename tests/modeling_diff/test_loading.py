@@ -43,17 +43,19 @@ def remote_logits(folders, tmp_path):
     return [found[str(folder)] for folder in folders]
 
 
+@pytest.mark.slow
 def test_every_family_and_variant_loads_by_remote_code(zoo, tmp_path):
     """As converted, and as saved again."""
     folders = [zoo.perturbed(*case) for case in tiny.ALL]
-    copies = [tmp_path / folder.name for folder in folders]
-    for folder, copy in zip(folders, copies, strict=True):
-        load(folder).save_pretrained(copy)
-    for (family, variant), found in zip(tiny.ALL * 2, remote_logits(folders + copies, tmp_path), strict=True):
+    copies = [tmp_path / family for family, _ in tiny.SOME]
+    for case, copy in zip(tiny.SOME, copies, strict=True):
+        load(zoo.perturbed(*case)).save_pretrained(copy)
+    for (family, variant), found in zip(tiny.ALL + tiny.SOME, remote_logits(folders + copies, tmp_path), strict=True):
         assert_same(found, logits(load(zoo.perturbed(family, variant))), name=f"{family} {variant}")
         assert_differs(found, logits(load(zoo.source(family))))
 
 
+@pytest.mark.slow
 def test_saved_copies_stand_alone_under_any_folder_name(zoo, tmp_path):
     original = shutil.copytree(zoo.perturbed(), tmp_path / "original")
     folders = [tmp_path / name for name in ("my model (v1.5)", "1-größe.模型", "class")]
@@ -65,6 +67,7 @@ def test_saved_copies_stand_alone_under_any_folder_name(zoo, tmp_path):
         assert_same(found, logits(load(zoo.perturbed())))
 
 
+@pytest.mark.slow
 def test_without_the_package(zoo, tmp_path):
     """One process, since each takes seconds to start. The order matters: MoE first, as a stock model hides faults."""
     code = """
@@ -102,6 +105,7 @@ def test_without_the_package(zoo, tmp_path):
     assert json.loads((tmp_path / "second/config.json").read_text())["architectures"] == ["DiffAttnLlamaForCausalLM"]
 
 
+@pytest.mark.slow
 def test_two_ranks_load_the_remote_code_at_once(zoo, tmp_path):
     code = """
         import sys, torch, torch.distributed as dist

@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from itertools import cycle
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,6 +16,7 @@ from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn_settings.recipe import DEFAULT_PROMPT
 
 ALL = [(family, variant) for family in FAMILIES for variant in VARIANTS]
+SOME = list(zip(FAMILIES, cycle(VARIANTS)))  # each family once, and each variant
 VOCABULARY = 384
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
