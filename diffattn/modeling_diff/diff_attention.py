@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from operator import attrgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -40,6 +41,7 @@ class DiffAttention(AttentionBase):
     stock: ClassVar[ModuleType]  # the family's modeling module, for its RoPE and its eager attention
     qk_norm: ClassVar[str | None] = None  # "head": `q_norm` and `k_norm` span one head; "all": they span all heads
     fused_qkv: ClassVar[bool] = False  # one `qkv_proj` in place of three projections
+    window: ClassVar[str | None] = None  # the attribute that holds the sliding window, if the family has one
 
     config: Any
     head_dim: int
@@ -57,7 +59,7 @@ class DiffAttention(AttentionBase):
 
     def backend_options(self) -> dict[str, Any]:
         """What the family hands to the attention backend besides scale and dropout: a window, a soft cap."""
-        return {}
+        return {"sliding_window": attrgetter(self.window)(self)} if self.window else {}
 
     def forward(
         self,

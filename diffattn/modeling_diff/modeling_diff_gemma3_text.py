@@ -1,7 +1,5 @@
 """Differential Gemma 3 (text): QK norms per head, a query scale, and a window and RoPE base by layer."""
 
-from typing import Any
-
 from transformers import Gemma3TextConfig
 from transformers.models.gemma3 import modeling_gemma3 as stock
 
@@ -17,9 +15,7 @@ class DiffAttnGemma3TextConfig(DiffConfig, Gemma3TextConfig):
 class DiffGemma3Attention(DiffAttention, stock.Gemma3Attention):
     stock = stock
     qk_norm = "head"
-
-    def backend_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.sliding_window}
+    window = "sliding_window"
 
 
 declare_family(DiffAttnGemma3TextConfig, DiffGemma3Attention, stock.Gemma3TextModel, stock.Gemma3ForCausalLM)

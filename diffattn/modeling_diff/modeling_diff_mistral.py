@@ -1,7 +1,5 @@
 """Differential Mistral: one sliding window for all layers."""
 
-from typing import Any
-
 from transformers import MistralConfig
 from transformers.models.mistral import modeling_mistral as stock
 
@@ -16,9 +14,7 @@ class DiffAttnMistralConfig(DiffConfig, MistralConfig):
 
 class DiffMistralAttention(DiffAttention, stock.MistralAttention):
     stock = stock
-
-    def backend_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.config.sliding_window}
+    window = "config.sliding_window"
 
 
 declare_family(DiffAttnMistralConfig, DiffMistralAttention, stock.MistralModel, stock.MistralForCausalLM)

@@ -1,7 +1,5 @@
 """Differential Mixtral: experts, and one sliding window for all layers."""
 
-from typing import Any
-
 from transformers import MixtralConfig
 from transformers.models.mixtral import modeling_mixtral as stock
 
@@ -16,9 +14,7 @@ class DiffAttnMixtralConfig(DiffConfig, MixtralConfig):
 
 class DiffMixtralAttention(DiffAttention, stock.MixtralAttention):
     stock = stock
-
-    def backend_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.config.sliding_window}
+    window = "config.sliding_window"
 
 
 declare_family(DiffAttnMixtralConfig, DiffMixtralAttention, stock.MixtralModel, stock.MixtralForCausalLM)

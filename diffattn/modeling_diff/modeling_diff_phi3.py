@@ -1,7 +1,5 @@
 """Differential Phi-3: a fused QKV projection and partial RoPE."""
 
-from typing import Any
-
 from transformers import Phi3Config
 from transformers.models.phi3 import modeling_phi3 as stock
 
@@ -17,9 +15,7 @@ class DiffAttnPhi3Config(DiffConfig, Phi3Config):
 class DiffPhi3Attention(DiffAttention, stock.Phi3Attention):
     stock = stock
     fused_qkv = True
-
-    def backend_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.config.sliding_window}
+    window = "config.sliding_window"
 
 
 declare_family(DiffAttnPhi3Config, DiffPhi3Attention, stock.Phi3Model, stock.Phi3ForCausalLM)

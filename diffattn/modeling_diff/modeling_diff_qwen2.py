@@ -1,7 +1,5 @@
 """Differential Qwen2: biases on Q, K and V, and a sliding window by layer."""
 
-from typing import Any
-
 from transformers import Qwen2Config
 from transformers.models.qwen2 import modeling_qwen2 as stock
 
@@ -16,9 +14,7 @@ class DiffAttnQwen2Config(DiffConfig, Qwen2Config):
 
 class DiffQwen2Attention(DiffAttention, stock.Qwen2Attention):
     stock = stock
-
-    def backend_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.sliding_window}
+    window = "sliding_window"
 
 
 declare_family(DiffAttnQwen2Config, DiffQwen2Attention, stock.Qwen2Model, stock.Qwen2ForCausalLM)

@@ -1,7 +1,5 @@
 """Differential Qwen3: QK norms per head."""
 
-from typing import Any
-
 from transformers import Qwen3Config
 from transformers.models.qwen3 import modeling_qwen3 as stock
 
@@ -17,9 +15,7 @@ class DiffAttnQwen3Config(DiffConfig, Qwen3Config):
 class DiffQwen3Attention(DiffAttention, stock.Qwen3Attention):
     stock = stock
     qk_norm = "head"
-
-    def backend_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.sliding_window}
+    window = "sliding_window"
 
 
 declare_family(DiffAttnQwen3Config, DiffQwen3Attention, stock.Qwen3Model, stock.Qwen3ForCausalLM)

@@ -1,7 +1,5 @@
 """Differential Qwen3 MoE: experts, and QK norms per head."""
 
-from typing import Any
-
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe import modeling_qwen3_moe as stock
 
@@ -17,9 +15,7 @@ class DiffAttnQwen3MoeConfig(DiffConfig, Qwen3MoeConfig):
 class DiffQwen3MoeAttention(DiffAttention, stock.Qwen3MoeAttention):
     stock = stock
     qk_norm = "head"
-
-    def backend_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.sliding_window}
+    window = "sliding_window"
 
 
 declare_family(DiffAttnQwen3MoeConfig, DiffQwen3MoeAttention, stock.Qwen3MoeModel, stock.Qwen3MoeForCausalLM)

@@ -1,7 +1,5 @@
 """Differential SmolLM3: some layers have no RoPE, which their `use_rope` tells."""
 
-from typing import Any
-
 from transformers import SmolLM3Config
 from transformers.models.smollm3 import modeling_smollm3 as stock
 
@@ -16,9 +14,7 @@ class DiffAttnSmolLM3Config(DiffConfig, SmolLM3Config):
 
 class DiffSmolLM3Attention(DiffAttention, stock.SmolLM3Attention):
     stock = stock
-
-    def backend_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.sliding_window}
+    window = "sliding_window"
 
 
 declare_family(DiffAttnSmolLM3Config, DiffSmolLM3Attention, stock.SmolLM3Model, stock.SmolLM3ForCausalLM)

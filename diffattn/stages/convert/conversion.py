@@ -46,10 +46,6 @@ class ConversionPlan:
         config = self.converted.config
         return {"variant": config.diff_variant, "layers": config.diff_layers, "lambda_init": config.diff_lambda_init}
 
-    @property
-    def summary(self) -> Summary:
-        return summarize(self.converted.config, self.converted.tensors, self.source.dtype)
-
 
 @takes(Convert)
 def convert(options: Convert) -> ConversionResult:
@@ -58,14 +54,15 @@ def convert(options: Convert) -> ConversionResult:
     target = Output.at(options.output)
     target.check(options.overwrite, [source.location.folder])
     plan = plan_conversion(source, options)
+    summary = summarize(plan.converted)
     if options.dry_run:
-        target.require_space(plan.summary.disk_bytes)
-        return ConversionResult(target.path, plan.summary, None)
+        target.require_space(summary.disk_bytes)
+        return ConversionResult(target.path, summary, None)
     if source.tokenizer is None:
         logger.warning("%s has no tokenizer files, so the output has none either.", source.name)
     destination = prepare_push(options, source)
     difference = run_conversion(plan, target, options.overwrite)
-    return ConversionResult(target.path, plan.summary, difference, finish_push(target.path, destination))
+    return ConversionResult(target.path, summary, difference, finish_push(target.path, destination))
 
 
 def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:

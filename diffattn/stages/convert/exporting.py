@@ -89,9 +89,8 @@ def run_export(plan: ExportPlan, target: Output, overwrite: bool) -> ExportResul
             f"{rounding[1]:.3f} nats a token from the exact result, against {rounding[0]:.3f} before. "
             "Export with --dtype float16 or float32, and do not quantize the attention's output projection."
         )
-    before, after = (summarize(found.config, found.tensors, found.dtype) for found in (model, exported))
-    rounding_before, rounding_after = rounding or (None, None)
-    return ExportResult(target.path, before, after, difference, rounding_before, rounding_after, warnings, None)
+    before, after = rounding or (None, None)
+    return ExportResult(target.path, summarize(model), summarize(exported), difference, before, after, warnings, None)
 
 
 def _accepted_config(raw_config: dict[str, Any]) -> Any:

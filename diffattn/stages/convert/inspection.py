@@ -2,15 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
-from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, Tensors, dtype_name, total_bytes
-from diffattn.families import Layout
+from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, dtype_name, total_bytes
 from diffattn.interface import takes
-from diffattn.modeling_diff.diff_config import MODEL_TYPE_PREFIX, DiffConfig
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
 from diffattn.stages.convert.projections import first_group, load_mix, second_group
 from diffattn_settings.commands import Inspect
@@ -45,21 +42,21 @@ class Summary:
 def inspect(options: Inspect) -> Summary:
     """Describe a plain or converted model. It reads the config, the headers, λ and a sample of the twinned weights."""
     checkpoint = open_checkpoint(options.model, options.revision, download=False)
-    summary = summarize(checkpoint.config, checkpoint.tensors, checkpoint.dtype)
+    summary = summarize(checkpoint)
     return replace(summary, layers=[_summarize_layer(checkpoint, layer) for layer in summary.differential_layers])
 
 
-def summarize(config: Any, tensors: Tensors, dtype: torch.dtype) -> Summary:
-    differential, layout = isinstance(config, DiffConfig), Layout(config)
-    layers = config.differential_layers if differential else []
+def summarize(model: Checkpoint) -> Summary:
+    config, tensors, dtype, layout = model.config, model.tensors, model.dtype, model.layout
+    layers = config.differential_layers if model.is_differential else []
     sizes = {name: math.prod(t.shape) for name, t in tensors.items() if not name.endswith(BLEND_NAME)}
     if config.tie_word_embeddings and layout.embedding in sizes:
         sizes.pop(layout.head, None)
     plain_cache = dtype.itemsize * sum(sum(layout.widths(layer)[1:]) for layer in range(config.num_hidden_layers))
     second_keys = dtype.itemsize * sum(layout.widths(layer)[1] for layer in layers if config.variant.splits_keys)
     return Summary(
-        family=config.model_type.removeprefix(MODEL_TYPE_PREFIX),
-        variant=config.diff_variant if differential else None,
+        family=model.family,
+        variant=model.variant,
         dtype=dtype_name(dtype),
         total_layers=config.num_hidden_layers,
         differential_layers=layers,

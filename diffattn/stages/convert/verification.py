@@ -38,11 +38,7 @@ def require_same(expected: Trace, found: Trace) -> float:
     if not expected.logits.isfinite().all():
         raise VerificationError("The input model's own logits are not finite, so its weights are damaged.")
     difference = (found.logits - expected.logits).abs().max().item()
-    wrong = [
-        i
-        for i, pair in enumerate(zip(expected.layers, found.layers, strict=True))
-        if not _close(*pair, LAYER_TOLERANCE)
-    ]
+    wrong = [i for i, state in enumerate(expected.layers) if not _close(state, found.layers[i], LAYER_TOLERANCE)]
     if wrong or not _close(expected.logits, found.logits, LOGIT_TOLERANCE):
         where = f"layer {wrong[0]}" if wrong else "the logits"
         raise VerificationError(
