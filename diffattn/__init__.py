@@ -21,6 +21,7 @@ from diffattn.errors import (
 )
 from diffattn.hub_configs.stale_weights import commit_without_stale_weights as _commit
 from diffattn.hub_configs.upload import push
+from diffattn.modeling_diff import modeling_diff as _modeling
 from diffattn.modeling_diff.diff_config import architecture_alias as _alias
 from diffattn.modeling_diff.diff_model import DiffPreTrained as _DiffPreTrained
 from diffattn.stages.convert.conversion import convert
@@ -37,8 +38,8 @@ _compat.route_uploads(_DiffPreTrained, _commit)
 _sys.modules.update(
     {n.replace(".stages.", "."): m for n, m in _sys.modules.items() if n.startswith("diffattn.stages.")}
 )
-# `DiffLlamaForCausalLM`, `DiffAttnLlamaConfig` and their like, for every family.
-_CLASSES = {cls.__name__: cls for family in _families.FAMILIES.values() for cls in family.classes}
+# `DiffLlamaForCausalLM`, `DiffAttnLlamaConfig` and their like, also by the name under which `config.json` lists them.
+_CLASSES = {spelling: name for name in _modeling.CLASSES for spelling in (_alias(name), name)}
 
 __all__ = [
     "CheckpointError",
@@ -58,13 +59,14 @@ __all__ = [
     "push",
     "retrofit",
 ]
-__all__.extend(_CLASSES)
-globals().update(_CLASSES)
+__all__.extend(_modeling.CLASSES)
 
 
 def __getattr__(name: str) -> Any:
-    """A model class by the name under which `config.json` lists it."""
-    for cls in _CLASSES.values():
-        if _alias(cls.__name__) == name:
-            return cls
-    raise AttributeError(f"module 'diffattn' has no attribute {name!r}")
+    if name not in _CLASSES:
+        raise AttributeError(f"module 'diffattn' has no attribute {name!r}")
+    return getattr(_modeling, _CLASSES[name])
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

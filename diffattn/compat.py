@@ -4,14 +4,19 @@ Each name is looked up through `private`, so a release that drops one causes an 
 override would silently stop being called. The model code cannot import this file, and guards its own few cases.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module, metadata
+from inspect import signature
 from typing import Any
+
+from transformers import LlamaModel
 
 from diffattn.errors import DiffAttnError
 
+# Transformers renamed the argument. Before that, `cache` meant something else, so only one name may be used.
+CACHE_ARGUMENT = "cache" if "cache" in signature(LlamaModel.forward).parameters else "past_key_values"
 _PEFT_CONVERSION = "peft.utils.transformers_weight_conversion"
 
 
@@ -34,9 +39,8 @@ def register_with_peft(model_type: str, source_type: str, lora_targets: list[str
         if name.startswith("TRANSFORMERS_MODELS_TO_") and source_type in table:
             table[model_type] = table[source_type]
     lora.setdefault(model_type, lora_targets)
-    patterns = private("transformers.conversion_mapping", "_MODEL_TO_CONVERSION_PATTERN")
-    if model_type in patterns:  # PEFT keeps a copy of this table, by which `all-linear` finds fused experts
-        private(_PEFT_CONVERSION, "_MODEL_TO_CONVERSION_PATTERN")[model_type] = patterns[model_type]
+    patterns = private(_PEFT_CONVERSION, "_MODEL_TO_CONVERSION_PATTERN")  # by which `all-linear` finds fused experts
+    patterns[model_type] = patterns.get(source_type, source_type)
 
 
 def keep_default_lora_targets(config_class: type) -> None:
@@ -73,6 +77,15 @@ def load_weights(model: Any, state: dict[str, Any], device: str) -> Any:
     return private("transformers.core_model_loading", "convert_and_load_state_dict_in_model")(model, state, settings)[0]
 
 
+def renamed(model: Any, names: Iterable[str]) -> list[str]:
+    """The names that `from_pretrained` would give to a file's tensors, before it fuses any."""
+    loader, state = "transformers.core_model_loading", model.state_dict()
+    rules = private("transformers.conversion_mapping", "get_model_conversion_mapping")(model)
+    rules = [rule for rule in rules if isinstance(rule, private(loader, "WeightRenaming"))]
+    rename = private(loader, "rename_source_key")
+    return [name if name in state else rename(name, rules, [], model.base_model_prefix, state)[0] for name in names]
+
+
 def as_stored(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     """The reverse of `load_weights`: a model's tensors under the names and shapes that a checkpoint has."""
     rules = private("transformers.conversion_mapping", "get_model_conversion_mapping")
@@ -80,18 +93,25 @@ def as_stored(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return private("transformers.core_model_loading", "revert_weight_conversion")(model, state)
 
 
+def supports_flash(model: Any) -> bool:
+    """Whether the flash-attn package will do. Attention sinks need a kernel from the Hub."""
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    return private(model, "_supports_flash_attn") and not has_sinks
+
+
 def attention_backend(model: Any) -> str:
-    return private(model.config, "_attn_implementation")
+    return private(model.config.get_text_config(), "_attn_implementation")
 
 
 @contextmanager
 def using_backend(model: Any, name: str) -> Iterator[None]:
     """Unlike `set_attn_implementation`, this cannot decline with only a warning."""
-    usual, model.config._attn_implementation = attention_backend(model), name
+    text = model.config.get_text_config()
+    usual, text._attn_implementation = attention_backend(model), name
     try:
         yield
     finally:
-        model.config._attn_implementation = usual
+        text._attn_implementation = usual
 
 
 def enable_checkpointing(model: Any) -> None:

@@ -1,137 +1,151 @@
-"""The supported families. Outside the model code, only this file knows where a family keeps its modules."""
+"""Outside the model code, only this file knows where a family keeps its modules and what it can do."""
 
-import importlib
-import pkgutil
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import transformers
 from torch import Tensor
 
-from diffattn import compat, modeling_diff
-from diffattn.modeling_diff.diff_attention import DiffAttention
-from diffattn.modeling_diff.diff_config import MODEL_TYPE_PREFIX, DiffConfig
-from diffattn.modeling_diff.diff_mix import head_size
+from diffattn import compat
+from diffattn.modeling_diff.diff_config import DiffConfig
+from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, Family, family_of
+from diffattn.modeling_diff.diff_heads import Heads, attention_modules
+from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn.modeling_diff.modeling_diff import INSTALLED, config_class
 
-
-@dataclass(frozen=True)
-class Family:
-    config: type[DiffConfig]
-
-    @property
-    def causal_lm(self) -> Any:
-        return self.config._model_classes["AutoModelForCausalLM"]
-
-    @property
-    def attention(self) -> type[DiffAttention]:
-        return self.config._model_classes["AutoModel"].attention_class
-
-    @property
-    def classes(self) -> list[type]:
-        return [self.config, *self.config._model_classes.values()]
-
-
-def _discover() -> dict[str, Family]:
-    """Each file `modeling_diff_<model_type>.py` declares one family."""
-    for module in pkgutil.iter_modules(modeling_diff.__path__):
-        importlib.import_module(f"{modeling_diff.__name__}.{module.name}")
-    return {config.model_type.removeprefix(MODEL_TYPE_PREFIX): Family(config) for config in DiffConfig.__subclasses__()}
-
-
-FAMILIES = _discover()  # by the source's `model_type`
+_QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
 
 
 def register() -> None:
-    """Make the families known to Transformers' Auto classes and to PEFT."""
-    for source_type, family in FAMILIES.items():
-        transformers.AutoConfig.register(family.config.model_type, family.config, exist_ok=True)
-        for auto_name, model_class in family.config._model_classes.items():
-            getattr(transformers, auto_name).register(family.config, model_class, exist_ok=True)
-        lora_targets = ["qkv_proj", "q_proj", "k_proj"] if family.attention.fused_qkv else ["q_proj", "v_proj"]
-        compat.register_with_peft(family.config.model_type, source_type, lora_targets)
+    """Make the configs known to Transformers and to PEFT. A family's model classes follow with its first config."""
+    for name in INSTALLED:
+        transformers.AutoConfig.register(MODEL_TYPE_PREFIX + name, config_class(name), exist_ok=True)
+        family = FAMILIES[name]
+        first = [family.queries, "k_proj"] if family.fused in ("blocks", "heads") else [family.queries, "v_proj"]
+        compat.register_with_peft(MODEL_TYPE_PREFIX + name, name, sorted({"q_proj", *first}))
     compat.keep_default_lora_targets(DiffConfig)
 
 
-@dataclass(frozen=True)
+def variants_of(family: Family) -> list[str]:
+    return [name for name, variant in VARIANTS.items() if family.splits_keys or not variant.splits_keys]
+
+
+def auto_class(config: Any) -> Any:
+    """The Auto class that loads the whole model. For some wrappers, `AutoModelForCausalLM` drops the vision tower."""
+    wraps = config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if wraps else transformers.AutoModelForCausalLM
+
+
+def finish_logits(config: Any, logits: Tensor) -> Tensor:
+    """Apply what the family does to the output of its head."""
+    if (rule := family_of(config).logits) is None or (value := getattr(config.get_text_config(), rule[1])) is None:
+        return logits
+    if rule[0] == "cap":
+        return value * (logits / value).tanh()
+    return logits * value if rule[0] == "*" else logits / value
+
+
 class Layout:
-    """The names and sizes of the parts of one causal model, plain or converted. Modules and tensors share names."""
+    """The names and sizes of the parts of one model, plain or converted. The model need have no weights."""
 
-    config: Any
-
-    embedding = "model.embed_tokens.weight"
-    head = "lm_head.weight"
-    experts = ".experts."  # in the name of each expert's tensors
     projections = ("q_proj", "k_proj", "v_proj")
+    experts = ".experts."  # in the name of each expert's tensors
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        # An export to `diffllama` has Llama's layout.
+        self.family = FAMILIES["llama"] if model.config.model_type == "diffllama" else family_of(model.config)
+        self._attention = {module.layer_idx: name for name, module in attention_modules(model, self.family).items()}
+        names = {module: name for name, module in model.named_modules()}
+        self.embedding = names[model.get_input_embeddings()] + ".weight"
+        self.head = names[model.get_output_embeddings()] + ".weight"
 
     @property
-    def family(self) -> str:
-        source_type = self.config.model_type.removeprefix(MODEL_TYPE_PREFIX)
-        return "llama" if source_type == "diffllama" else source_type  # an export of that type has Llama's layout
+    def tied(self) -> bool:
+        return self.head in self.model.all_tied_weights_keys
 
     @property
-    def qk_norm(self) -> str | None:
-        return FAMILIES[self.family].attention.qk_norm
+    def attending(self) -> list[int]:
+        """The layers that have attention."""
+        return list(self._attention)
 
     @property
-    def fused(self) -> str | None:
-        """The one module that stands in place of `projections`, in a family that fuses them."""
-        return "qkv_proj" if FAMILIES[self.family].attention.fused_qkv else None
+    def differential(self) -> list[int]:
+        chosen = getattr(self.model.config, "differential_layers", [])
+        return [layer for layer in self.attending if layer in chosen]
 
-    @property
-    def queries(self) -> str:
-        """The module of an attention layer whose output holds the queries, after any norm."""
-        return "q_norm" if self.qk_norm else self.fused or self.projections[0]
-
-    def layer(self, index: int) -> str:
-        return f"model.layers.{index}"
+    @cached_property
+    def stack(self) -> str:
+        """The module that lists the language model's layers."""
+        layer, name = next(iter(self._attention.items()))
+        return name.rpartition(f".{layer}.")[0]
 
     @property
     def layers(self) -> list[str]:
-        return [self.layer(index) for index in range(self.config.num_hidden_layers)]
+        return [f"{self.stack}.{index}" for index in range(len(self.model.get_submodule(self.stack)))]
 
     @property
     def parts(self) -> list[str]:
-        """The modules that hold all the weights, in the order in which they run."""
-        return ["model.embed_tokens", *self.layers, "model.norm", "lm_head"]
+        """The layers, and each other module that holds weights of its own."""
+        owners = {name.rpartition(".")[0] for name in self.model.state_dict() if self.within_layer(name) is None}
+        return [*self.layers, *sorted(owners)]
 
     def attention(self, layer: int) -> str:
-        return f"{self.layer(layer)}.self_attn"
+        return self._attention[layer]
+
+    def module(self, layer: int) -> Any:
+        return self.model.get_submodule(self.attention(layer))
+
+    def heads(self, layer: int) -> Heads:
+        return Heads.of(self.module(layer), self.family)
 
     def output(self, layer: int) -> str:
         """The projection that follows the heads."""
-        return f"{self.attention(layer)}.o_proj"
+        return f"{self.attention(layer)}.{self.family.output}"
 
-    def head_size(self, layer: int) -> int:
-        return head_size(self.config)
+    def last_on_queries(self, layer: int) -> str:
+        """The last module that the queries pass through: their norm, or else their projection."""
+        norm = next((name for name in _QUERY_NORMS if getattr(self.module(layer), name, None) is not None), None)
+        return f"{self.attention(layer)}.{norm or self.heads(layer).queries}"
 
-    def widths(self, layer: int) -> tuple[int, int, int]:
-        """The number of outputs of each of `projections`."""
-        keys = self.config.num_key_value_heads * self.head_size(layer)
-        return self.config.num_attention_heads * self.head_size(layer), keys, keys
+    def cached(self, layer: int) -> tuple[int, int]:
+        """How many numbers a plain layer adds to the cache for each token, as keys and as values."""
+        module, heads = self.module(layer), self.heads(layer)
+        if getattr(module, "is_kv_shared_layer", False):
+            return 0, 0
+        if hasattr(module, "expand_kv"):  # latent attention caches what it makes them from
+            return module.kv_lora_rank, module.qk_rope_head_dim
+        return heads.groups * heads.size, heads.groups * heads.value_size
 
     def within_layer(self, name: str) -> str | None:
         """What follows the layer's number in a name, or `None` for a name outside the layers."""
-        return name.split(".", 3)[3] if name.startswith("model.layers.") and name.count(".") > 2 else None
+        return (name.startswith(self.stack + ".") and name[len(self.stack) + 1 :].partition(".")[2]) or None
 
     def in_attention(self, name: str) -> bool:
-        return ".self_attn." in name
+        return name.startswith(tuple(attention + "." for attention in self._attention.values()))
 
-    def as_causal_lm(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """A file's tensors under a causal model's names. Old files also hold RoPE's frequencies, which are unused."""
-        prefix = "model." if "embed_tokens.weight" in stored else ""  # a bare backbone has none
-        return {prefix + name: tensor for name, tensor in stored.items() if not name.endswith("rotary_emb.inv_freq")}
+    def in_state_space(self, name: str) -> bool:
+        """Whether a module is part of a Mamba block, whose fused kernels read weights directly and bypass adapters."""
+        return hasattr(self.model.get_submodule(name.rpartition(".")[0]), "ssm_state_size")
+
+    def in_language_model(self, name: str) -> bool:
+        return name.startswith((self.stack.rpartition(".")[0] + ".", self.head.removesuffix("weight")))
+
+    def module_names(self, stored: Sequence[str]) -> dict[str, str]:
+        """For each name in a file, the name under the model's own modules. Files may nest the parts differently.
+
+        Names within a layer stay as they are, since Transformers fuses the experts by them.
+        """
+        names = {}
+        for name, renamed in zip(stored, compat.renamed(self.model, stored), strict=True):
+            if self.within_layer(renamed) is not None:
+                layer = renamed[len(self.stack) :].split(".")[1]
+                renamed = f"{self.stack}.{layer}." + f".{name}".partition(f".{layer}.")[2]
+            names[name] = renamed
+        return names
 
     def with_tied_head(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """A tied checkpoint may store the matrix under either name."""
         stored = tensors.get(self.embedding, tensors.get(self.head))
-        if not self.config.tie_word_embeddings or stored is None:
-            return tensors
-        return {self.embedding: stored, self.head: stored} | tensors
-
-    def finish_logits(self, logits: Tensor) -> Tensor:
-        """Apply what the family does to the output of its head."""
-        if self.family == "granite":
-            return logits / self.config.logits_scaling
-        if self.family.startswith("gemma") and (cap := self.config.final_logit_softcapping):
-            return cap * (logits / cap).tanh()
-        return logits
+        return {self.embedding: stored, self.head: stored} | tensors if self.tied and stored is not None else tensors

@@ -76,5 +76,5 @@ def write_model(
     write_card(folder, parent, getattr(config, "diff_variant", None), record)
     if (hashes := trained_on or TrainedOn.by([parent])).files:
         hashes.save(folder / TRAINED_ON_FILE)
-    write_tensors(tensors, folder)
+    write_tensors(parent.as_in_files(tensors), folder)
     write_object(folder / CONFIG_FILE, dict(sorted(raw_config.items())))  # last: without it, nothing loads the folder

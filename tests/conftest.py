@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
     """Of all pairs of a family and a variant, the quick run takes a few that cover each family and each variant."""
     for item in items:
         case = item.callspec.params if hasattr(item, "callspec") else {}
-        if (case.get("family"), case.get("variant")) in set(ALL) - set(SOME):
+        if (case.get("family"), case.get("variant")) in set(ALL) - set(SOME) and item.path.name != "test_contract.py":
             item.add_marker(pytest.mark.slow)
 
 

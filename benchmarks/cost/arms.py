@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
-from diffattn.families import Layout
 from diffattn.modeling_diff.diff_mix import VARIANTS, head_size
 from diffattn.stages.convert.conversion import plan_conversion
 from diffattn.stages.convert.folding import fold_to_stock
@@ -45,7 +44,7 @@ class Arm:
 
     def build(self, backend: str) -> Any:
         """A new model over the same tensors, which PEFT is free to change."""
-        embedding = self.state[Layout.embedding]
+        embedding = next(iter(self.state.values()))
         model = build_skeleton(self.config, embedding.dtype)
         model.load_state_dict(self.state, assign=True)
         model.set_attn_implementation(backend)

@@ -9,7 +9,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, StaticCache
 from transformers.models.diffllama.modeling_diffllama import DiffLlamaAttention
 
-from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT, DiffAttention
+from diffattn.compat import CACHE_ARGUMENT
+from diffattn.modeling_diff.diff_attention import DiffAttention
 from diffattn.modeling_diff.diff_mix import MIX_NAME, head_size
 from diffattn.stages.finetune.objective import summed_loss
 

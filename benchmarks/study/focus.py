@@ -45,7 +45,7 @@ def focusing(heads: list[tuple[int, int]], examples: list[dict[str, Any]]) -> It
         causal_lm = model.get_base_model() if isinstance(model, PeftModel) else model
         with ExitStack() as hooks:
             for layer in {layer for layer, _ in heads}:
-                attention = causal_lm.get_submodule(Layout(model.config).attention(layer))
+                attention = Layout(causal_lm).module(layer)
                 hooks.enter_context(attention.register_forward_pre_hook(_asking_for_maps, with_kwargs=True))
                 hooks.enter_context(
                     attention.register_forward_hook(lambda m, _, out: maps.update({m.layer_idx: out[1][0]}))

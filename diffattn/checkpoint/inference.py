@@ -7,14 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM
 
-from diffattn.checkpoint.loading import default_attention, four_bit_options, has_bf16, keep_4bit_layout
+from diffattn.checkpoint.loading import (
+    default_attention,
+    four_bit_options,
+    has_bf16,
+    keep_4bit_layout,
+    unpacking_options,
+)
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import no_progress_bars
 from diffattn.checkpoint.tensors import dtype_name
 from diffattn.compat import without_zero3
 from diffattn.errors import CheckpointError
+from diffattn.families import auto_class
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 
 
@@ -49,14 +55,14 @@ def load_for_scoring(
     if torch.accelerator.is_available():
         placement = {"device_map": "auto", "offload_folder": scratch and scratch / "offload"} | placement
     with without_zero3(), no_progress_bars():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(checkpoint.config).from_pretrained(
             checkpoint.location.folder,
             dtype=dtype,
             attn_implementation=default_attention(checkpoint.config),
             trust_remote_code=False,
             output_loading_info=True,
             **placement,
-            **(four_bit_options(dtype) if four_bit else {}),
+            **(four_bit_options(dtype) if four_bit else unpacking_options(checkpoint.config)),
         )
     if report["missing_keys"]:
         raise CheckpointError(f"{checkpoint.name} lacks {min(report['missing_keys'])}, which would be random.")

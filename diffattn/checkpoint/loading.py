@@ -5,9 +5,10 @@ from importlib import metadata
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, Mxfp4Config
 from transformers.utils import is_bitsandbytes_available
 
+from diffattn.checkpoint.mxfp4 import has_mxfp4
 from diffattn.errors import SettingsError
 from diffattn.version import __version__
 
@@ -18,12 +19,17 @@ def has_bf16() -> bool:
 
 def default_attention(config: Any) -> str | None:
     """The backend to load a model with. `sdpa` refuses a soft cap, or ignores it in older Transformers."""
-    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
 def require_bitsandbytes() -> None:
     if not is_bitsandbytes_available():
         raise SettingsError("4-bit weights need bitsandbytes: `pip install bitsandbytes`.")
+
+
+def unpacking_options(config: Any) -> dict[str, Any]:
+    """Experts in MXFP4 are loaded as plain matrices, since their kernels have no backward pass."""
+    return {"quantization_config": Mxfp4Config(dequantize=True)} if has_mxfp4(vars(config)) else {}
 
 
 def four_bit_options(dtype: torch.dtype) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A checkpoint: its config, its tensors and where they came from, checked against each other."""
 
-import copy
+import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +12,16 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from diffattn.checkpoint.digests import weights_digest
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate
+from diffattn.checkpoint.mxfp4 import has_mxfp4, unpacked
 from diffattn.checkpoint.reading import read_tensors
 from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, read_record
 from diffattn.checkpoint.side_files import load_tokenizer, side_files
 from diffattn.checkpoint.skeleton import build_skeleton, load_into
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.errors import CheckpointError
-from diffattn.families import FAMILIES, Layout
-from diffattn.modeling_diff.diff_config import MODEL_TYPE_PREFIX, DiffConfig
+from diffattn.families import Layout
+from diffattn.modeling_diff.diff_config import DiffConfig
+from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, family_of, source_type
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
 
 _WEIGHT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -54,11 +56,23 @@ class Checkpoint:
 
     @property
     def family(self) -> str:
-        return self.config.model_type.removeprefix(MODEL_TYPE_PREFIX)
+        return source_type(self.config)
 
     @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context(self) -> int:
+        """The most tokens that it can take."""
+        return getattr(self.text_config, "max_position_embeddings", None) or 1 << 30
+
+    @cached_property
     def layout(self) -> Layout:
-        return Layout(self.config)
+        try:
+            return Layout(build_skeleton(self.config))
+        except Exception as error:  # a config can be wrong in any way that the family's constructor minds
+            raise CheckpointError(f"No model can be built from the config of {self.name}: {error!r}") from error
 
     @property
     def has_experts(self) -> bool:
@@ -94,17 +108,40 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        tensors = self.layout.as_causal_lm(self._read())
-        self._check_tensors(tensors)
+        """By the names of the model's modules."""
+        tensors = {name: self._stored[stored] for stored, name in self._module_names.items()}
+        self._check_tensors(unpacked(tensors))
         return tensors
 
-    def _read(self) -> Tensors:
+    @cached_property
+    def _stored(self) -> Tensors:
         return read_tensors(self.location, self.raw_config.get("transformers_weights"), self.download)
+
+    @cached_property
+    def _module_names(self) -> dict[str, str]:
+        depth = self.text_config.num_hidden_layers
+        if not any(f".{depth - 1}." in name for name in self._stored):  # before a model of that depth is built
+            raise self._mismatch(f"`num_hidden_layers` is {depth}, and there are no tensors for the last layer")
+        # Old files also hold RoPE's frequencies, which are unused.
+        return self.layout.module_names([name for name in self._stored if not name.endswith("rotary_emb.inv_freq")])
+
+    def as_in_files(self, tensors: Tensors) -> Tensors:
+        """Name the tensors of a model that is made from this one as this one's files do, for other tools' sake."""
+        stored = {name: old for old, name in self._module_names.items() if not name.endswith(f".{old}")}
+        stack = self.layout.stack
+        stacks = (
+            old.removesuffix(name[len(stack) :]) for name, old in stored.items() if self.layout.within_layer(name)
+        )
+        old_stack = next(stacks, stack)
+        return {
+            old_stack + name[len(stack) :] if self.layout.within_layer(name) else stored.get(name, name): tensor
+            for name, tensor in tensors.items()
+        }
 
     def stored_tensors(self) -> Tensors:
         """The same as `tensors` for a known family. For any other, it is whatever the model's files hold."""
-        known_layout = self.family in FAMILIES and "quantization_config" not in self.raw_config
-        return self.tensors if known_layout else self._read()
+        known_layout = self.family in FAMILIES and not _is_quantized(self.raw_config)
+        return self.tensors if known_layout else self._stored
 
     @cached_property
     def digest(self) -> str:
@@ -113,19 +150,13 @@ class Checkpoint:
 
     def _check_tensors(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
-            if tensor.dtype not in _WEIGHT_DTYPES:
+            if tensor.dtype not in _WEIGHT_DTYPES and name.endswith(("weight", "_proj", "_blocks")):
                 raise CheckpointError(_QUANTIZED.format(self.name, f"{name} is {tensor.dtype}"))
-        depth, layout = self.config.num_hidden_layers, self.layout
-        if not any(name.startswith(layout.layer(depth - 1) + ".") for name in tensors):
-            raise self._mismatch(f"`num_hidden_layers` is {depth}, and there are no tensors for the last layer")
-        if layout.head not in tensors and not self.config.tie_word_embeddings:
+        layout = self.layout
+        if layout.head not in tensors and not layout.tied:
             raise self._mismatch(f"{layout.head} is missing, and `tie_word_embeddings` is false")
-        try:
-            skeleton = build_skeleton(self.config)
-        except Exception as error:  # a config can be wrong in any way that the family's constructor minds
-            raise CheckpointError(f"No model can be built from the config of {self.name}: {error!r}") from error
         shapes = {n: torch.empty(t.shape, device="meta") for n, t in layout.with_tied_head(tensors).items()}
-        report = load_into(skeleton, shapes, device="meta")
+        report = load_into(build_skeleton(self.config), shapes, device="meta")
         for name, found, expected in sorted(report.mismatched_keys):
             raise self._mismatch(f"{name} has shape {list(found)}, not {list(expected)}")
         for name in sorted([*report.missing_keys, *report.conversion_errors]):
@@ -146,28 +177,35 @@ def open_checkpoint(
             f"{location.name} holds an adapter, which Transformers would apply on loading. "
             "Merge it first (`merge_and_unload`), or move it away."
         )
-    if not any_family and (raw.get("quantization_config") or raw.get("quantization")):
+    if not any_family and _is_quantized(raw):
         raise CheckpointError(_QUANTIZED.format(location.name, "its config says so"))
 
     model_type = raw.get("model_type")
-    if model_type == "mistral" and "layer_types" in raw:
-        model_type = "ministral"  # as AutoConfig reads it
     known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
     if not known or not (any_family or str(model_type).removeprefix(MODEL_TYPE_PREFIX) in FAMILIES):
         raise CheckpointError(
             f"{location.name} has `model_type` {model_type!r}, which is not supported. "
-            f"The supported families are {', '.join(FAMILIES)}."
+            "`diffattn families` lists those that are."
         )
     try:
         config = config_from_dict(raw)
+        any_family or family_of(config)  # which refuses a wrapper of an unknown model
     except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
         reason = " ".join(str(error).split())
         raise CheckpointError(f"The {CONFIG_FILE} of {location.name} is invalid: {reason}") from error
     for name in config.architectures or []:
-        if not name.endswith(("ForCausalLM", "Model")):
+        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration")):
             raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
     return Checkpoint(location, raw, config, download)
 
 
+def _is_quantized(raw: dict[str, Any]) -> bool:
+    return bool(raw.get("quantization_config") or raw.get("quantization")) and not has_mxfp4(raw)
+
+
 def config_from_dict(raw: dict[str, Any]) -> Any:
-    return AutoConfig.for_model(**copy.deepcopy(raw))
+    if raw["model_type"] == "mistral" and "layer_types" in raw:
+        raw = raw | {"model_type": "ministral"}  # as AutoConfig reads it
+    # Transformers writes infinity as {"__float__": "Infinity"}.
+    raw = json.loads(json.dumps(raw), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o)
+    return AutoConfig.for_model(**raw)

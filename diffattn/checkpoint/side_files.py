@@ -20,6 +20,7 @@ _TOKENIZER = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
 _LICENCES = ("licen[cs]e*", "*[-_]licen[cs]e*", "notice", "notice.*", "copying*", "use_policy*")
 
@@ -32,7 +33,7 @@ def side_files(location: Location) -> list[str]:
 
 
 def tokenizer_files(names: Iterable[str]) -> set[str]:
-    """The tokenizer's files, along with the chat templates and the generation config."""
+    """The tokenizer's files, along with the chat templates, the processor's settings and the generation config."""
     return {name for name in names if _matches(name, _TOKENIZER)}
 
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
 from diffattn.checkpoint.loading import default_attention
 from diffattn.compat import load_weights, without_zero3
+from diffattn.families import auto_class
 
 
 def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Build a model whose parameters take no memory. Its buffers, such as RoPE's frequencies, are real."""
     with without_zero3(), init_empty_weights(include_buffers=False), no_init_weights():
-        model = AutoModelForCausalLM.from_config(
+        model = auto_class(config).from_config(
             copy.deepcopy(config),
             dtype=dtype,
             attn_implementation=default_attention(config),

@@ -1,6 +1,7 @@
 """The modeling files that are copied beside a model, so that it loads without the package."""
 
 import inspect
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from diffattn.modeling_diff.diff_config import DiffConfig
+
+_MODELING_FILE = r"diff_(attention|config|families|heads|hub|mix|model)\.py|modeling_diff(_\w+)?\.py"
 
 
 def remote_code(config: Any) -> list[Path]:
@@ -20,5 +23,4 @@ def remote_code(config: Any) -> list[Path]:
 
 def modeling_files(names: Iterable[str]) -> set[str]:
     """Those of `names` that are modeling files of this or an earlier release."""
-    current = {path.name for path in Path(inspect.getfile(DiffConfig)).parent.glob("*diff_*.py")}
-    return (current | {"diff_hub.py"}) & set(names)
+    return {name for name in names if re.fullmatch(_MODELING_FILE, name)}

@@ -39,9 +39,11 @@ def push(options: Push) -> str:
 def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
     location = checkpoint.location
     entry, shards, _ = weight_layout(location, checkpoint.raw_config.get("transformers_weights"))
-    code = {path.name: path for path in remote_code(checkpoint.config)}
     # A model from an earlier release goes up with its own modeling files, which may be others than today's.
-    optional = {CARD_FILE, RECORD_FILE, LOG_FILE} & location.files | modeling_files(location.files if code else ())
+    own_code = modeling_files(location.files if checkpoint.is_differential else ())
+    is_current = checkpoint.raw_config.get("auto_map") == getattr(checkpoint.config, "auto_map", None)
+    code = {path.name: path for path in remote_code(checkpoint.config) if is_current}
+    optional = {CARD_FILE, RECORD_FILE, LOG_FILE} & location.files | own_code
     names = sorted({CONFIG_FILE, entry, *shards, *side_files(location), *optional})
     location.fetch(names)
     files: dict[str, Any] = code | {name: location.folder / name for name in names}

@@ -1,164 +1,200 @@
-"""Two attention maps per head, for any family, through Transformers' attention interface."""
+"""Two attention maps per head, for any family.
 
-import copy
-import inspect
-from operator import attrgetter
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+The family's own `forward` runs, on a view of its module in which each head is followed by its twin. So its norms, RoPE
+and scales reach both groups, and none of them is written again here. Where it would call the attention backend, it
+calls `attend`, which computes both maps and returns the mixed heads.
+
+Shapes: B batch, T new tokens, S cached and new tokens, H query heads, G key/value heads, d head size.
+"""
+
+import sys
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface, Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama.modeling_llama import LlamaAttention
+from transformers.pytorch_utils import Conv1D
 
-from .diff_mix import head_size
+from .diff_heads import Heads, features
 
-if TYPE_CHECKING:
-    from transformers.models.llama.modeling_llama import LlamaAttention as AttentionBase
-else:
-    AttentionBase = nn.Module
+# Every copy of this file in a process registers the same function, so it must never change.
+BACKEND = "diffattn"
+AttentionInterface.register(BACKEND, lambda view, *args, **kwargs: view.attend(*args, **kwargs))
 
-# Transformers renamed the argument. Before that, `cache` meant something else, so only one name may be read.
-CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaAttention.forward).parameters else "past_key_values"
+
+class View:
+    """An object with a few of its attributes replaced."""
+
+    def __init__(self, original: Any, changes: dict[str, Any]) -> None:
+        self.original = original
+        for name, value in changes.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
 
 
 class Twin(nn.Module):
     """The second group. Its projections are named like the first's, so that one LoRA target reaches both."""
 
-    def __init__(self, config: Any, bias: bool) -> None:
+    def __init__(self, attention: nn.Module, twins: dict[str, tuple[str, int]]) -> None:
         super().__init__()
-        self.q_proj = nn.Linear(config.hidden_size, config.num_attention_heads * head_size(config), bias)
-        if config.variant.splits_keys:
-            self.k_proj = nn.Linear(config.hidden_size, config.num_key_value_heads * head_size(config), bias)
+        for name, (first_name, outputs) in twins.items():
+            first = getattr(attention, first_name)
+            inputs, bias = features(first)[0], first.bias is not None
+            self.add_module(
+                name, Conv1D(outputs, inputs) if isinstance(first, Conv1D) else nn.Linear(inputs, outputs, bias)
+            )
 
 
-class DiffAttention(AttentionBase):
-    """Mixin that goes before a family's own attention class, which supplies the first group and its settings.
+class DiffAttention(nn.Module):
+    """Mixin that goes before a family's own attention class, which supplies the first group."""
 
-    Shapes: B batch, T new tokens, S cached and new tokens, H query heads, G key/value heads, d head size.
-    """
-
-    stock: ClassVar[ModuleType]  # the family's modeling module, for its RoPE and its eager attention
-    qk_norm: ClassVar[str | None] = None  # "head": `q_norm` and `k_norm` span one head; "all": they span all heads
-    fused_qkv: ClassVar[bool] = False  # one `qkv_proj` in place of three projections
-    window: ClassVar[str | None] = None  # the attribute that holds the sliding window, if the family has one
+    stock: ClassVar[Any]  # that class
+    eager: ClassVar[Any]  # its family's eager attention
 
     config: Any
-    head_dim: int
     layer_idx: int
-    num_key_value_groups: int
 
-    def __init__(self, config: Any, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        first: Any = self.qkv_proj if self.fused_qkv else self.q_proj
-        self.twin = Twin(config, bias=first.bias is not None)
-        self.diff_mix = config.variant.mix(config, layer_idx)
-        self.splits_keys: bool = config.variant.splits_keys
-        if not self.splits_keys:
-            self.num_key_value_groups *= 2  # the backends read this, and see each head and its twin in one call
+    def add_second_group(self, heads: Heads, config: Any) -> None:
+        self.heads, self.splits_keys = heads, config.variant.splits_keys
+        self.twin: Any = Twin(self, heads.twins(self.splits_keys))
+        self.diff_mix = config.variant.mix(heads, self.layer_idx, config.lambda_init_of(self.layer_idx))
 
-    def backend_options(self) -> dict[str, Any]:
-        """What the family hands to the attention backend besides scale and dropout: a window, a soft cap."""
-        return {"sliding_window": attrgetter(self.window)(self)} if self.window else {}
+    def __reduce__(self) -> Any:
+        return _blank, (self.stock,), self.__getstate__()  # the class is made at run time, so has no name to import
 
-    def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: Any = None,
-        **kwargs: Any,
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs["hidden_states"]
+        joins = self.splits_keys or self.heads.family.fused == "heads"
+        for name, value in list(kwargs.items()):  # the families have three names for the cache
+            if joins and isinstance(value, Cache):
+                kwargs[name], joins = View(value, {"update": partial(self._update_cache, value)}), False
+        attend = partial(self.attend, x, joins, kwargs.get("output_attentions", self.config.output_attentions))
+        return self.stock.forward(View(self, {"attend": attend, **self._doubled()}), *args, **kwargs)
+
+    def _doubled(self) -> dict[str, Any]:
+        """The attributes with which the family's `forward` makes both groups."""
+        heads, family = self.heads, self.heads.family
+        config: dict[str, Any] = {"_attn_implementation": BACKEND}
+        changes: dict[str, Any] = {heads.queries: self._fused if family.fused else partial(self._both, heads.queries)}
+        if self.splits_keys and family.fused in (None, "gated"):
+            changes["k_proj"] = partial(self._both, "k_proj")
+        if family.wide_norm:
+            for name in ("q_norm", "k_norm") if self.splits_keys else ("q_norm",):
+                changes[name] = partial(self._norm_each, name)
+        if family.fused == "blocks":  # Phi-3 finds the blocks by the numbers of heads, and GPT-2 by their widths
+            counts = (2 * heads.count, (1 + self.splits_keys) * heads.groups, heads.groups)
+            config["num_attention_heads"], changes["num_key_value_heads"] = counts[0], counts[1]
+            changes["split_size"] = [count * heads.size for count in counts]
+        if family.fused == "gated":
+            changes[family.output] = self._output_of_one_copy
+        return {"config": View(self.config, config), **changes}
+
+    def _split(self, x: Tensor) -> Tensor:
+        return x.view(*x.shape[:-1], -1, self.heads.size)
+
+    def _both(self, name: str, x: Tensor) -> Tensor:
+        """One projection of both groups, [B, T, 2n·d]."""
+        both = self._split(getattr(self, name)(x)), self._split(getattr(self.twin, name)(x))
+        return torch.cat(both, dim=-1).flatten(2)
+
+    def _fused(self, x: Tensor) -> Tensor:
+        """The fused projection of both groups. Where it goes head by head, a part without a twin is repeated."""
+        parts, in_blocks = self.heads.cut(getattr(self, self.heads.queries)(x)), self.heads.family.fused == "blocks"
+        twins = [self._split(self.twin.q_proj(x))]
+        if self.splits_keys and len(parts) == 3:
+            twins.append(self._split(self.twin.k_proj(x)))
+        if in_blocks:
+            both = [torch.cat((parts[i], twin), dim=-1) for i, twin in enumerate(twins)]
+            return torch.cat([part.flatten(2) for part in (*both, *parts[len(twins) :])], dim=-1)
+        return torch.cat((*parts, *twins, *parts[len(twins) :]), dim=-1).flatten(2)
+
+    def _norm_each(self, name: str, x: Tensor) -> Tensor:
+        """Apply a norm that expects the source's heads to each group by itself."""
+        groups = x.reshape(*x.shape[:2], -1, 2, self.heads.size).unbind(3)
+        normed = [getattr(self, name)(g.reshape(*x.shape[:2], -1, *x.shape[3:])).reshape(g.shape) for g in groups]
+        return torch.stack(normed, dim=3).view(x.shape)
+
+    def _output_of_one_copy(self, gated: Tensor) -> Tensor:
+        """A gate that is fused with the queries came out twice, so `attend` returned each head twice too."""
+        return getattr(self, self.heads.family.output)(self._split(gated)[:, :, ::2].flatten(2))
+
+    def _join(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """K1‖K2 [B, G, T, 2d] side by side, so that any cache holds both keys and only one V."""
+        if self.heads.family.fused == "heads":
+            k, v = k if self.splits_keys else k[:, ::2], v[:, ::2]
+        if self.splits_keys:
+            k = k.transpose(1, 2).reshape(k.shape[0], k.shape[2], -1, 2 * self.heads.size).transpose(1, 2)
+        return k, v
+
+    def _update_cache(self, cache: Any, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return cache.update(*self._join(k, v), *args, **kwargs)
+
+    def attend(
+        self, x: Tensor, joins: bool, wants_map: bool, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **options: Any
     ) -> tuple[Tensor, Tensor | None]:
-        cache = kwargs.pop(CACHE_ARGUMENT, None)
-        q, k, v = self.project(hidden_states, position_embeddings)
-        if cache is not None:
-            k, v = cache.update(k, v, self.layer_idx, kwargs=kwargs)
+        """The mixed heads [B, T, H, d], from Q [B, 2H, T, d]. With an eager backend, also their signed maps."""
+        k, v = self._join(k, v) if joins else (k, v)
+        (o1, a1), (o2, a2) = self._attend_twice(q, k, v, mask[0] if mask else options.pop("attention_mask"), options)
+        heads, signed_map = self.diff_mix(x, o1, o2), None
+        if wants_map and a1 is not None and a2 is not None:
+            signed_map = self.diff_mix(x, a1.transpose(1, 2), a2.transpose(1, 2), maps=True).transpose(1, 2)
+        return heads.repeat_interleave(2, dim=2) if self.heads.family.fused == "gated" else heads, signed_map
 
-        (o1, a1), (o2, a2) = self.attend_twice(q, k, v, attention_mask, kwargs)
-        heads = self.diff_mix(hidden_states, o1, o2)  # [B, T, H, d]
-
-        signed_map = None
-        if a1 is not None and a2 is not None and kwargs.get("output_attentions", self.config.output_attentions):
-            signed_map = self.diff_mix(hidden_states, a1.transpose(1, 2), a2.transpose(1, 2), maps=True).transpose(1, 2)
-        return self.o_proj(heads.flatten(2)), signed_map
-
-    def project(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Q [B, 2H, T, d] with each twin after its head; K [B, G, T, d], or K1‖K2 [B, G, T, 2d]; V [B, G, T, d]."""
-        if self.fused_qkv:
-            kv_width = self.config.num_key_value_heads * self.head_dim
-            q1, k1, v = self.qkv_proj(x).tensor_split((-2 * kv_width, -kv_width), dim=-1)
-        else:
-            q1, k1, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
-        q = self._heads("q_norm", q1, self.twin.q_proj(x))
-        k = self._heads("k_norm", k1, self.twin.k_proj(x)) if self.splits_keys else self._heads("k_norm", k1)
-        if getattr(self, "use_rope", True):
-            q, k = self.stock.apply_rotary_pos_emb(q, k, *position_embeddings)
-        if self.splits_keys:  # side by side, so that any cache holds both keys and only one V
-            k = k.transpose(1, 2).reshape(*x.shape[:2], -1, 2 * self.head_dim).transpose(1, 2)
-        return q, k, v.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-
-    def _heads(self, norm_name: str, *groups: Tensor) -> Tensor:
-        """Normalise each group [B, T, n·d] as the family does, and interleave their heads: [B, groups·n, T, d]."""
-        if self.qk_norm == "all":
-            groups = tuple(getattr(self, norm_name)(group) for group in groups)
-        split = [group.unflatten(-1, (-1, self.head_dim)) for group in groups]
-        heads = split[0] if len(split) == 1 else torch.stack(split, dim=3).flatten(2, 3)
-        if self.qk_norm == "head":
-            heads = getattr(self, norm_name)(heads)
-        return heads.transpose(1, 2)
-
-    def attend_twice(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
+    def _attend_twice(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> list[tuple[Tensor, Tensor | None]]:
         """For each group, its output [B, T, H, d] and, from an eager backend, its map [B, H, T, S]."""
-        if self.training and self.attention_dropout:
-            return self._attend_with_shared_dropout(q, k, v, mask, kwargs)
-        if self.splits_keys:
-            groups = zip(_untwin(q, dim=1), k.chunk(2, dim=-1), strict=True)
-            return [self._attend(queries, keys, v, mask, kwargs) for queries, keys in groups]
-        if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:
-            mask = mask.repeat_interleave(2, dim=1)
-        output, maps = self._attend(q, k, v, mask, kwargs)
-        return list(zip(_untwin(output, dim=2), (None, None) if maps is None else _untwin(maps, dim=1), strict=True))
+        # One call serves both groups if they share their keys, the family knows grouped heads, and it has no sinks.
+        at_once = not self.splits_keys and hasattr(self, "num_key_value_groups") and options.get("s_aux") is None
+        if at_once and not options.get("dropout"):
+            if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:
+                mask = mask.repeat_interleave(2, dim=1)
+            output, maps = self._call_backend(q, k, v, mask, options)
+            return list(zip(_untwin(output, 2), (None, None) if maps is None else _untwin(maps, 1), strict=True))
+        (q1, q2), (k1, k2) = _untwin(q, 1), k.chunk(2, dim=-1) if self.splits_keys else (k, k)
+        if options.get("dropout"):
+            return self._attend_with_shared_dropout(q1, q2, k1, k2, v, mask, options)
+        return [self._call_backend(q1, k1, v, mask, options), self._call_backend(q2, k2, v, mask, options)]
 
     @torch.compiler.disable  # compiled code draws its random numbers in its own way
     def _attend_with_shared_dropout(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
+        self, q1: Tensor, q2: Tensor, k1: Tensor, k2: Tensor, *others: Any
     ) -> list[tuple[Tensor, Tensor | None]]:
         """Both maps drop the same entries. With a mask each, the subtraction would add their noise, not cancel it.
 
         The kernels take no dropout mask, so each group gets a call of its own from one state of the generator.
         """
-        one_group = copy.copy(self)
-        one_group.num_key_value_groups = q.shape[1] // 2 // k.shape[1]
-        (q1, q2), (k1, k2) = _untwin(q, dim=1), k.chunk(2, dim=-1) if self.splits_keys else (k, k)
-        with torch.random.fork_rng([] if q.is_cpu else [q.device], device_type=q.device.type):
-            first = one_group._attend(q1, k1, v, mask, kwargs)
-        return [first, one_group._attend(q2, k2, v, mask, kwargs)]
+        with torch.random.fork_rng([] if q1.is_cpu else [q1.device], device_type=q1.device.type):
+            first = self._call_backend(q1, k1, *others)
+        return [first, self._call_backend(q2, k2, *others)]
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
+    def _call_backend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
-        backend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            self.config._attn_implementation, self.stock.eager_attention_forward
-        )
-        dropout = self.attention_dropout if self.training else 0.0
-        options = {"dropout": dropout, "scaling": self.scaling, **self.backend_options(), **kwargs}
-        batch, heads, length, size = q.shape
-        if length == 1 and self.config._attn_implementation == "sdpa" and _may_stack(q, mask):
-            # One token's heads go in as the rows of their KV head, so that the cache is read once and never repeated.
-            options["is_causal"] = False
-            output, maps = backend(_Ungrouped, q.reshape(batch, k.shape[1], -1, size), k, v, mask, **options)
-            output = output.transpose(1, 2)
-        else:
-            output, maps = backend(self, q, k, v, mask, **options)
+        name = self.config._attn_implementation
+        backend, (batch, heads, length, size) = ALL_ATTENTION_FUNCTIONS.get_interface(name, self.eager), q.shape
+        # One token's heads can go in as the rows of their KV head, so that the cache is read once and never repeated.
+        if stacks := length == 1 and name == "sdpa" and _may_stack(q, mask):
+            q, options = q.reshape(batch, k.shape[1], -1, size), options | {"is_causal": False}
+        module = View(self, {"num_key_value_groups": q.shape[1] // k.shape[1]})
+        output, maps = backend(module, q, k, v, mask, **options)
+        output = output.transpose(1, 2) if stacks else output
         is_map = maps is not None and maps.ndim == 4  # FlexAttention returns log-sum-exps in their place
-        return output.reshape(batch, length, heads, size), maps if is_map else None
+        return output.reshape(batch, length, heads, -1), maps if is_map else None
 
 
-class _Ungrouped:
-    """Stands in for the attention module where there are as many query heads as KV heads."""
+@cache
+def differential_class(stock: type) -> Any:
+    eager = staticmethod(sys.modules[stock.__module__].eager_attention_forward)
+    return type(f"Diff{stock.__name__}", (DiffAttention, stock), {"stock": stock, "eager": eager})
 
-    num_key_value_groups = 1
+
+def _blank(stock: type) -> DiffAttention:
+    return object.__new__(differential_class(stock))
 
 
 def _may_stack(q: Tensor, mask: Tensor | None) -> bool:

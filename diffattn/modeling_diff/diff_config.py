@@ -1,9 +1,11 @@
 """The settings that a differential model adds to its family's config."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from .diff_families import family_of, source_type
 from .diff_mix import VARIANTS, Variant
 
 if TYPE_CHECKING:
@@ -12,7 +14,6 @@ else:
     ConfigBase = object
 
 FORMAT_VERSION = 1
-MODEL_TYPE_PREFIX = "diffattn_"
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -34,8 +35,7 @@ class DiffConfig(ConfigBase):
 
     # Makes every `save_pretrained` copy the modeling files, so that the folder loads without the package.
     _auto_class: ClassVar[str] = "AutoConfig"
-    # Auto class name -> model class, filled in by `declare_family`.
-    _model_classes: ClassVar[dict[str, Any]]
+    model_classes: ClassVar[Callable[[], dict[str, Any]]]  # by the name of their Auto class
 
     def __post_init__(self, **kwargs: Any) -> None:
         # First, because a later format may hold other fields that the family's own checks would trip over.
@@ -62,7 +62,7 @@ class DiffConfig(ConfigBase):
 
     @classmethod
     def remote_auto_map(cls) -> dict[str, str]:
-        classes = {"AutoConfig": cls, **cls._model_classes}
+        classes = {"AutoConfig": cls, **cls.model_classes()}
         return {auto: f"{c.__module__.rpartition('.')[2]}.{c.__name__}" for auto, c in classes.items()}
 
     @property
@@ -71,7 +71,8 @@ class DiffConfig(ConfigBase):
 
     @property
     def differential_layers(self) -> list[int]:
-        return list(range(self.num_hidden_layers)) if self.diff_layers is None else sorted(self.diff_layers)
+        """The chosen layers. In a hybrid model, only those of them that have attention are converted."""
+        return sorted(range(self.get_text_config().num_hidden_layers) if self.diff_layers is None else self.diff_layers)
 
     def lambda_init_of(self, layer_idx: int) -> float:
         setting = self.diff_lambda_init or self.variant.default_lambda_init
@@ -85,7 +86,14 @@ class DiffConfig(ConfigBase):
         if not isinstance(self.diff_variant, str) or self.diff_variant not in VARIANTS:
             raise ValueError(f"`diff_variant` must be one of {', '.join(VARIANTS)}, not {self.diff_variant!r}.")
 
-        layers, depth = self.diff_layers, self.num_hidden_layers
+        if not family_of(self).splits_keys and self.variant.splits_keys:
+            raise ValueError(
+                f"`diff_variant` {self.diff_variant} needs a second set of keys, and {source_type(self)} makes its "
+                "keys together with its values. Use shared or v2."
+            )
+
+        text = self.get_text_config()
+        layers, depth = self.diff_layers, text.num_hidden_layers
         if layers is not None and not (
             isinstance(layers, list | tuple)
             and all(type(i) is int and 0 <= i < depth for i in layers)
@@ -99,8 +107,8 @@ class DiffConfig(ConfigBase):
         if not (start is None or start == "paper" or (isinstance(start, float) and 0 < start < 1)):
             raise ValueError(f"`diff_lambda_init` must be 'paper' or a number strictly between 0 and 1, not {start!r}.")
 
-        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
-        if kv_heads < 1 or heads % kv_heads:
+        heads, kv_heads = text.num_attention_heads, vars(text).get("num_key_value_heads")
+        if kv_heads is not None and (kv_heads < 1 or heads % kv_heads):
             raise ValueError(f"`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads}).")
 
     def _check_format_version(self) -> None:

@@ -6,11 +6,13 @@ away. They sit in a module, outside any `nn.Linear`, so that PEFT can save them 
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
+
+from .diff_heads import Heads
 
 MIX_NAME, TWIN_NAME, BLEND_NAME = "diff_mix", "twin", "norm_blend"
 # The `paper` variant's λ is unbounded, and g = λ / (1 − λ) has a pole at 1.
@@ -23,10 +25,6 @@ def subtract(o1: Tensor, o2: Tensor, g: Tensor) -> Tensor:
     Equal groups give exactly O1 in any dtype.
     """
     return torch.lerp(o1, o2, -g.to(o1.dtype))
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def is_added(name: str) -> bool:
@@ -46,10 +44,9 @@ class Mix(nn.Module):
     tp_plan: ClassVar[dict[str, str]] = {"": "packed_colwise"}
     by_token: ClassVar[bool] = False  # λ depends on the input, so the weights alone do not give it
 
-    def __init__(self, config: Any, layer_idx: int) -> None:
+    def __init__(self, heads: Heads, layer_idx: int, lambda_init: float) -> None:
         super().__init__()
-        self.layer_idx = layer_idx
-        self.lambda_init: float = config.lambda_init_of(layer_idx)
+        self.layer_idx, self.lambda_init = layer_idx, lambda_init
 
     def reset(self, retrofit: bool) -> None:
         """Set the starting values: for a conversion, or for training from scratch."""
@@ -70,10 +67,10 @@ class Mix(nn.Module):
 class GainMix(Mix):
     """`split` and `shared`: head = gain · (O1 + g·(O1 − O2)), with g and gain per head."""
 
-    def __init__(self, config: Any, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        self.g = _parameter(config.num_attention_heads)
-        self.gain = _parameter(config.num_attention_heads)
+    def __init__(self, heads: Heads, layer_idx: int, lambda_init: float) -> None:
+        super().__init__(heads, layer_idx, lambda_init)
+        self.g = _parameter(heads.count)
+        self.gain = _parameter(heads.count)
 
     def reset(self, retrofit: bool) -> None:
         init.constant_(self.g, self.lambda_init / (1 - self.lambda_init))
@@ -94,9 +91,9 @@ class TokenMix(Mix):
     tp_plan: ClassVar[dict[str, str]] = {**Mix.tp_plan, ".lambda_weight": "colwise"}
     by_token = True
 
-    def __init__(self, config: Any, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        self.lambda_weight = _parameter(config.num_attention_heads, config.hidden_size)
+    def __init__(self, heads: Heads, layer_idx: int, lambda_init: float) -> None:
+        super().__init__(heads, layer_idx, lambda_init)
+        self.lambda_weight = _parameter(heads.count, heads.hidden_size)
 
     def reset(self, retrofit: bool) -> None:
         init.zeros_(self.lambda_weight)
@@ -132,11 +129,11 @@ class PaperMix(Mix):
     tp_plan: ClassVar[dict[str, str]] = {**Mix.tp_plan, ".lambda_shift": "replicated_with_grad_allreduce"}
     norm_blend: Tensor
 
-    def __init__(self, config: Any, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        self.eps: float = config.rms_norm_eps
-        self.lambda_shift = PaperLambda(head_size(config))
-        self.norm_weight = _parameter(config.num_attention_heads * head_size(config))
+    def __init__(self, heads: Heads, layer_idx: int, lambda_init: float) -> None:
+        super().__init__(heads, layer_idx, lambda_init)
+        self.eps = heads.eps
+        self.lambda_shift = PaperLambda(heads.size)
+        self.norm_weight = _parameter(heads.count * heads.value_size)
         self.register_buffer("norm_blend", torch.empty(1, dtype=torch.float32))
 
     def reset(self, retrofit: bool) -> None:
@@ -182,11 +179,6 @@ class Variant:
     default_lambda_init: float | str | None  # None: the variant takes no such setting
     lambda_lr: float  # Adam moves each element by about its rate, so a λ that sums many elements needs a lower one
     exports_to: str | None  # the value of `export --to` that holds it exactly
-
-    @property
-    def twins(self) -> tuple[str, ...]:
-        """The projections of the second group."""
-        return ("q_proj", "k_proj") if self.splits_keys else ("q_proj",)
 
 
 VARIANTS = {

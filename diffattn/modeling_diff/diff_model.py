@@ -1,15 +1,12 @@
-"""Turns a family's own model classes into differential ones, and makes Transformers aware of them."""
+"""What a differential model class changes in its family's."""
 
-import sys
+import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from transformers import AutoModel, conversion_mapping
-from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-from .diff_attention import DiffAttention
-from .diff_config import MODEL_TYPE_PREFIX, DiffConfig
-from .diff_mix import MIX_NAME, Mix
+from .diff_attention import DiffAttention, differential_class
+from .diff_families import family_of
+from .diff_heads import Heads, attention_modules
+from .diff_mix import MIX_NAME, TWIN_NAME, Mix
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel as ModelBase
@@ -18,9 +15,51 @@ else:
 
 
 class DiffPreTrained(ModelBase):
-    """What every differential model class changes in its family's."""
+    """Mixin that goes before any of a family's model classes."""
 
-    _keep_in_fp32_modules_strict: ClassVar[list[str]] = [MIX_NAME]
+    stock_backbone: ClassVar[type]
+
+    def post_init(self) -> None:
+        self.config.check_diff_settings()
+        for name in [name for name, child in self.named_children() if type(child) is self.stock_backbone]:
+            setattr(self, name, None)  # frees the plain backbone first, and keeps its place among the modules
+            setattr(self, name, self.config.model_classes()["AutoModel"](self.config))
+        converted = self.add_second_groups()
+        self._keep_in_fp32_modules_strict: Any = [*(self._keep_in_fp32_modules_strict or ()), MIX_NAME]
+        super().post_init()
+        for name, attention in converted.items():
+            self.tp_plan.update(self._twin_tp_plan(re.sub(r"\.\d+\.", ".*.", name + "."), attention.heads))
+
+    def add_second_groups(self) -> dict[str, DiffAttention]:
+        """Make the attention of the chosen layers differential, in place. Returns those modules by name."""
+        layers = self.config.differential_layers
+        chosen = {name: module for name, module in attention_modules(self).items() if module.layer_idx in layers}
+        if not chosen:
+            raise ValueError(f"`diff_layers` must include a layer that has attention, and {layers} do not.")
+        for attention in chosen.values():
+            if not isinstance(attention, DiffAttention):
+                attention.__class__ = differential_class(type(attention))
+                attention.add_second_group(Heads.of(attention, family_of(self.config)), self.config)
+        return chosen
+
+    def _twin_tp_plan(self, prefix: str, heads: Heads) -> dict[str, str]:
+        """Cut the second group like the first, so that a head and its twin share a rank."""
+        if prefix + heads.queries not in self.tp_plan:
+            return {}
+        if self.tp_plan[prefix + heads.queries] != "colwise":
+            # The family gathers all heads on every rank (a fused QKV, a norm over all heads).
+            style, mix_plan = "colwise_gather_output", {}
+        else:
+            style, mix_plan = "colwise", self.config.variant.mix.tp_plan
+        plan = {f"{prefix}{TWIN_NAME}.{name}": style for name in heads.twins(self.config.variant.splits_keys)}
+        return plan | {prefix + MIX_NAME + name: style for name, style in mix_plan.items()}
+
+    def initialize_weights(self) -> None:
+        if self.config.get_text_config() is not self.config:  # a wrapper's language model knows nothing of `Mix`
+            for module in self.modules():
+                if isinstance(module, Mix):
+                    self._init_weights(module)
+        super().initialize_weights()
 
     def _init_weights(self, module: Any) -> None:
         super()._init_weights(module)
@@ -44,72 +83,3 @@ class DiffPreTrained(ModelBase):
                 "Use `generate`, or serve the result of `diffattn export`."
             )
         return super().init_continuous_batching(*args, **kwargs)
-
-
-class DiffBackbone(DiffPreTrained):
-    """Mixin that goes before a family's base model, and swaps the attention of the chosen layers."""
-
-    attention_class: ClassVar[type[DiffAttention]]
-
-    def post_init(self) -> None:
-        self.config.check_diff_settings()
-        for index in self.config.differential_layers:
-            self.layers[index].self_attn = self.attention_class(self.config, index)
-        super().post_init()
-        self.tp_plan.update(self._twin_tp_plan())
-
-    def _twin_tp_plan(self) -> dict[str, str]:
-        """Cut the second group like the first, so that a head and its twin share a rank."""
-        prefix = "layers.*.self_attn."
-        if self.tp_plan.get(prefix + "q_proj") != "colwise":
-            # The family gathers all heads on every rank (a fused QKV, a norm over all heads).
-            style, mix_plan = "colwise_gather_output", {}
-        else:
-            style, mix_plan = "colwise", self.config.variant.mix.tp_plan
-        plan = {f"{prefix}twin.{name}": style for name in self.config.variant.twins}
-        return plan | {prefix + MIX_NAME + name: style for name, style in mix_plan.items()}
-
-
-class DiffHead(DiffPreTrained):
-    """Mixin that goes before a family's model with a head, and puts the differential backbone under it."""
-
-    def post_init(self) -> None:
-        backbone = self.config._model_classes["AutoModel"]
-        if not isinstance(self.model, backbone):
-            self.model: Any = None  # frees the plain backbone first, and keeps its place among the modules
-            self.model = backbone(self.config)
-        super().post_init()
-
-
-def declare_family(config: type[DiffConfig], attention: type[DiffAttention], backbone: Any, causal_lm: Any) -> None:
-    """Define a family's model classes in the module of its config, from the family's own `backbone` and `causal_lm`.
-
-    For Llama they are `DiffLlamaModel`, `DiffLlamaForCausalLM`, `DiffLlamaForSequenceClassification` and
-    `DiffLlamaForTokenClassification`. The new `model_type` is entered in the tables where its source's stands.
-    """
-    stem, base = "Diff" + backbone.__name__.removesuffix("Model"), backbone.__base__
-
-    def define(name: str, *bases: type, **attributes: Any) -> Any:
-        model_class: Any = type(name, bases, {"__module__": config.__module__, **attributes})
-        model_class.config_class = config
-        setattr(sys.modules[config.__module__], name, model_class)
-        return model_class
-
-    config._model_classes = classes = {
-        "AutoModel": define(f"{stem}Model", DiffBackbone, backbone, attention_class=attention),
-        "AutoModelForCausalLM": define(f"Diff{causal_lm.__name__}", DiffHead, causal_lm),
-    }
-    for head in (GenericForSequenceClassification, GenericForTokenClassification):
-        task = head.__name__.removeprefix("Generic")
-        classes[f"AutoModel{task}"] = define(stem + task, DiffHead, head, base)
-    AutoModel.register(config, classes["AutoModel"], exist_ok=True)  # the classifiers build their backbone through it
-    # Without this, `Trainer` would not shift the labels under label smoothing.
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type] = classes["AutoModelForCausalLM"].__name__
-
-    # Experts are stored one by one and fused on loading, by rules that are looked up by `model_type`.
-    source_type = config.model_type.removeprefix(MODEL_TYPE_PREFIX)
-    if (rules := conversion_mapping.get_checkpoint_conversion_mapping(source_type)) is not None:
-        conversion_mapping.register_checkpoint_conversion_mapping(config.model_type, rules, overwrite=True)
-        # Only PEFT's `all-linear` reads this private table, so the model must still load if it goes away.
-        patterns = getattr(conversion_mapping, "_MODEL_TO_CONVERSION_PATTERN", {})
-        patterns[config.model_type] = patterns.get(source_type, source_type)

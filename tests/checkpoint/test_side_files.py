@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import diffattn
 from diffattn.checkpoint import side_files
-from diffattn.families import FAMILIES
+from tests.support.configs import FIRST
 from tests.support.processes import listing
 from tests.support.tiny import edit_json
 
@@ -21,7 +21,7 @@ def ids(folder):
     return type(tokenizer), chat, [tokenizer(text).input_ids for text in TEXTS]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST)
 def test_source_and_output_give_equal_ids(zoo, family):
     assert ids(zoo.converted(family)) == ids(zoo.source(family))
 

@@ -10,10 +10,10 @@ from transformers import DynamicCache, PreTrainedModel
 import diffattn
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.tensors import StoredTensor
-from diffattn.families import FAMILIES
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.stages.convert import conversion, inspection, streaming
-from tests.support import tiny
+from tests.support import configs
+from tests.support.configs import FIRST
 from tests.support.processes import cli, cli_error
 from tests.support.tiny import edit_json, edit_weights, load, logits, token_ids
 from tests.support.tolerances import assert_same
@@ -46,7 +46,7 @@ def test_no_model_is_loaded_and_no_tensor_read_to_write_the_output(source, out, 
     assert "not verified" in cli("convert", source, out, "--no-verify")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST)
 def test_a_streamed_run_equals_a_whole_one_and_holds_one_layer(zoo, family, monkeypatch):
     resident = []
 
@@ -67,7 +67,7 @@ FAULTS = {
     "a zeroed bias": lambda f: edit_weights(f, lambda t: t[LAYER + "twin.q_proj.bias"].zero_()),
     "a missing bias": lambda f: edit_weights(f, lambda t: t.pop(LAYER + "twin.q_proj.bias")),
     "biases turned off": lambda f: edit_json(f / "config.json", attention_bias=False),
-    "another RoPE base": lambda f: edit_json(f / "config.json", **tiny.rope(rope_theta=51.0)),
+    "another RoPE base": lambda f: edit_json(f / "config.json", **configs.rope(rope_theta=51.0)),
     "a NaN": lambda f: edit_weights(f, lambda t: t[LAYER + "diff_mix.g"].fill_(torch.nan)),
 }
 

@@ -6,10 +6,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import diffattn
-from diffattn.families import FAMILIES
 from diffattn.stages.convert import folding
 from diffattn.stages.convert.engines import engine_warnings
-from tests.support import tiny
+from tests.support import configs, tiny
+from tests.support.configs import FIRST
 from tests.support.processes import cli, cli_error, run_python
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import assert_differs, assert_same
@@ -22,7 +22,7 @@ def prepared(tmp_path, family="llama", changes=None, blend=1.0, dtype=torch.floa
 
 @pytest.mark.slow
 def test_every_exportable_family_matches_without_diffattn(zoo, tmp_path):
-    cases = [(family, variant) for family in FAMILIES if family != "olmo2" for variant in ("split", "shared")]
+    cases = [(family, variant) for family in FIRST if family != "olmo2" for variant in ("split", "shared")]
     results = [diffattn.export(zoo.perturbed(*case), tmp_path / "-".join(case), to="stock") for case in cases]
     save_file({"ids": token_ids()}, tmp_path / "ids.safetensors")
     code = """
@@ -83,7 +83,7 @@ def test_the_paper_variant_equals_the_built_in_diffllama(tmp_path, out, lambda_i
 
 LONGROPE = {
     "head_dim": 8,
-    **tiny.rope(
+    **configs.rope(
         rope_type="longrope", short_factor=[1.0] * 4, long_factor=[2.0] * 4, original_max_position_embeddings=64
     ),
 }

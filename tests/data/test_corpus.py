@@ -15,8 +15,8 @@ from diffattn.data.forms import Chat, Passage, Question, Text
 from diffattn.data.generated import generated_questions
 from diffattn.data.packing import IGNORED, collate
 from diffattn.data.readers import read_records
-from diffattn.families import FAMILIES
 from tests.support import tiny
+from tests.support.configs import FIRST
 from tests.support.tiny import load, logits
 from tests.support.tolerances import assert_differs, assert_same
 
@@ -101,7 +101,7 @@ def test_packing_keeps_every_example_whole(tmp_path):
     assert packed.lengths.max() <= 128 and packed.lengths.mean() > 115
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST)
 def test_packed_documents_do_not_see_each_other(zoo, tmp_path, family):
     model = load(zoo.perturbed(family))
 

@@ -10,10 +10,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import diffattn
+from diffattn.compat import CACHE_ARGUMENT
 from diffattn.data import generated
 from diffattn.data.encoding import Encoder, Example
-from diffattn.families import FAMILIES
-from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.stages.evaluate import probe
 from diffattn.stages.evaluate.settings import Settings
@@ -26,6 +25,7 @@ from diffattn.stages.evaluate.tasks.perplexity import HeldOut, Perplexity
 from diffattn.stages.evaluate.tasks.qa import QA
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
+from tests.support.configs import FIRST
 from tests.support.shapes import Shapes
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import EXACT, assert_differs, assert_same
@@ -129,7 +129,7 @@ def test_evaluation_shares_no_template_with_the_generated_training_data(encoder)
     assert not trigrams(evaluation) & trigrams(texts_of(generated.generated_questions(50, 512, seed=0)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST)
 def test_the_probe_changes_no_logit(zoo, family, monkeypatch):
     monkeypatch.setattr(probe, "BLOCK", 4)
     model = load(zoo.perturbed(family, "shared"))

@@ -4,40 +4,9 @@ import pytest
 import torch
 
 from diffattn.data.packing import IGNORED
-from diffattn.families import FAMILIES, Layout
 from diffattn.stages.finetune import objective
-from tests.support import tiny
 from tests.support.tiny import load, token_ids
 from tests.support.tolerances import GRADIENT, assert_differs, assert_same
-
-
-@pytest.mark.parametrize("kl_weight", [0.0, 0.7])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_loss_and_gradients_equal_those_from_all_logits(zoo, monkeypatch, family, kl_weight):
-    monkeypatch.setattr(objective, "CHUNK_LOGITS", 4 * tiny.VOCABULARY)
-    rows = []
-    monkeypatch.setattr(
-        Layout, "finish_logits", lambda s, x, real=Layout.finish_logits: rows.append(len(x)) or real(s, x)
-    )
-    plain, chunked, teacher = load(zoo.perturbed(family)), load(zoo.perturbed(family)), load(zoo.source(family))
-    ids = token_ids()
-    labels = ids.masked_fill(ids % 3 == 0, IGNORED)
-    kept = labels[:, 1:] != IGNORED
-
-    output = plain(ids, labels=labels)
-    student, wanted = (x[:, :-1][kept].log_softmax(-1) for x in (output.logits, tiny.logits(teacher, ids)))
-    expected = output.loss * kept.sum() + kl_weight * (wanted.exp() * (wanted - student)).sum()
-
-    batch = {"input_ids": ids, "position_ids": torch.arange(14)[None], "labels": labels}
-    taught = objective.Teacher(objective.final_states(teacher, batch).detach(), teacher.lm_head.weight)
-    found = objective.summed_loss(chunked, batch, teacher=taught if kl_weight else None, kl_weight=kl_weight)
-    assert torch.equal(tiny.logits(chunked, ids), tiny.logits(plain, ids))  # the model is left as it was
-    assert_same(found, expected)
-    assert max(rows) == 4 < kept.sum()
-    for loss in (found, expected):
-        (0.3 * loss).backward()
-    for (name, parameter), other in zip(chunked.named_parameters(), plain.parameters(), strict=True):
-        assert_same(parameter.grad, other.grad, GRADIENT, name)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig
 
 import diffattn
-from diffattn.families import FAMILIES
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.stages.finetune import training
 from diffattn.stages.finetune.defaults import complete
@@ -19,6 +18,7 @@ from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.recipe import RECIPES, Recipe, read_request
 from tests.support import tiny
 from tests.support.bad_input import ALIAS_BOMB
+from tests.support.configs import FIRST
 from tests.support.processes import ROOT, cli, cli_error
 from tests.support.runs import changed, last_step, log, weights
 from tests.support.tiny import load, logits
@@ -67,7 +67,7 @@ def test_the_merged_output_is_the_trained_model(zoo, tune, trainers, recipe):
     assert_differs(logits(load(tuned)), logits(load(start)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST)
 @pytest.mark.slow
 def test_every_family_trains_and_merges(zoo, tune, trainers, family):
     recipes = ["lora", *(["full"] if family in ("mixtral", "qwen3_moe", "phi3") else [])]

@@ -7,9 +7,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
 import diffattn
-from diffattn.families import FAMILIES
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
+from tests.support.configs import FIRST
 from tests.support.processes import run_python
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import EXACT, assert_differs, assert_same
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
-each_family = pytest.mark.parametrize("family", FAMILIES)
+each_family = pytest.mark.parametrize("family", FIRST)
 
 
 def test_pipeline(zoo):

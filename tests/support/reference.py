@@ -1,94 +1,96 @@
 """Differential attention written from the formulas, a head at a time, in float64.
 
-It takes weights and RoPE angles from the model, and shares no code with it.
+Each map comes from the family's plain attention, run once with the source's weights and once with the twins in their
+place. So it shares no code with diffattn's attention.
 """
 
 import copy
 import math
+import sys
 from functools import partial
 
 import torch
+from transformers import AttentionInterface, Cache
 
 
-def _linear(module, x, rows=slice(None)):
-    return x @ module.weight[rows].T + (0 if module.bias is None else module.bias[rows])
+def _with_twins(attention):
+    """The plain module's tensors that the twins replace."""
+    twins = dict(attention.twin.named_parameters())
+    fused = next((name for name in ("qkv_proj", "c_attn", "query_key_value") if hasattr(attention, name)), None)
+    gated = not fused and "q_proj.weight" in twins and len(attention.q_proj.weight) > len(twins["q_proj.weight"])
+    if not (fused or gated):
+        return twins
+    changed = {name: twin for name, twin in twins.items() if gated and name.startswith("k_proj")}
+    for kind, whole in getattr(attention, fused or "q_proj").named_parameters():
+        turn = torch.t if fused == "c_attn" else torch.clone
+        rows = turn(whole).clone()
+        new = [turn(twins[name]) for name in (f"q_proj.{kind}", f"k_proj.{kind}")[: 2 - gated] if name in twins]
+        if fused in ("qkv_proj", "c_attn"):
+            rows[: sum(map(len, new))] = torch.cat(new)
+        else:
+            heads = attention.config.num_attention_heads
+            for part, twin in enumerate(new):
+                rows.view(heads, 2 if gated else 3, -1)[:, part] = twin.reshape(heads, -1)
+        changed[f"{fused or 'q_proj'}.{kind}"] = turn(rows)
+    return changed
 
 
 def _rms(x, eps):
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
-def _window(config, family, layer):
-    if family in ("llama", "olmo2", "granite"):
-        return None
-    by_layer = family in ("qwen2", "qwen3", "gemma2", "gemma3_text", "smollm3")
-    return None if by_layer and config.layer_types[layer] != "sliding_attention" else config.sliding_window
-
-
-def _forward(attention, layer, hidden_states, position_embeddings, maps=None, **unused):
-    config, x = attention.config, hidden_states
-    family, variant = config.model_type.removeprefix("diffattn_"), config.diff_variant
-    heads, groups, d, eps = config.num_attention_heads, config.num_key_value_heads, config.head_dim, config.rms_norm_eps
-    cos, sin = position_embeddings
-
-    if family == "phi3":
-        q1, k1, v = _linear(attention.qkv_proj, x).split([heads * d, groups * d, groups * d], -1)
+def _head(mix, variant, layer, eps, x, head, a1, a2, values):
+    """One head's signed map and its output."""
+    if variant == "v2":
+        signed = 2 * (a1 - torch.sigmoid(x @ mix.lambda_weight[head])[..., None] * a2)
+    elif variant == "paper":
+        start, shift, d = 0.8 - 0.6 * math.exp(-0.3 * layer), mix.lambda_shift, values.shape[-1]
+        lam = torch.exp(shift.q1 @ shift.k1) - torch.exp(shift.q2 @ shift.k2) + start
+        signed = (a1 - lam * a2) / (1 - lam)
+        normed = _rms((a1 - lam * a2) @ values, eps) * mix.norm_weight[head * d : (head + 1) * d] * (1 - start)
+        return signed, torch.lerp(signed @ values, normed, mix.norm_blend)
     else:
-        q1, k1, v = (_linear(module, x) for module in (attention.q_proj, attention.k_proj, attention.v_proj))
-    q2 = _linear(attention.twin.q_proj, x)
-    k2 = _linear(attention.twin.k_proj, x) if variant in ("split", "paper") else k1
+        lam = mix.g[head] / (1 + mix.g[head])
+        signed = mix.gain[head] * (a1 - lam * a2) / (1 - lam)
+    return signed, signed @ values
 
-    def head_of(all_heads, index, norm):
-        if family == "olmo2":
-            all_heads = _rms(all_heads, eps) * getattr(attention, norm).weight
-        head = all_heads[..., index * d : (index + 1) * d]
-        if family in ("qwen3", "qwen3_moe", "gemma3_text"):
-            head = _rms(head, eps) * (getattr(attention, norm).weight + (family == "gemma3_text"))
-        if family == "smollm3" and not config.no_rope_layers[layer]:
-            return head
-        half = cos.shape[-1] // 2
-        a, b, c, s = head[..., :half], head[..., half : 2 * half], cos[..., :half], sin[..., :half]
-        return torch.cat([a * c - b * s, b * c + a * s, head[..., 2 * half :]], -1)
 
-    behind = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
-    visible = (behind >= 0) & (behind < (_window(config, family, layer) or math.inf))
-    scale = config.attention_multiplier if family == "granite" else getattr(config, "query_pre_attn_scalar", d) ** -0.5
+def _forward(attention, variant, maps, *args, **kwargs):
+    plain = object.__new__(attention.stock)
+    vars(plain).update({name: value for name, value in vars(attention).items() if name != "forward"})
+    plain.config = copy.copy(attention.config)
+    plain.config._attn_implementation = "reference"
+    kwargs = {name: None if isinstance(value, Cache) else value for name, value in kwargs.items()}
+    x, seen = args[0] if args else kwargs["hidden_states"], []
 
-    def softmax_map(q, k, head, group):
-        scores = head_of(q, head, "q_norm") @ head_of(k, group, "k_norm").mT * scale
-        if family == "gemma2":
-            scores = config.attn_logit_softcapping * torch.tanh(scores / config.attn_logit_softcapping)
-        return scores.masked_fill(~visible, -math.inf).softmax(-1)
+    def run(backend, changed):
+        AttentionInterface.register("reference", backend)
+        return torch.func.functional_call(plain, changed, args, kwargs)
 
-    mix, outputs = attention.diff_mix, []
-    for head in range(heads):
-        group = head // (heads // groups)
-        a1, a2 = softmax_map(q1, k1, head, group), softmax_map(q2, k2, head, group)
-        values = v[..., group * d : (group + 1) * d]
-        if variant == "v2":
-            signed = 2 * (a1 - torch.sigmoid(x @ mix.lambda_weight[head])[..., None] * a2)
-        elif variant == "paper":
-            start, shift = 0.8 - 0.6 * math.exp(-0.3 * layer), mix.lambda_shift
-            lam = torch.exp(shift.q1 @ shift.k1) - torch.exp(shift.q2 @ shift.k2) + start
-            signed = (a1 - lam * a2) / (1 - lam)
-        else:
-            lam = mix.g[head] / (1 + mix.g[head])
-            signed = mix.gain[head] * (a1 - lam * a2) / (1 - lam)
-        output = signed @ values
-        if variant == "paper":
-            normed = _rms((a1 - lam * a2) @ values, eps) * mix.norm_weight[head * d : (head + 1) * d] * (1 - start)
-            output = torch.lerp(output, normed, mix.norm_blend)
-        outputs.append(output)
-        if maps is not None:
-            maps.setdefault(layer, []).append(signed)
-    return _linear(attention.o_proj, torch.cat(outputs, -1)), None
+    def watch(module, q, k, v, *others, **options):
+        output, weights = sys.modules[attention.stock.__module__].eager_attention_forward(
+            module, q, k, v, *others, **options
+        )
+        seen.append((weights, v))
+        return output, weights
+
+    run(watch, {})
+    run(watch, _with_twins(attention))
+    (a1, v), (a2, _) = seen
+    one = partial(
+        _head, attention.diff_mix, variant, attention.layer_idx, getattr(plain.config, "rms_norm_eps", 1e-5), x
+    )
+    heads = [one(h, a1[:, h], a2[:, h], v[:, h // (a1.shape[1] // v.shape[1])]) for h in range(a1.shape[1])]
+    if maps is not None:
+        maps[attention.layer_idx] = [signed for signed, _ in heads]
+    return run(lambda *_, **__: (torch.stack([output for _, output in heads], dim=2), None), {})
 
 
 def naive(model, maps=None):
-    """A float64 copy that computes its differential layers naively, for unpadded input without a cache."""
+    """A float64 copy that computes its differential layers naively, for input without a cache."""
     reference = copy.deepcopy(model).double()
-    reference.config._experts_implementation = "eager"
-    for index, layer in enumerate(reference.model.layers):
-        if hasattr(layer.self_attn, "twin"):
-            layer.self_attn.forward = partial(_forward, layer.self_attn, index, maps=maps)
+    reference.config._experts_implementation = reference.config._attn_implementation = "eager"
+    for module in reference.modules():
+        if hasattr(module, "twin"):
+            module.forward = partial(_forward, module, model.config.diff_variant, maps)
     return reference

@@ -1,4 +1,4 @@
-"""Tiny random models whose awkward settings bite: odd head counts, short windows, low caps, no zeros or ones."""
+"""Tiny random models, with no zeros or ones among their weights."""
 
 import json
 import shutil
@@ -8,66 +8,20 @@ from itertools import cycle
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 import diffattn
-from diffattn.families import FAMILIES
+from diffattn.families import auto_class
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn_settings.recipe import DEFAULT_PROMPT
+from tests.support.configs import FIRST, VOCABULARY, settings
 
-ALL = [(family, variant) for family in FAMILIES for variant in VARIANTS]
-SOME = list(zip(FAMILIES, cycle(VARIANTS)))  # each family once, and each variant
-VOCABULARY = 384
+ALL = [(family, variant) for family in FIRST for variant in VARIANTS]
+SOME = list(zip(FIRST, cycle(VARIANTS)))  # each family once, and each variant
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-
-def rope(**parameters):
-    return {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, **parameters}}
-
-
-COMMON = {
-    **{"vocab_size": VOCABULARY, "hidden_size": 72, "intermediate_size": 64, "num_hidden_layers": 3},
-    **{"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16, "max_position_embeddings": 256},
-    **{"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2, "rms_norm_eps": 1e-3},
-    **rope(),
-}
-MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
-TRAITS = {
-    "llama": {"attention_bias": True, "tie_word_embeddings": True},
-    "mistral": {"sliding_window": 5},
-    "qwen2": {"use_sliding_window": True, **MIXED},
-    "qwen3": {"use_sliding_window": True, "attention_bias": True, **MIXED},
-    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0, "query_pre_attn_scalar": 7, **MIXED},
-    "gemma3_text": {
-        "query_pre_attn_scalar": 7,
-        "rope_parameters": {
-            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
-            "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
-        },
-        **MIXED,
-    },
-    "phi3": {"sliding_window": 5, **rope(partial_rotary_factor=0.5)},
-    "smollm3": {"no_rope_layers": [1, 0, 1], "use_sliding_window": True, **MIXED},
-    "olmo2": {"attention_bias": True},
-    "granite": {
-        "attention_multiplier": 0.4,
-        "embedding_multiplier": 2.0,
-        "residual_multiplier": 0.7,
-        "logits_scaling": 3.0,
-    },
-    "mixtral": {"sliding_window": 5, "num_local_experts": 3, "num_experts_per_tok": 2, "router_jitter_noise": 0.0},
-    "qwen3_moe": {
-        **{"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]},
-        **{"use_sliding_window": True, "sliding_window": 5},
-    },
-}
-
-
-def settings(family, **changes):
-    return json.loads(json.dumps(COMMON | TRAITS.get(family, {}) | changes))
 
 
 @cache
@@ -97,7 +51,8 @@ def tokenizer(template=CHATML):
 
 def random_model(family, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings(family, **changes)))
+    config = AutoConfig.for_model(family, **settings(family, **changes))
+    model = auto_class(config).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * (parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2)
@@ -178,9 +133,10 @@ class Zoo:
 
 def load(folder, backend=None, dtype=torch.float32, **options):
     """By default with the eager backend where `sdpa` would ignore a soft cap, as it does in older Transformers."""
-    if backend is None and json.loads((folder / "config.json").read_text()).get("attn_logit_softcapping"):
-        backend = "eager"
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation=backend, dtype=dtype, **options)
+    config = json.loads((folder / "config.json").read_text())
+    backend = backend or ("eager" if config.get("attn_logit_softcapping") else None)
+    auto = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    return auto.from_pretrained(folder, attn_implementation=backend, dtype=dtype, **options)
 
 
 def token_ids(rows=2, length=14, seed=2):

@@ -8,16 +8,17 @@ from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.output import Output
-from diffattn.checkpoint.tensors import ComputedTensor, Tensors, total_bytes
+from diffattn.checkpoint.tensors import total_bytes
 from diffattn.errors import CheckpointError, SettingsError
-from diffattn.families import FAMILIES
+from diffattn.families import Layout
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.interface import takes
 from diffattn.model_writer import new_record, write_model
 from diffattn.modeling_diff.diff_config import FORMAT_VERSION, architecture_alias
-from diffattn.modeling_diff.diff_mix import MIX_NAME, TWIN_NAME
+from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
+from diffattn.modeling_diff.modeling_diff import stock_names
 from diffattn.stages.convert.inspection import Summary, summarize
-from diffattn.stages.convert.projections import first_group
+from diffattn.stages.convert.projections import new_tensors
 from diffattn.stages.convert.streaming import run_streamed
 from diffattn.stages.convert.verification import probe_inputs, require_same, require_same_tokens
 from diffattn_settings.commands import Convert, Converting
@@ -68,8 +69,9 @@ def convert(options: Convert) -> ConversionResult:
 def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
     if source.is_differential:
         raise CheckpointError(f"{source.name} is already converted. Give its source, or go on to `diffattn finetune`.")
-    converted = Checkpoint(source.location, *_differential_config(source, options))
-    converted.tensors = source.tensors | _new_tensors(source, converted.config)
+    tensors, raw = source.tensors, differential_config(source.raw_config, source.layout, options)
+    converted = Checkpoint(source.location, raw, config_from_dict(raw))
+    converted.tensors = tensors | new_tensors(tensors, converted.layout)
     return ConversionPlan(source, converted, options.verify)
 
 
@@ -85,13 +87,14 @@ def run_conversion(plan: ConversionPlan, target: Output, overwrite: bool) -> flo
             return _verify(source, open_checkpoint(folder)) if plan.verify else None
 
 
-def _differential_config(source: Checkpoint, options: Converting) -> tuple[dict[str, Any], Any]:
-    family, layers = FAMILIES[source.family], options.layers
+def differential_config(raw: dict[str, Any], layout: Layout, options: Converting) -> dict[str, Any]:
+    """The config of the converted model, from `raw`, which is its source's."""
+    family, layers = source_type(layout.model.config), options.layers
     if isinstance(layers, str):
-        layers = _parse_layers(layers, source.config.num_hidden_layers)
-    raw = source.raw_config | {
-        "model_type": family.config.model_type,
-        "architectures": [architecture_alias(family.causal_lm.__name__)],
+        layers = _parse_layers(layers, len(layout.layers))
+    raw = raw | {
+        "model_type": MODEL_TYPE_PREFIX + family,
+        "architectures": [architecture_alias("Diff" + stock_names(family)["AutoModelForCausalLM"])],
         "diff_format_version": FORMAT_VERSION,
         "diff_variant": options.variant,
         "diff_layers": None if layers is None else sorted(set(layers)),
@@ -101,7 +104,9 @@ def _differential_config(source: Checkpoint, options: Converting) -> tuple[dict[
         config = config_from_dict(raw)
     except ValueError as error:
         raise SettingsError(re.sub("|".join(_FLAGS), lambda field: _FLAGS[field[0]], str(error))) from error
-    return raw | {"diff_lambda_init": config.diff_lambda_init}, config
+    if not set(config.differential_layers) & set(layout.attending):
+        raise SettingsError(f"--layers names no layer that has attention. Those are {layout.attending}.")
+    return raw | {"diff_lambda_init": config.diff_lambda_init}
 
 
 def _parse_layers(text: str, depth: int) -> list[int]:
@@ -120,20 +125,6 @@ def _number_if_possible(value: float | str | None) -> float | str | None:
         return None if value is None else float(value)
     except ValueError:
         return value
-
-
-def _new_tensors(source: Checkpoint, config: Any) -> Tensors:
-    tensors: Tensors = {}
-    for layer in config.differential_layers:
-        attention = source.layout.attention(layer)
-        for name, tensor in first_group(source, layer).items():
-            if name.startswith(config.variant.twins):
-                tensors[f"{attention}.{TWIN_NAME}.{name}"] = tensor
-        mix = config.variant.mix(config, layer)
-        mix.reset(retrofit=True)
-        for name, values in mix.state_dict().items():
-            tensors[f"{attention}.{MIX_NAME}.{name}"] = ComputedTensor.holding(values)
-    return tensors
 
 
 def _verify(source: Checkpoint, converted: Checkpoint) -> float:

@@ -63,12 +63,15 @@ def plan_export(model: Checkpoint, options: Export) -> ExportPlan:
         raise SettingsError(f"--dtype must be one of {', '.join(_DTYPES)}, not {options.dtype!r}.")
     if not model.is_differential:
         raise CheckpointError(f"{model.name} is a plain {model.family} model already, and needs no export.")
-    fold = respell(_FOLDS[options.to](model), model.config)
+    fold = respell(_FOLDS[options.to](model), model)
     stored = _DTYPES[options.dtype] if options.dtype else model.dtype
     spellings = [key for key in ("dtype", "torch_dtype") if key in fold.raw_config] or ["dtype"]
     raw_config = fold.raw_config | dict.fromkeys(spellings, dtype_name(stored))
     exported = Checkpoint(model.location, raw_config, _accepted_config(raw_config))
-    exported.tensors = {name: tensor.to(stored) for name, tensor in (fold.tensors | fold.scaled).items()}
+    exported.tensors = {
+        name: tensor.to(stored) if tensor.dtype.is_floating_point else tensor
+        for name, tensor in (fold.tensors | fold.scaled).items()
+    }
     return ExportPlan(model, fold, exported)
 
 
@@ -97,9 +100,10 @@ def _accepted_config(raw_config: dict[str, Any]) -> Any:
     try:
         return config_from_dict(raw_config)
     except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
+        text = raw_config.get("text_config", raw_config)
         raise CheckpointError(
             f"This model cannot be exported: the {raw_config['model_type']} config rejects "
-            f"{raw_config['num_attention_heads']} heads of size {raw_config['head_dim']}. {error.__cause__ or error}"
+            f"{text['num_attention_heads']} heads of size {text['head_dim']}. {error.__cause__ or error}"
         ) from error
 
 

@@ -15,9 +15,9 @@ import torch
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, Tensors
 from diffattn.errors import CheckpointError
-from diffattn.families import FAMILIES
 from diffattn.modeling_diff.diff_config import paper_lambda_init
 from diffattn.modeling_diff.diff_mix import PaperMix, is_added
+from diffattn.modeling_diff.modeling_diff import stock_names
 from diffattn.stages.convert.projections import first_group, load_mix, second_group
 
 
@@ -29,7 +29,7 @@ class Fold:
 
 
 def fold_to_stock(checkpoint: Checkpoint) -> Fold:
-    config, family, layout = checkpoint.config, FAMILIES[checkpoint.family], checkpoint.layout
+    config, layout = checkpoint.config, checkpoint.layout
     if config.variant.exports_to is None:
         raise CheckpointError(
             f"{config.diff_variant} cannot be folded: its λ changes with each token, and weights cannot."
@@ -38,35 +38,36 @@ def fold_to_stock(checkpoint: Checkpoint) -> Fold:
         raise CheckpointError(
             f"A stock model has no place for the {config.diff_variant} variant's norm. Use --to {to}."
         )
-    if layout.qk_norm == "all":
+    if not layout.family.folds:
         raise CheckpointError(
-            f"{checkpoint.family} cannot be folded: its QK norm spans all heads, so added heads would change the "
-            "others."
+            f"{checkpoint.family} cannot be folded, because its own class cannot hold twice the heads with the same "
+            "result. Serve it with Transformers. `diffattn families` lists the families that can be exported."
         )
-    raw_config = _doubled_config(checkpoint, checkpoint.family, family.causal_lm.__name__.removeprefix("Diff"))
+    architecture = stock_names(checkpoint.family)["AutoModelForCausalLM"]
+    raw_config = _doubled_config(checkpoint, checkpoint.family, architecture)
     tensors, scaled = _outside_projections(checkpoint), Tensors()
     # A KV group's heads are followed by their twins, so that an engine's tensor parallelism keeps them together.
-    pair = partial(_interleave, blocks=config.num_key_value_heads)
-    for layer in range(config.num_hidden_layers):
-        first = first_group(checkpoint, layer)
+    for layer in layout.attending:
+        heads, first = layout.heads(layer), first_group(checkpoint.tensors, layout, layer)
+        pair = partial(_interleave, blocks=heads.groups)
         second = first | second_group(checkpoint, layer)  # a plain layer gets copies, which count for nothing
-        doubled = layout.projections if config.variant.splits_keys else config.variant.twins
+        doubled = layout.projections if config.variant.splits_keys else layout.projections[:1]
         folded = {name: pair(first[name], second[name]) if name.startswith(doubled) else first[name] for name in first}
-        if layout.fused:
-            folded = {f"{layout.fused}.weight": _concatenate(*folded.values())}
+        if heads.family.fused:
+            folded = {f"{heads.queries}.weight": _concatenate(*folded.values())}
         tensors |= {f"{layout.attention(layer)}.{name}": tensor for name, tensor in folded.items()}
         factors = partial(_stock_factors, checkpoint, layer)
-        scaled |= _widened_output(checkpoint, layer, factors, config.num_key_value_heads)
+        scaled |= _widened_output(checkpoint, layer, factors, heads.groups)
     return Fold(raw_config, tensors, scaled)
 
 
 def _stock_factors(checkpoint: Checkpoint, layer: int) -> torch.Tensor:
-    config = checkpoint.config
-    gain, g = torch.ones(config.num_attention_heads), torch.zeros(config.num_attention_heads)
-    if layer in config.differential_layers:
+    heads = checkpoint.layout.heads(layer)
+    gain, g = torch.ones(heads.count), torch.zeros(heads.count)
+    if layer in checkpoint.layout.differential:
         mix = load_mix(checkpoint, layer)
         gain, g = mix.get_parameter("gain"), mix.get_parameter("g")
-    return torch.stack([gain * (1 + g), -gain * g]).repeat_interleave(checkpoint.layout.head_size(layer), dim=1)
+    return torch.stack([gain * (1 + g), -gain * g]).repeat_interleave(heads.size, dim=1)
 
 
 def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
@@ -86,6 +87,7 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
         raise CheckpointError("diffllama has no biases in its MLP, and this model has `mlp_bias`.")
     raw_config = _doubled_config(checkpoint, "diffllama", "DiffLlamaForCausalLM")
     raw_config |= {"attention_dropout": 0.0}  # diffllama refuses any, and it acts only in training
+    raw_config |= {"rms_norm_eps": config.rms_norm_eps}  # the default differs between the classes
     tensors, scaled = _outside_projections(checkpoint), Tensors()
     for layer in range(config.num_hidden_layers):
         mix: Any = load_mix(checkpoint, layer)
@@ -94,7 +96,7 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
                 f"diffllama's norm is always fully on, and this model's is at {blend:.0%} in layer {layer}. "
                 "Run `diffattn finetune`, which ramps it in."
             )
-        first = first_group(checkpoint, layer)
+        first = first_group(checkpoint.tensors, checkpoint.layout, layer)
         second = first | second_group(checkpoint, layer)
         prefix = checkpoint.layout.attention(layer) + "."
         tensors |= {prefix + name: _concatenate(first[name], second[name]) for name in first}
@@ -116,22 +118,22 @@ def _lambda_vectors(mix: PaperMix) -> dict[str, torch.Tensor]:
 
 
 def _doubled_config(checkpoint: Checkpoint, model_type: str, architecture: str) -> dict[str, Any]:
-    config = checkpoint.config
+    config, heads = checkpoint.config, checkpoint.layout.heads(checkpoint.layout.attending[0])
     raw = {key: value for key, value in checkpoint.raw_config.items() if not key.startswith("diff_")}
-    return raw | {
-        "model_type": model_type,
-        "architectures": [architecture],
-        "num_attention_heads": 2 * config.num_attention_heads,
-        "num_key_value_heads": (2 if config.variant.splits_keys else 1) * config.num_key_value_heads,
-        "head_dim": checkpoint.layout.head_size(0),
-        "rms_norm_eps": config.rms_norm_eps,  # the default differs between classes
+    doubled = {
+        "num_attention_heads": 2 * heads.count,
+        "num_key_value_heads": (2 if config.variant.splits_keys else 1) * heads.groups,
+        "head_dim": heads.size,
     }
+    if checkpoint.layout.family.images:
+        doubled = {"text_config": (raw.get("text_config") or {}) | doubled}  # type: ignore[dict-item]
+    return raw | {"model_type": model_type, "architectures": [architecture]} | doubled
 
 
 def _outside_projections(checkpoint: Checkpoint) -> Tensors:
     """The tensors that a fold leaves as they are."""
-    layout, layers = checkpoint.layout, range(checkpoint.config.num_hidden_layers)
-    inputs = [layout.fused] if layout.fused else layout.projections
+    layout, layers = checkpoint.layout, checkpoint.layout.attending
+    inputs = [layout.family.queries] if layout.family.fused else layout.projections
     rewritten = [f"{layout.attention(layer)}.{name}." for layer in layers for name in inputs]
     prefixes = (*rewritten, *(f"{layout.output(layer)}.weight" for layer in layers))
     return {name: t for name, t in checkpoint.tensors.items() if not (is_added(name) or name.startswith(prefixes))}

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
-from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, dtype_name, total_bytes
+from diffattn.checkpoint.mxfp4 import unpacked
+from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, StoredTensor, dtype_name, total_bytes
 from diffattn.interface import takes
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
 from diffattn.stages.convert.projections import first_group, load_mix, second_group
@@ -48,17 +49,17 @@ def inspect(options: Inspect) -> Summary:
 
 def summarize(model: Checkpoint) -> Summary:
     config, tensors, dtype, layout = model.config, model.tensors, model.dtype, model.layout
-    layers = config.differential_layers if model.is_differential else []
-    sizes = {name: math.prod(t.shape) for name, t in tensors.items() if not name.endswith(BLEND_NAME)}
-    if config.tie_word_embeddings and layout.embedding in sizes:
+    layers = layout.differential
+    sizes = {name: math.prod(t.shape) for name, t in unpacked(tensors).items() if not name.endswith(BLEND_NAME)}
+    if layout.tied and layout.embedding in sizes:
         sizes.pop(layout.head, None)
-    plain_cache = dtype.itemsize * sum(sum(layout.widths(layer)[1:]) for layer in range(config.num_hidden_layers))
-    second_keys = dtype.itemsize * sum(layout.widths(layer)[1] for layer in layers if config.variant.splits_keys)
+    plain_cache = dtype.itemsize * sum(sum(layout.cached(layer)) for layer in layout.attending)
+    second_keys = dtype.itemsize * sum(layout.cached(layer)[0] for layer in layers if config.variant.splits_keys)
     return Summary(
         family=model.family,
         variant=model.variant,
         dtype=dtype_name(dtype),
-        total_layers=config.num_hidden_layers,
+        total_layers=len(layout.layers),
         differential_layers=layers,
         parameters=sum(sizes.values()),
         added_parameters=sum(size for name, size in sizes.items() if is_added(name)),
@@ -70,19 +71,23 @@ def summarize(model: Checkpoint) -> Summary:
 
 
 def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
-    mix, first, second = load_mix(checkpoint, layer), first_group(checkpoint, layer), second_group(checkpoint, layer)
+    mix, second = load_mix(checkpoint, layer), second_group(checkpoint, layer)
+    first = first_group(checkpoint.tensors, checkpoint.layout, layer)
     names = [name for name in second if name.endswith(".weight")]
-    w1, w2 = (torch.cat([_sample(group[name]) for name in names]) for group in (first, second))
+    # To spare requests, a file on the Hub gets one block.
+    blocks = 1 if any(isinstance(t, StoredTensor) and not t.file.path for t in second.values()) else 16
+    w1, w2 = (torch.cat([_sample(group[name], blocks).flatten() for name in names]) for group in (first, second))
     lam = None if mix.by_token else mix.lam().mean().item()
     return LayerSummary(layer, lam, ((w2 - w1).norm() / w1.norm()).item())
 
 
-def _sample(matrix: LazyTensor) -> torch.Tensor:
-    """Read evenly spaced blocks of rows, the same ones in any dtype. To spare requests, the Hub gets one block."""
+def _sample(matrix: LazyTensor, blocks: int) -> torch.Tensor:
+    """Read evenly spaced blocks of rows, the same ones in any dtype."""
     height, width = matrix.shape
     wanted = max(16, _SAMPLE_BYTES // (2 * width))
-    if height <= wanted or not isinstance(matrix, StoredTensor):
+    if height <= wanted:
         return matrix.load().float()
-    blocks = 16 if matrix.file.path else 1
+    if not isinstance(matrix, StoredTensor):
+        matrix = ComputedTensor.holding(matrix.load())
     starts = range(0, blocks * (height // blocks), height // blocks)
     return torch.cat([matrix.rows(start, start + wanted // blocks).load().float() for start in starts])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from diffattn.checkpoint.mxfp4 import unpacked
 from diffattn.checkpoint.skeleton import build_skeleton, load_into
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.families import Layout
@@ -31,20 +32,20 @@ def run_streamed(
     config: Any, tensors: Tensors, inputs: dict[str, torch.Tensor], dtype: torch.dtype = torch.float32
 ) -> Trace:
     """Run a model with one layer in memory at a time. Its own `forward` runs, with its real masks and RoPE."""
-    model, layout = build_skeleton(config, dtype), Layout(config)
-    tensors, layers, parts = layout.with_tied_head(tensors), layout.layers, layout.parts
+    layout = Layout(model := build_skeleton(config, dtype))
+    tensors, layers, parts = layout.with_tied_head(unpacked(tensors)), layout.layers, layout.parts
     states: list[torch.Tensor] = []
-    progress = tqdm(total=len(parts), desc="Verifying", unit="layer", disable=None, leave=False)
+    progress = tqdm(total=len(layers), desc="Verifying", unit="layer", disable=None, leave=False)
 
     def load(part: str, module: torch.nn.Module, args: Any) -> None:
         load_into(model, {name: t.load() for name, t in tensors.items() if name.startswith(part + ".")})
 
-    def drop(part: str, module: torch.nn.Module, args: Any, output: torch.Tensor) -> None:
+    def drop(part: str, module: torch.nn.Module, args: Any, output: Any) -> None:
         if part in layers:
-            states.append(output[0, -1].float().clone())
+            states.append((output[0] if isinstance(output, tuple) else output)[0, -1].float().clone())
+            progress.update()
         module.to("meta")
         _return_freed_memory()
-        progress.update()
 
     for part in parts:
         model.get_submodule(part).register_forward_pre_hook(partial(load, part))

@@ -21,14 +21,14 @@ _PROBE_TEXT = (
 
 def probe_inputs(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """The tokens to verify on: real text, if there is a tokenizer. Half stand at the context's end, to test RoPE."""
-    config = checkpoint.config
+    config, context = checkpoint.text_config, checkpoint.context
     if checkpoint.tokenizer is not None:
         ids = torch.tensor(checkpoint.tokenizer(_PROBE_TEXT).input_ids, dtype=torch.long) % config.vocab_size
     if checkpoint.tokenizer is None or len(ids) < 2:
         ids = torch.randint(config.vocab_size, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0))
-    ids = ids[: min(_PROBE_TOKENS, config.max_position_embeddings)]
+    ids = ids[: min(_PROBE_TOKENS, context)]
     positions = torch.arange(len(ids))
-    positions[len(ids) // 2 :] += config.max_position_embeddings - len(ids)
+    positions[len(ids) // 2 :] += context - len(ids)
     # Without a mask, a jump in the positions would be taken for the start of another document.
     return {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None]}
 

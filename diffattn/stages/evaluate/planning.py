@@ -18,6 +18,7 @@ from diffattn.checkpoint.tensors import dtype_name
 from diffattn.data.encoding import Encoder
 from diffattn.data.overlap import TrainedOn, has_all_hashes
 from diffattn.errors import CheckpointError, SettingsError
+from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.stages.evaluate.comparison import fewest_units, interval_level
 from diffattn.stages.evaluate.settings import Settings, Task
 from diffattn.stages.evaluate.tasks.attention import Attention
@@ -93,7 +94,10 @@ def plan_evaluation(
     if options.load_in_4bit:
         require_bitsandbytes()
     for model in models:
-        if type(model.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or model.tokenizer is None:
+        if (
+            not (model.family in FAMILIES or type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+            or model.tokenizer is None
+        ):
             raise CheckpointError(f"{model.name} must be a causal language model with its tokenizer files.")
 
     settings = _settings(models, options, trained_on or TrainedOn.by(models))
@@ -124,12 +128,12 @@ def _task_names(options: Evaluating) -> set[str]:
 
 
 def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: TrainedOn) -> Settings:
-    on_cpu, shortest = not torch.accelerator.is_available(), min(models, key=_context)
-    usual = {min(length, _context(shortest)) for length in ((512, 1024) if on_cpu else (1024, 4096))}
+    on_cpu, shortest = not torch.accelerator.is_available(), min(models, key=lambda model: model.context)
+    usual = {min(length, shortest.context) for length in ((512, 1024) if on_cpu else (1024, 4096))}
     lengths = sorted(usual) if options.lengths is None else _numbers(options.lengths, "--lengths", least=16)
-    if max(lengths) > _context(shortest):
+    if max(lengths) > shortest.context:
         raise SettingsError(
-            f"--lengths asks for {max(lengths)} tokens, and the context of {shortest.name} is {_context(shortest)}."
+            f"--lengths asks for {max(lengths)} tokens, and the context of {shortest.name} is {shortest.context}."
         )
     return Settings(
         lengths=lengths,
@@ -154,16 +158,12 @@ def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task],
                 f"cannot be compared. Use --tasks {others}."
             )
     for task in tasks:
-        if (needed := task.longest(encoder)) > _context(checkpoint):
+        if (needed := task.longest(encoder)) > checkpoint.context:
             flag = "--distractors" if task.name == "qa" else "--lengths"
             raise SettingsError(
                 f"The {task.name} task needs {needed} tokens, and the context of {checkpoint.name} is "
-                f"{_context(checkpoint)}. Lower {flag}."
+                f"{checkpoint.context}. Lower {flag}."
             )
-
-
-def _context(checkpoint: Checkpoint) -> int:
-    return getattr(checkpoint.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
 
 def _prompt(given: str | None, checkpoints: Sequence[Checkpoint]) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from diffattn.compat import using_backend
+from diffattn.modeling_diff.diff_attention import View
 
 BACKEND = "diffattn_probe"  # Transformers builds no mask for a name that has no mask function
 BLOCK = 128
@@ -49,7 +50,9 @@ class Probe:
             weights = logits.masked_fill(~visible, -torch.inf).softmax(-1)
             output = weights.to(v.dtype).view(batch, k.shape[1], -1, stop) @ v[:, :, :stop]
             outputs.append(output.view(batch, heads, stop - start, -1))
-        self.last_rows.setdefault(module, []).append(weights[0, :, -1].clone())
+        self.last_rows.setdefault(module.original if isinstance(module, View) else module, []).append(
+            weights[0, :, -1].clone()
+        )
         return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
 
 

@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 
 from diffattn.checkpoint.inference import load_for_scoring, token_losses
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.compat import CACHE_ARGUMENT
 from diffattn.data.encoding import Encoder
-from diffattn.modeling_diff.diff_attention import CACHE_ARGUMENT
 from diffattn.modeling_diff.diff_mix import Mix
 
 

@@ -37,6 +37,8 @@ class Effects:
             idle["lambda_lr"] = f"{model.name} has no λ"
         if not model.ramps_norm:
             idle["norm_ramp"] = "only a newly converted `paper` model has a norm to ramp in"
+        if not model.layout.family.packs:
+            idle["pack"] = f"{model.family} would let packed examples see each other"
         if Hardware.detect().ranks == 1:
             idle["sync_each_batch"] = "one process has no gradients to exchange"
         if not has_data:

@@ -2,9 +2,9 @@
 
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from diffattn.checkpoint.location import ADAPTER_WEIGHTS
 from diffattn.checkpoint.model import Checkpoint
@@ -30,12 +30,12 @@ def merged_tensors(start: Checkpoint, trained: Tensors, recipe: Recipe) -> Tenso
     """
     base, layout = dict(start.tensors), start.layout
     if recipe.trains == "lora":
-        changed = _with_lora(base, trained, recipe.lora_scale)
+        changed = _with_lora(base, trained, recipe.lora_scale, layout)
     elif recipe.trains == "temperature":
         changed = merge_temperatures(base, trained, layout)
     else:
-        changed = _as_stored(trained, base, start.config)
-        if start.config.tie_word_embeddings and layout.embedding in changed and layout.head not in changed:
+        changed = _as_stored(trained, base, layout)
+        if layout.tied and layout.embedding in changed and layout.head not in changed:
             base.pop(layout.head, None)  # a stale copy would untie them
 
     def stored(name: str) -> torch.dtype:
@@ -45,32 +45,39 @@ def merged_tensors(start: Checkpoint, trained: Tensors, recipe: Recipe) -> Tenso
     return base | {name: tensor.to(stored(name)) for name, tensor in changed.items()}
 
 
-def _with_lora(base: Tensors, adapter: Tensors, scale: float) -> Tensors:
-    def merge(weight: LazyTensor, a: LazyTensor, b: LazyTensor) -> torch.Tensor:
-        return torch.addmm(weight.load().float(), b.load().float(), a.load().float(), alpha=scale)
+def _with_lora(base: Tensors, adapter: Tensors, scale: float, layout: Layout) -> Tensors:
+    def merge(name: str, a: LazyTensor, b: LazyTensor) -> torch.Tensor:
+        left, right = b.load().float(), a.load().float()
+        if isinstance(layout.model.get_submodule(name.removesuffix(".weight")), Conv1D):
+            left, right = right.T, left.T
+        return torch.addmm(base[name].load().float(), left, right, alpha=scale)
 
     adapter = {name.removeprefix("base_model.model."): tensor for name, tensor in adapter.items()}
     changed = {name: tensor for name, tensor in adapter.items() if ".lora_" not in name}
     for name in (name.replace(".lora_A.", ".") for name in adapter if ".lora_A." in name):
         a, b = (adapter[name.removesuffix("weight") + f"lora_{part}.weight"] for part in "AB")
-        changed[name] = ComputedTensor(torch.float32, base[name].shape, partial(merge, base[name], a, b))
+        changed[name] = ComputedTensor(torch.float32, base[name].shape, partial(merge, name, a, b))
     return changed
 
 
-def _as_stored(trained: Tensors, base: Tensors, config: Any) -> Tensors:
+def _as_stored(trained: Tensors, base: Tensors, layout: Layout) -> Tensors:
     """Split the experts, which are trained fused, into the tensors that the starting model stores."""
-    renamed = [name for name in trained if name not in base and name != Layout(config).embedding]
+    renamed = [name for name in trained if name not in base and name != layout.embedding]
     changed = {name: tensor for name, tensor in trained.items() if name not in renamed}
     if not renamed:
         return changed
-    skeleton = build_skeleton(config)
+    skeleton = build_skeleton(layout.model.config)
+
+    def split(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+        stored = as_stored(skeleton, {name: tensor})
+        return {name: stored[old] for old, name in layout.module_names(list(stored)).items()}
 
     @lru_cache(maxsize=3)  # a layer's experts are written together
     def parts(name: str) -> dict[str, torch.Tensor]:
-        return as_stored(skeleton, {name: trained[name].load()})
+        return split(name, trained[name].load())
 
     for name in renamed:
-        shapes = as_stored(skeleton, {name: torch.empty(trained[name].shape, device="meta")})
+        shapes = split(name, torch.empty(trained[name].shape, device="meta"))
         for part, tensor in shapes.items():
             compute = partial(lambda name, part: parts(name)[part], name, part)
             changed[part] = ComputedTensor(trained[name].dtype, tuple(tensor.shape), compute)

@@ -6,6 +6,7 @@ Logits exist for a few hundred supervised tokens at a time, and their gradient i
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from diffattn.data.packing import IGNORED
-from diffattn.families import Layout
+from diffattn.families import finish_logits
 from diffattn.stages.finetune.balancing import balancing_loss
 
 CHUNK_LOGITS = 1 << 25  # 134 MB in fp32
@@ -24,18 +25,19 @@ LossOfLogits = Callable[[Tensor, slice], Tensor]
 @dataclass(frozen=True)
 class Teacher:
     hidden: Tensor  # from `final_states`
-    head: Tensor | None = None  # the weight of its head, if that is not the trained model's own
+    head: Any = None  # its head, if that is not the trained model's own
 
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, loss_of: LossOfLogits, training: bool) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, loss_of: LossOfLogits, training: bool) -> Tensor:
         total = torch.zeros((), device=hidden.device)
         to_hidden = torch.empty_like(hidden) if training else None
         to_weight = torch.zeros_like(weight, dtype=torch.float32) if training and weight.requires_grad else None
+        to_bias = torch.zeros_like(bias, dtype=torch.float32) if to_weight is not None and bias is not None else None
         step = max(1, CHUNK_LOGITS // len(weight))
         for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
-            logits = functional.linear(hidden[rows].to(weight.dtype), weight).float()
+            logits = functional.linear(hidden[rows].to(weight.dtype), weight, bias).float()
             with torch.set_grad_enabled(training):
                 loss = loss_of(logits.requires_grad_(training), rows)
             total += loss.detach()
@@ -44,13 +46,14 @@ class _ChunkedLoss(torch.autograd.Function):
                 to_hidden[rows] = gradient @ weight
                 if to_weight is not None:
                     to_weight += gradient.T @ hidden[rows].to(weight.dtype)
-        ctx.save_for_backward(to_hidden, to_weight)
+                if to_bias is not None:
+                    to_bias += gradient.sum(0)
+        ctx.save_for_backward(to_hidden, to_weight, to_bias)
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        to_hidden, to_weight = ctx.saved_tensors
-        return to_hidden * scale, None if to_weight is None else to_weight * scale, None, None
+        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), None, None
 
 
 def summed_loss(
@@ -63,8 +66,12 @@ def summed_loss(
     within its call, and follow its output on the way back. So the loss is computed within the head's call, and passes
     out as the output of the head and then of the model.
     """
-    head, config, targets = model.get_output_embeddings(), model.config, batch["labels"][:, 1:][_supervised(batch)]
-    finish = Layout(config).finish_logits
+    head, config, targets = (
+        model.get_output_embeddings(),
+        model.config.get_text_config(),
+        batch["labels"][:, 1:][_supervised(batch)],
+    )
+    finish = partial(finish_logits, model.config)
     outputs: list[Tensor] = []
 
     def loss_of(logits: Tensor, rows: slice) -> Tensor:
@@ -72,15 +79,18 @@ def summed_loss(
         loss = functional.nll_loss(predicted, targets[rows], reduction="sum")
         if teacher is None:
             return loss
-        weight = (head.weight if teacher.head is None else teacher.head).detach()
-        wanted = finish(functional.linear(teacher.hidden[rows].to(weight.dtype), weight).float()).log_softmax(-1)
+        with torch.no_grad():
+            theirs = teacher.head or head
+            wanted = functional.linear(teacher.hidden[rows].to(theirs.weight.dtype), theirs.weight, theirs.bias)
+            wanted = finish(wanted.float()).log_softmax(-1)
         return loss + kl_weight * functional.kl_div(predicted, wanted, log_target=True, reduction="sum")
 
     def in_place_of_logits(module: Any, args: Any, logits: Tensor) -> Tensor:
-        return _ChunkedLoss.apply(hidden[0], head.weight, loss_of, torch.is_grad_enabled())
+        return _ChunkedLoss.apply(hidden[0], head.weight, head.bias, loss_of, torch.is_grad_enabled())
 
     def in_place_of_output(module: Any, args: Any, output: Any) -> dict[str, Tensor]:
-        if not (model.training and (routers := output.get("router_logits"))):  # if `output_router_logits` is on
+        routers = output.get("router_logits")  # if `output_router_logits` is on
+        if not (model.training and routers and getattr(config, "router_aux_loss_coef", 0)):
             return {"loss": outputs[0]}
         balance = balancing_loss(routers, config.num_experts_per_tok, batch["position_ids"], batch["labels"] != IGNORED)
         return {"loss": outputs[0] + config.router_aux_loss_coef * balance}

@@ -4,10 +4,12 @@ import logging
 
 from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.mxfp4 import has_mxfp4
 from diffattn.errors import SettingsError
 from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
+from diffattn.stages.finetune.temperature import can_hold_temperatures
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +24,16 @@ def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint, match: Match | Non
     if recipe.trains == "temperature":
         if checkpoint.is_differential:
             raise SettingsError("The temperature recipe is a control for plain models. Give it the source model.")
-        if checkpoint.layout.qk_norm == "head":
+        if not can_hold_temperatures(checkpoint.layout):
             raise SettingsError(
-                f"The temperature recipe does not work for {checkpoint.family}: its heads share one query norm, which "
-                "leaves no weight in which a scale per head could be saved. Use --match for a LoRA control."
+                f"The temperature recipe does not work for {checkpoint.family}: its query norm has no weight in which "
+                "a scale could be saved. Use --match for a LoRA control."
             )
+    if has_mxfp4(checkpoint.raw_config) and (recipe.load_in_4bit or recipe.trains == "full"):
+        raise SettingsError(
+            f"The experts of {checkpoint.name} are in MXFP4, and can be neither trained nor quantized again. "
+            "Use the lora, second-map or attention recipe."
+        )
     if recipe.load_in_4bit and recipe.trains != "lora":
         raise SettingsError("`load_in_4bit` freezes the weights, so it needs `trains: lora`.")
     if recipe.load_in_4bit:
@@ -37,12 +44,9 @@ def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint, match: Match | Non
 
 def check_can_run(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware) -> None:
     """Refuse a recipe that cannot run on this model and hardware. Its defaults must be filled in."""
-    config = checkpoint.config
     check_length(recipe.max_steps or 1, recipe.batch_size)
-    if recipe.seq_len > config.max_position_embeddings:
-        raise SettingsError(
-            f"--seq-len is {recipe.seq_len}, and the model's context is {config.max_position_embeddings}."
-        )
+    if recipe.seq_len > checkpoint.context:
+        raise SettingsError(f"--seq-len is {recipe.seq_len}, and the model's context is {checkpoint.context}.")
     if recipe.batch_size % (recipe.micro_batch_size * hardware.ranks):
         raise SettingsError(
             f"--batch-size ({recipe.batch_size}) counts the sequences of a step on all devices, so it must be a "

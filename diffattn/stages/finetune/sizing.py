@@ -12,7 +12,7 @@ _CHECKPOINT_BYTES_PER_PARAMETER = 12
 
 def count_trained(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
     model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
-    tied = checkpoint.layout.head if checkpoint.config.tie_word_embeddings else None  # a skeleton keeps it apart
+    tied = checkpoint.layout.head if checkpoint.layout.tied else None  # a skeleton keeps it apart
     return sum(p.numel() for name, p in model.named_parameters() if p.requires_grad and name != tied)
 
 

@@ -1,15 +1,19 @@
 """Loads a model and chooses which of its parameters a recipe trains."""
 
+import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
-from diffattn.checkpoint.loading import four_bit_options, keep_4bit_layout
+from diffattn.checkpoint.loading import four_bit_options, keep_4bit_layout, unpacking_options
 from diffattn.checkpoint.model import Checkpoint
-from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
+from diffattn.checkpoint.skeleton import no_progress_bars
 from diffattn.errors import SettingsError
+from diffattn.families import auto_class
+from diffattn.modeling_diff.diff_heads import features
 from diffattn.modeling_diff.diff_mix import MIX_NAME, is_added
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
@@ -26,12 +30,12 @@ def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, bas
     options = four_bit_options(dtype) | {"device_map": {"": device}} if recipe.load_in_4bit else {}
     try:
         with no_progress_bars():
-            model = AutoModelForCausalLM.from_pretrained(
+            model = auto_class(checkpoint.config).from_pretrained(
                 checkpoint.location.folder,
                 dtype=dtype,
                 attn_implementation=recipe.attn_implementation,
                 trust_remote_code=False,
-                **options,
+                **(options or unpacking_options(checkpoint.config)),
             )
     except (ImportError, ValueError) as error:
         if not (options or recipe.attn_implementation):
@@ -47,11 +51,11 @@ def make_trainable(model: Any, checkpoint: Checkpoint, recipe: Recipe, match: Ma
     if recipe.trains == "lora":
         return get_peft_model(model, lora_config(checkpoint, recipe, match))
     if recipe.trains == "temperature":
-        add_temperatures(model)
+        add_temperatures(model, checkpoint.layout)
     is_trained: Any = {
         "second-map": match.twinned.__contains__ if match else is_added,
         "attention": checkpoint.layout.in_attention,
-        "full": lambda name: True,
+        "full": checkpoint.layout.in_language_model,
         "temperature": is_small,
     }[recipe.trains]
     for name, parameter in model.named_parameters():
@@ -62,15 +66,15 @@ def make_trainable(model: Any, checkpoint: Checkpoint, recipe: Recipe, match: Ma
 
 
 def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
-    skeleton, layout = build_skeleton(checkpoint.config), checkpoint.layout
+    skeleton, layout = checkpoint.layout.model, checkpoint.layout
     # Experts are fused into tensors that are not linear layers, and PEFT would take `up_proj` to mean them.
     is_target = (
         layout.in_attention if recipe.lora_targets == "attention" or checkpoint.has_experts else layout.within_layer
     )
     per_rank = {
-        name: module.in_features + module.out_features
+        name: sum(features(module))
         for name, module in skeleton.named_modules()
-        if isinstance(module, torch.nn.Linear) and is_target(name)
+        if type(module) in (torch.nn.Linear, Conv1D) and is_target(name) and not layout.in_state_space(name)
     }
     rank = recipe.lora_rank
     raised: list[str] = []
@@ -80,7 +84,8 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> 
         rank, raised = _ranks_for(budget, {name: per_rank[name] for name in by_kind})
     return LoraConfig(
         task_type="CAUSAL_LM",
-        target_modules=sorted({name.rpartition(".")[2] for name in per_rank}),
+        target_modules=_target_names(skeleton, per_rank),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in skeleton.modules()),
         modules_to_save=[MIX_NAME] if checkpoint.is_differential else None,
         r=rank,
         lora_alpha=recipe.lora_scale * rank,
@@ -89,6 +94,14 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> 
         lora_dropout=recipe.lora_dropout,
         revision=checkpoint.location.commit,
     )
+
+
+def _target_names(model: Any, chosen: Collection[str]) -> list[str] | str:
+    """The last parts of the names, as is usual. If those would reach other modules too, a pattern of whole names."""
+    short = {name.rpartition(".")[2] for name in chosen}
+    if all(name in chosen for name, _ in model.named_modules() if name.rpartition(".")[2] in short):
+        return sorted(short)
+    return "|".join(map(re.escape, chosen))
 
 
 def _ranks_for(budget: int, per_rank: dict[str, int]) -> tuple[int, list[str]]:

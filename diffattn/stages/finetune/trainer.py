@@ -79,7 +79,7 @@ class DiffTrainer(TrainerHooks, Trainer):
             final_states(self.model.eval(), inputs)
             self._fsdp_has_not_run = False
         if self.teacher is not None:
-            return Teacher(final_states(self.teacher.eval(), inputs), self.teacher.get_output_embeddings().weight)
+            return Teacher(final_states(self.teacher.eval(), inputs), self.teacher.get_output_embeddings())
         with self.model.disable_adapter():
             hidden = final_states(self.model.eval(), inputs)
         self.model.train()

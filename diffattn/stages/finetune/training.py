@@ -125,7 +125,9 @@ def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> Di
             args=arguments,
             train_dataset=Schedule(inputs.train, inputs.weights, recipe.max_steps, recipe.batch_size, recipe.seed),
             eval_dataset=ConcatDataset(inputs.held_out) if inputs.held_out else None,  # type: ignore[arg-type]
-            data_collator=partial(collate, flatten="flash" in attention_backend(model)),
+            data_collator=partial(
+                collate, flatten="flash" in attention_backend(model) and checkpoint.layout.family.packs
+            ),
         )
     except (RuntimeError, ValueError, ImportError) as error:
         if not recipe.report_to or isinstance(error, torch.OutOfMemoryError):

@@ -30,7 +30,7 @@ def last_query_maps(subject: Subject, ids: list[int]) -> Tensor:
     maps = []
     for module, rows in probe.last_rows.items():
         if isinstance(module, DiffAttention):
-            first, second = rows if module.splits_keys else (rows[0][0::2], rows[0][1::2])
+            first, second = rows if len(rows) == 2 else (rows[0][0::2], rows[0][1::2])
             signed = module.diff_mix(inputs[module.diff_mix], first[None, None], second[None, None], maps=True)[0, 0]
         elif hasattr(module, "lambda_q1"):  # Transformers' diffllama
             if module.lambda_q1.is_meta:

@@ -1,0 +1,137 @@
+"""The supported families, by the `model_type` of the source. A line says how a family differs from Llama."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+MODEL_TYPE_PREFIX = "diffattn_"
+
+
+@dataclass(frozen=True)
+class Family:
+    queries: str = "q_proj"  # the module of an attention layer that makes the queries
+    output: str = "o_proj"  # the projection that follows the heads
+    # What else `queries` makes. "blocks": all queries, then all keys, then all values. "heads": a query, a key and a
+    # value for each head in turn. "gated": a query and a gate for each head in turn.
+    fused: str | None = None
+    splits_keys: bool = True  # its keys come from a projection of their own, so that they can have a twin
+    wide_norm: bool = False  # `q_norm` and `k_norm` span all heads, or have weights for each
+    logits: tuple[str, str] | None = None  # "*", "/" or "cap", and the config's field that is applied to the logits
+    packs: bool = True  # examples that are packed in one row cannot see each other
+    folds: bool = True  # its own class can hold twice the heads, at their present size
+    images: bool = False  # it wraps a language model, and may take that model's line
+
+
+_LLAMA, _FIXED = Family(), Family(folds=False)
+_WIDE = Family(wide_norm=True, folds=False)
+_GRANITE = Family(logits=("/", "logits_scaling"))
+_COHERE = Family(logits=("*", "logit_scale"))
+_CAPPED = Family(logits=("cap", "final_logit_softcapping"))
+_LATENT = Family("q_b_proj", splits_keys=False, folds=False)
+_HYBRID = Family(packs=False)  # its recurrent layers carry their state from one example to the next
+_GATED = Family(fused="gated", packs=False, folds=False)
+_GEMMA4 = replace(_CAPPED, splits_keys=False, folds=False)
+_IMAGES = Family(images=True)
+
+FAMILIES = {
+    "afmoe": _FIXED,
+    "apertus": _LLAMA,
+    "arcee": _LLAMA,
+    "aria_text": _LLAMA,
+    "bamba": _HYBRID,
+    "bitnet": _FIXED,
+    "cohere": replace(_COHERE, wide_norm=True, folds=False),
+    "cohere2": _COHERE,
+    "cohere2_moe": _COHERE,
+    "cwm": _LLAMA,
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": _LATENT,
+    "dots1": _LLAMA,
+    "ernie4_5": _LLAMA,
+    "ernie4_5_moe": _LLAMA,
+    "exaone4": _LLAMA,
+    "exaone_moe": _LLAMA,
+    "falcon_h1": replace(_HYBRID, logits=("*", "lm_head_multiplier")),
+    "flex_olmo": _WIDE,
+    "gemma": _LLAMA,
+    "gemma2": _CAPPED,
+    "gemma3": _IMAGES,
+    "gemma3_text": _CAPPED,
+    "gemma4": replace(_GEMMA4, images=True),
+    "gemma4_text": _GEMMA4,
+    "glm": _LLAMA,
+    "glm4": _LLAMA,
+    "glm4_moe": _LLAMA,
+    "glm4_moe_lite": _LATENT,
+    "gpt2": Family("c_attn", "c_proj", fused="blocks", folds=False),
+    "gpt_neox": Family("query_key_value", "dense", fused="heads", folds=False),
+    "gpt_oss": _FIXED,
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
+    "granitemoehybrid": replace(_GRANITE, packs=False),
+    "granitemoeshared": _GRANITE,
+    "helium": _LLAMA,
+    "hunyuan_v1_dense": _LLAMA,
+    "hunyuan_v1_moe": _LLAMA,
+    "hy_v3": _LLAMA,
+    "hyperclovax": Family(logits=("*", "logits_scaling")),
+    "jais2": _LLAMA,
+    "jamba": _HYBRID,
+    "lfm2": replace(_HYBRID, output="out_proj"),
+    "lfm2_moe": replace(_HYBRID, output="out_proj"),
+    "llama": _LLAMA,
+    "llama4": _IMAGES,
+    "llama4_text": _LLAMA,
+    "llava": _IMAGES,
+    "mellum": _LLAMA,
+    "minicpm3": _LATENT,
+    "minimax_m2": _WIDE,
+    "ministral": _LLAMA,
+    "ministral3": _LLAMA,
+    "mistral": _LLAMA,
+    "mistral3": _IMAGES,
+    "mixtral": _LLAMA,
+    "nanochat": _CAPPED,
+    "nemotron": _LLAMA,
+    "nemotron_h": _HYBRID,
+    "olmo": _LLAMA,
+    "olmo2": _WIDE,
+    "olmo3": _WIDE,
+    "olmoe": _WIDE,
+    "phi": Family(output="dense"),
+    "phi3": Family("qkv_proj", fused="blocks"),
+    "phimoe": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen2_5_vl": replace(_IMAGES, folds=False),
+    "qwen2_moe": _LLAMA,
+    "qwen2_vl": replace(_IMAGES, folds=False),
+    "qwen3": _LLAMA,
+    "qwen3_5": replace(_GATED, images=True),
+    "qwen3_5_moe": replace(_GATED, images=True),
+    "qwen3_5_moe_text": _GATED,
+    "qwen3_5_text": _GATED,
+    "qwen3_moe": _LLAMA,
+    "qwen3_next": _GATED,
+    "qwen3_vl": _IMAGES,
+    "qwen3_vl_moe": _IMAGES,
+    "seed_oss": _LLAMA,
+    "smollm3": _LLAMA,
+    "solar_open": _LLAMA,
+    "starcoder2": _LLAMA,
+    "vaultgemma": _CAPPED,
+    "youtu": _LATENT,
+}
+
+
+def source_type(config: Any) -> str:
+    return config.model_type.removeprefix(MODEL_TYPE_PREFIX)
+
+
+def family_of(config: Any) -> Family:
+    """A wrapper can hold a language model of another type, and then has that type's attention."""
+    name, text_name = source_type(config), source_type(config.get_text_config())
+    if text_name in (name, f"{name}_text"):
+        return FAMILIES[name]
+    if text_name not in FAMILIES:
+        raise ValueError(f"The language model in this {name} is a {text_name}, which is not supported.")
+    own, text = FAMILIES[name], FAMILIES[text_name]
+    return replace(text, images=True, logits=own.logits, packs=own.packs and text.packs)

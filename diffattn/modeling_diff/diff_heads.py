@@ -1,0 +1,69 @@
+"""Finds a model's attention modules, and reads the shape of their heads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .diff_families import Family, family_of
+
+
+def features(projection: Any) -> tuple[int, int]:
+    """The inputs and outputs of a linear layer, or of GPT-2's `Conv1D`."""
+    return (
+        (projection.nx, projection.nf)
+        if hasattr(projection, "nf")
+        else (projection.in_features, projection.out_features)
+    )
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The heads of one attention module, as its source has them."""
+
+    family: Family
+    queries: str  # the name of the module that makes them
+    count: int
+    groups: int  # of keys and values
+    size: int  # of a query or a key
+    value_size: int
+    hidden_size: int
+    eps: float  # that of the model's norms
+
+    @classmethod
+    def of(cls, attention: Any, family: Family) -> "Heads":
+        size = next(
+            getattr(attention, name) for name in ("qk_head_dim", "head_dim", "head_size") if hasattr(attention, name)
+        )
+        value_size, config = getattr(attention, "v_head_dim", size), attention.config
+        count = features(getattr(attention, family.output))[0] // value_size
+        groups = count // getattr(attention, "num_key_value_groups", 1)
+        # Latent attention has a plain `q_proj` where it does not compress its queries.
+        queries = "q_proj" if getattr(attention, family.queries) is None else family.queries
+        return cls(
+            family, queries, count, groups, size, value_size, config.hidden_size, getattr(config, "rms_norm_eps", 1e-5)
+        )
+
+    def twins(self, splits_keys: bool) -> dict[str, tuple[str, int]]:
+        """For each projection of the second group, the module that holds the first, and its number of outputs."""
+        fused = self.family.fused
+        queries = {"q_proj" if fused else self.queries: (self.queries, self.count * self.size)}
+        keys = {"k_proj": (self.queries if fused in ("blocks", "heads") else "k_proj", self.groups * self.size)}
+        return queries | keys if splits_keys else queries
+
+    def cut(self, fused: Tensor) -> tuple[Tensor, ...]:
+        """The parts of a fused projection's outputs, each as [..., heads, size]. The queries come first."""
+        heads = fused.unflatten(-1, (-1, self.size))
+        if self.family.fused == "blocks":
+            return heads.split((self.count, self.groups, self.groups), dim=-2)
+        return heads.unflatten(-2, (-1, 2 if self.family.fused == "gated" else 3)).unbind(-2)
+
+
+def attention_modules(model: Any, family: Family | None = None) -> dict[str, Any]:
+    """Those of the language model, by name. A vision tower has another config, and a recurrent layer no queries."""
+    queries, text = (family or family_of(model.config)).queries, type(model.config.get_text_config())
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__name__.endswith("Attention") and hasattr(module, queries) and type(module.config) is text
+    }

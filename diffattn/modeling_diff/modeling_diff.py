@@ -1,0 +1,88 @@
+"""Every family's classes. Each is made from the family's own, the first time that it is asked for.
+
+For Llama they are `DiffAttnLlamaConfig`, `DiffLlamaModel`, `DiffLlamaForCausalLM`,
+`DiffLlamaForSequenceClassification` and `DiffLlamaForTokenClassification`.
+"""
+
+from functools import cache, partial
+from typing import Any
+
+import transformers
+from transformers import conversion_mapping, modeling_layers
+from transformers.models.auto import modeling_auto as auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from .diff_config import DiffConfig
+from .diff_families import FAMILIES, MODEL_TYPE_PREFIX
+from .diff_model import DiffPreTrained
+
+
+def stock_names(source_type: str) -> dict[str, str]:
+    """The name of a family's own class for each Auto class. It imports nothing."""
+    backbone = auto.MODEL_MAPPING_NAMES[source_type]
+    names = {"AutoConfig": CONFIG_MAPPING_NAMES[source_type], "AutoModel": backbone}
+    if FAMILIES[source_type].images:
+        whole = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[source_type]
+        return names | {"AutoModelForImageTextToText": whole, "AutoModelForCausalLM": whole}
+    tasks = ("ForSequenceClassification", "ForTokenClassification")
+    names["AutoModelForCausalLM"] = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[source_type]
+    return names | {f"AutoModel{task}": backbone.removesuffix("Model") + task for task in tasks}
+
+
+def _our_name(stock_name: str) -> str:
+    return ("DiffAttn" if stock_name.endswith("Config") else "Diff") + stock_name
+
+
+INSTALLED = [source_type for source_type in FAMILIES if source_type in CONFIG_MAPPING_NAMES]
+# By each class's name, its family and its Auto class.
+CLASSES = {_our_name(name): (family, kind) for family in INSTALLED for kind, name in stock_names(family).items()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in CLASSES:
+        raise AttributeError(f"There is no class {name}. A family may need a later version of Transformers.")
+    source_type, kind = CLASSES[name]
+    return {"AutoConfig": config_class(source_type), **model_classes(source_type)}[kind]
+
+
+@cache
+def config_class(source_type: str) -> Any:
+    stock = transformers.CONFIG_MAPPING[source_type]
+    attributes = {
+        "model_type": MODEL_TYPE_PREFIX + source_type,
+        "model_classes": staticmethod(partial(model_classes, source_type)),
+    }
+    return type(_our_name(stock.__name__), (DiffConfig, stock), {"__module__": __name__, **attributes})
+
+
+@cache
+def model_classes(source_type: str) -> dict[str, Any]:
+    """A family's model classes by Auto class. They are entered in Transformers' tables, beside their source's."""
+    config, (_, *names) = config_class(source_type), stock_names(source_type).items()
+    backbone, by_name = getattr(transformers, names[0][1]), dict[str, Any]()
+    for kind, name in names:
+        if name not in by_name:
+            if stock := getattr(transformers, name, None):
+                bases: tuple[type, ...] = (stock,)
+            else:  # a classifier that the family lacks
+                base = next(cls for cls in backbone.__mro__ if cls.__name__.endswith("PreTrainedModel"))
+                bases = (getattr(modeling_layers, kind.replace("AutoModel", "Generic")), base)
+            by_name[name] = type(_our_name(name), (DiffPreTrained, *bases), {"__module__": __name__})
+            by_name[name].config_class, by_name[name].stock_backbone = config, backbone
+            _copy_weight_rules(name, _our_name(name))
+        getattr(transformers, kind).register(config, by_name[name], exist_ok=True)
+    classes = {kind: by_name[name] for kind, name in names}
+    # Without this, `Trainer` would not shift the labels under label smoothing.
+    auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type] = classes["AutoModelForCausalLM"].__name__
+    if _copy_weight_rules(source_type, config.model_type):
+        # Only PEFT's `all-linear` reads this private table, so the model must still load if it goes away.
+        patterns = getattr(conversion_mapping, "_MODEL_TO_CONVERSION_PATTERN", {})
+        patterns[config.model_type] = patterns.get(source_type, source_type)
+    return classes
+
+
+def _copy_weight_rules(source: str, ours: str) -> bool:
+    """Tensors are renamed and experts are fused on loading, by rules that go by `model_type` or by class name."""
+    if (rules := conversion_mapping.get_checkpoint_conversion_mapping(source)) is not None:
+        conversion_mapping.register_checkpoint_conversion_mapping(ours, rules, overwrite=True)
+    return rules is not None
