@@ -26,6 +26,7 @@ from diffattn.modeling_diff.diff_config import architecture_alias as _alias
 from diffattn.modeling_diff.diff_model import DiffPreTrained as _DiffPreTrained
 from diffattn.stages.convert.conversion import convert
 from diffattn.stages.convert.exporting import export
+from diffattn.stages.convert.in_memory import convert_model
 from diffattn.stages.convert.inspection import inspect
 from diffattn.stages.evaluate.pipeline import evaluate
 from diffattn.stages.finetune.pipeline import finetune
@@ -52,6 +53,7 @@ __all__ = [
     "VerificationError",
     "__version__",
     "convert",
+    "convert_model",
     "evaluate",
     "export",
     "finetune",

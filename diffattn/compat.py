@@ -93,6 +93,13 @@ def as_stored(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return private("transformers.core_model_loading", "revert_weight_conversion")(model, state)
 
 
+def become(model: Any, template: Any) -> None:
+    """Give a loaded model the class of `template`, and what that class works out when it is built."""
+    model.__class__ = type(template)
+    for name in ("_keep_in_fp32_modules_strict", "_tp_plan"):
+        setattr(model, name, private(template, name))
+
+
 def supports_flash(model: Any) -> bool:
     """Whether the flash-attn package will do. Attention sinks need a kernel from the Hub."""
     has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())

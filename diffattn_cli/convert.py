@@ -1,4 +1,4 @@
-"""What `convert`, `export` and `inspect` print."""
+"""What `convert`, `export`, `inspect` and `families` print."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from diffattn_cli.console import say, say_pushed, say_table
+from diffattn_cli.console import library, say, say_pushed, say_table
 
 
 def show_conversion(result: Any, dry_run: bool) -> None:
@@ -48,6 +48,17 @@ def show_summary(summary: Any, *, as_json: Annotated[bool, typer.Option("--json"
     for layer in summary.layers:
         lam = "by token" if layer.lambda_mean is None else f"{layer.lambda_mean:.3f}"
         say(f"  {layer.layer:>5}  {lam:>8}  {layer.distance:.2%}")
+
+
+def families() -> None:
+    """List the families that can be converted, and what each supports."""
+    with library():
+        from diffattn.stages.convert.support import support_table
+
+        rows = support_table()
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _describe(summary: Any) -> dict[str, str]:

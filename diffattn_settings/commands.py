@@ -86,6 +86,11 @@ class Convert(Converting, ReadsModel, WritesModel):
 
 
 @declared
+class ConvertModel(Converting):
+    model: Any = required("A causal language model from `from_pretrained`.")
+
+
+@declared
 class Finetune(Training, ReadsModel, WritesModel):
     """Fine-tune a converted model, or a plain one as a control."""
 

@@ -180,23 +180,28 @@ def open_checkpoint(
     if not any_family and _is_quantized(raw):
         raise CheckpointError(_QUANTIZED.format(location.name, "its config says so"))
 
+    config = require_supported(raw, location.name, any_family)
+    for name in config.architectures or []:
+        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration")):
+            raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
+    return Checkpoint(location, raw, config, download)
+
+
+def require_supported(raw: dict[str, Any], name: str, any_family: bool = False) -> Any:
+    """Returns the config."""
     model_type = raw.get("model_type")
     known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
     if not known or not (any_family or str(model_type).removeprefix(MODEL_TYPE_PREFIX) in FAMILIES):
         raise CheckpointError(
-            f"{location.name} has `model_type` {model_type!r}, which is not supported. "
-            "`diffattn families` lists those that are."
+            f"{name} has `model_type` {model_type!r}, which is not supported. `diffattn families` lists those that are."
         )
     try:
         config = config_from_dict(raw)
         any_family or family_of(config)  # which refuses a wrapper of an unknown model
     except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
         reason = " ".join(str(error).split())
-        raise CheckpointError(f"The {CONFIG_FILE} of {location.name} is invalid: {reason}") from error
-    for name in config.architectures or []:
-        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration")):
-            raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
-    return Checkpoint(location, raw, config, download)
+        raise CheckpointError(f"The {CONFIG_FILE} of {name} is invalid: {reason}") from error
+    return config
 
 
 def _is_quantized(raw: dict[str, Any]) -> bool:

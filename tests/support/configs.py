@@ -99,6 +99,7 @@ TRAITS = {
         **{"layers_block_type": ["attention", "mamba", "moe", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 8},
         **{"n_groups": 1, "ssm_state_size": 8, "chunk_size": 8, "moe_shared_expert_intermediate_size": 32},
     },
+    "youtu": {"num_key_value_heads": 9, "pad_token_id": None},  # loading would zero that token's row
     "phi": {"qk_layernorm": True},
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -71,7 +71,7 @@ def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
         raise CheckpointError(f"{source.name} is already converted. Give its source, or go on to `diffattn finetune`.")
     tensors, raw = source.tensors, differential_config(source.raw_config, source.layout, options)
     converted = Checkpoint(source.location, raw, config_from_dict(raw))
-    converted.tensors = tensors | new_tensors(tensors, converted.layout)
+    converted.tensors = tensors | new_tensors(tensors, converted.layout, *converted.layout.differential)
     return ConversionPlan(source, converted, options.verify)
 
 

@@ -44,10 +44,10 @@ def second_group(model: Checkpoint, layer: int) -> Tensors:
     return _within(model.tensors, model.layout, layer, TWIN_NAME)
 
 
-def new_tensors(tensors: Tensors, layout: Layout) -> Tensors:
-    """What conversion adds to a plain model's `tensors`. `layout` is that of the converted model."""
+def new_tensors(tensors: Tensors, layout: Layout, *layers: int) -> Tensors:
+    """What conversion adds to those layers of a plain model. `layout` is that of the converted model."""
     added: Tensors = {}
-    for layer in layout.differential:
+    for layer in layers:
         attention, first = layout.attention(layer), first_group(tensors, layout, layer)
         added |= {f"{attention}.{TWIN_NAME}.{name}": first[name] for name in layout.module(layer).twin.state_dict()}
         (mix := _new_mix(layout, layer)).reset(retrofit=True)

@@ -38,7 +38,8 @@ def run_streamed(
     progress = tqdm(total=len(layers), desc="Verifying", unit="layer", disable=None, leave=False)
 
     def load(part: str, module: torch.nn.Module, args: Any) -> None:
-        load_into(model, {name: t.load() for name, t in tensors.items() if name.startswith(part + ".")})
+        if any(tensor.is_meta for tensor in module.state_dict().values()):
+            load_into(model, {name: t.load() for name, t in tensors.items() if name.startswith(part + ".")})
 
     def drop(part: str, module: torch.nn.Module, args: Any, output: Any) -> None:
         if part in layers:
@@ -50,5 +51,7 @@ def run_streamed(
     for part in parts:
         model.get_submodule(part).register_forward_pre_hook(partial(load, part))
         model.get_submodule(part).register_forward_hook(partial(drop, part))
+    embedding = layout.embedding.removesuffix(".weight")
+    load(embedding, model.get_submodule(embedding), None)  # some families move the input to its device first
     with progress:
         return Trace(model(**inputs, use_cache=False, return_dict=True).logits[0].float(), states)
