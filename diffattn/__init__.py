@@ -20,7 +20,6 @@ from diffattn.errors import (
     VerificationError,
 )
 from diffattn.hub_configs.stale_weights import commit_without_stale_weights as _commit
-from diffattn.hub_configs.upload import push
 from diffattn.modeling_diff import modeling_diff as _modeling
 from diffattn.modeling_diff.diff_config import architecture_alias as _alias
 from diffattn.modeling_diff.diff_model import DiffPreTrained as _DiffPreTrained
@@ -30,6 +29,7 @@ from diffattn.stages.convert.in_memory import convert_model
 from diffattn.stages.convert.inspection import inspect
 from diffattn.stages.evaluate.pipeline import evaluate
 from diffattn.stages.finetune.pipeline import finetune
+from diffattn.stages.push import push
 from diffattn.stages.retrofit import retrofit
 from diffattn.version import __version__
 

@@ -122,6 +122,9 @@ class Layout:
         """What follows the layer's number in a name, or `None` for a name outside the layers."""
         return (name.startswith(self.stack + ".") and name[len(self.stack) + 1 :].partition(".")[2]) or None
 
+    def layer_of(self, name: str) -> int | None:
+        return int(name[len(self.stack) :].split(".")[1]) if self.within_layer(name) else None
+
     def in_attention(self, name: str) -> bool:
         return name.startswith(tuple(attention + "." for attention in self._attention.values()))
 
@@ -139,8 +142,7 @@ class Layout:
         """
         names = {}
         for name, renamed in zip(stored, compat.renamed(self.model, stored), strict=True):
-            if self.within_layer(renamed) is not None:
-                layer = renamed[len(self.stack) :].split(".")[1]
+            if (layer := self.layer_of(renamed)) is not None:
                 renamed = f"{self.stack}.{layer}." + f".{name}".partition(f".{layer}.")[2]
             names[name] = renamed
         return names

@@ -43,7 +43,7 @@ def note_evaluation(folder: Path, verdicts: list[str]) -> None:
             card = (folder / CARD_FILE).read_bytes().decode(errors="surrogateescape")
             card = with_verdicts(card, model.record.get("evaluation", []), verdicts)
         else:
-            card = model_card(folder, model.variant, record)
+            card = model_card(folder, model.config, record)
         (fresh / CARD_FILE).write_bytes(card.encode(errors="surrogateescape"))
         if card_digest(folder) in (None, record.get("card")):  # an edited card must still look edited afterwards
             record["card"] = card_digest(fresh)
@@ -53,8 +53,8 @@ def note_evaluation(folder: Path, verdicts: list[str]) -> None:
             (fresh / name).replace(folder / name)
 
 
-def write_card(folder: Path, parent: Checkpoint, variant: str | None, record: dict[str, Any]) -> None:
-    (folder / CARD_FILE).write_text(model_card(parent.location.folder, variant, record), encoding="utf-8")
+def write_card(folder: Path, parent: Checkpoint, config: Any, record: dict[str, Any]) -> None:
+    (folder / CARD_FILE).write_text(model_card(parent.location.folder, config, record), encoding="utf-8")
 
 
 def write_model(
@@ -68,12 +68,12 @@ def write_model(
     """`trained_on` is all that the model was trained on. By default that is what its parent was."""
     raw_config = {key: value for key, value in raw_config.items() if key not in _NOT_CARRIED}
     config = config_from_dict(raw_config)
-    copy_side_files(parent.location, parent.tokenizer, folder)
+    copy_side_files(parent.side_paths, parent.tokenizer, folder)
     if isinstance(config, DiffConfig):
         raw_config["auto_map"] = config.remote_auto_map()
     for path in remote_code(config):
         shutil.copyfile(path, folder / path.name)
-    write_card(folder, parent, getattr(config, "diff_variant", None), record)
+    write_card(folder, parent, config, record)
     if (hashes := trained_on or TrainedOn.by([parent])).files:
         hashes.save(folder / TRAINED_ON_FILE)
     write_tensors(parent.as_in_files(tensors), folder)

@@ -1,13 +1,15 @@
 """The arguments of each command. Commands that share settings inherit them from one group."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, field
 from typing import Any
 
 from diffattn_settings.declaring import declared, required, setting
 
 PathLike = str | os.PathLike[str]
+Rows = Iterable[Any]  # a `Dataset`, a `DatasetDict` or a list of dicts
+Loaded = Any  # a model or a tokenizer
 
 
 @declared
@@ -41,13 +43,19 @@ class Converting:
 @declared
 class Training:
     _: KW_ONLY
-    data: PathLike | Sequence[PathLike] | None = setting(
+    data: PathLike | Rows | Sequence[PathLike | Rows] | None = setting(
         None,
         "A file, folder or Hub data set, with an optional `=WEIGHT`. Several are mixed. Generated examples by default.",
         several=True,
     )
-    eval_data: PathLike | None = setting(None, "Data for the held-out loss. By default a part of the training data.")
+    eval_data: PathLike | Rows | None = setting(
+        None, "Data for the held-out loss. By default a part of the training data."
+    )
     settings: dict[str, Any] = field(default_factory=dict)  # those of the recipe that the call itself gives
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, Iterator):  # of paths or of rows; it could be read only once
+            object.__setattr__(self, "data", list(self.data))
 
 
 @declared
@@ -79,7 +87,7 @@ class Evaluating(Measuring):
 class Convert(Converting, ReadsModel, WritesModel):
     """Give a checkpoint differential attention. The result computes what the source did."""
 
-    source: PathLike = required("A Hub id or a folder.")
+    source: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
     output: PathLike = required("The folder to write.")
     _: KW_ONLY
     dry_run: bool = setting(False, "Work out the costs from the config and the headers, and write nothing.")
@@ -87,14 +95,14 @@ class Convert(Converting, ReadsModel, WritesModel):
 
 @declared
 class ConvertModel(Converting):
-    model: Any = required("A causal language model from `from_pretrained`.")
+    model: Loaded = required("A causal language model from `from_pretrained`.")
 
 
 @declared
 class Finetune(Training, ReadsModel, WritesModel):
     """Fine-tune a converted model, or a plain one as a control."""
 
-    model: PathLike = required("A Hub id or a folder.")
+    model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
     output: PathLike = required("The folder to write: a merged model, with `adapter/` and `checkpoints/` inside.")
     _: KW_ONLY
     recipe: PathLike = setting("lora", "`lora`, `qlora`, `second-map`, `attention`, `full`, `temperature` or a file.")
@@ -107,17 +115,22 @@ class Finetune(Training, ReadsModel, WritesModel):
 class Evaluate(Evaluating, WritesFolder):
     """Put models side by side on identical examples. Run it again to go on after an interruption."""
 
-    models: PathLike | Sequence[PathLike] = required("Hub ids or folders of causal models.", "MODEL...", several=True)
+    models: PathLike | Loaded | Sequence[PathLike | Loaded] = required(
+        "Hub ids or folders of causal models.", "MODEL...", several=True
+    )
     out: PathLike = required("The folder for `results.json` and `report.html`.", "DIR", flag=True)
     _: KW_ONLY
-    baseline: PathLike | None = setting(None, "The model to compare the others with. The first by default.", "MODEL")
+    baseline: PathLike | Loaded | None = setting(
+        None, "The model to compare the others with. The first by default.", "MODEL"
+    )
+    tokenizer: PathLike | Loaded | None = setting(None, "For the models that are loaded already or have no tokenizer.")
 
 
 @declared
 class Retrofit(Converting, Training, Measuring, ReadsModel, WritesModel):
     """Convert, fine-tune, evaluate and report. Run it again to go on after an interruption."""
 
-    source: PathLike = required("A Hub id or a folder.")
+    source: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
     output: PathLike = required("The folder to write, with one folder inside for each stage.")
     _: KW_ONLY
     control: bool = setting(False, "Also train the source with the same data and recipe, for a fair comparison.")
@@ -128,7 +141,7 @@ class Retrofit(Converting, Training, Measuring, ReadsModel, WritesModel):
 class Export(ReadsModel, WritesModel):
     """Write a converted model as a plain one, for vLLM, llama.cpp and other engines."""
 
-    model: PathLike = required("A Hub id or a folder.")
+    model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
     output: PathLike = required("The folder to write.")
     _: KW_ONLY
     to: str = required("`stock` for a `split` or `shared` model, or `diffllama` for a `paper` one.", flag=True)
@@ -152,4 +165,4 @@ class Push:
 class Inspect(ReadsModel):
     """Show a model's variant, its costs, λ by layer and how far its groups have moved apart."""
 
-    model: PathLike = required("A Hub id or a folder. A Hub repo's weights are not downloaded.")
+    model: PathLike | Loaded = required("A Hub id or a folder. A Hub repo's weights are not downloaded.")

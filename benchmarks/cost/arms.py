@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
+from diffattn.merging.trained import is_small
 from diffattn.modeling_diff.diff_mix import VARIANTS, head_size
 from diffattn.stages.convert.conversion import plan_conversion
 from diffattn.stages.convert.folding import fold_to_stock
-from diffattn.stages.finetune.trainable import is_small
 from diffattn_settings.commands import Converting
 
 _SIZES = "hidden_size intermediate_size num_attention_heads num_key_value_heads num_hidden_layers vocab_size".split()

@@ -14,8 +14,8 @@ def fingerprint(model: Checkpoint, format_1: bool = False, tokenizer: bool = Fal
     if format_1:
         return _first_rows_fingerprint(model)
     digest = hashlib.sha256(model.digest.encode())
-    for name in sorted(tokenizer_files(model.location.files)) if tokenizer and model.tokenizer is not None else ():
-        if (path := model.location.folder / name).is_file():
+    for name in sorted(tokenizer_files(model.side_paths)) if tokenizer and model.tokenizer is not None else ():
+        if (path := model.side_paths[name]).is_file():
             digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 

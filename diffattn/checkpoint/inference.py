@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.loading import (
     default_attention,
     four_bit_options,
@@ -20,12 +21,13 @@ from diffattn.checkpoint.skeleton import no_progress_bars
 from diffattn.checkpoint.tensors import dtype_name
 from diffattn.compat import without_zero3
 from diffattn.errors import CheckpointError
-from diffattn.families import auto_class
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 
 
 def scoring_dtype(models: Sequence[Checkpoint]) -> torch.dtype:
     """The models' own dtype, if they share one and the device computes in it at full speed. Otherwise fp32."""
+    if held := next((model for model in models if isinstance(model, Loaded)), None):
+        return held.dtype  # it is used as it is, and the others must compute like it
     if torch.accelerator.is_available():
         native = {torch.float16: True, torch.bfloat16: has_bf16()}
     else:
@@ -44,6 +46,8 @@ def needs_rounding(model: Checkpoint, dtype: torch.dtype) -> bool:
 
 def precision_of(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) -> str:
     """Say in words in which precision `load_for_scoring` runs the model."""
+    if isinstance(model, Loaded):
+        return f"{dtype_name(model.dtype)}{' with quantized weights' * getattr(model.model, 'is_quantized', False)}"
     weights = "4-bit" if four_bit else dtype_name(min(dtype, model.dtype, key=lambda kind: kind.itemsize))
     return weights if weights == dtype_name(dtype) else f"{weights} weights with {dtype_name(dtype)} arithmetic"
 
@@ -55,11 +59,9 @@ def load_for_scoring(
     if torch.accelerator.is_available():
         placement = {"device_map": "auto", "offload_folder": scratch and scratch / "offload"} | placement
     with without_zero3(), no_progress_bars():
-        model, report = auto_class(checkpoint.config).from_pretrained(
-            checkpoint.location.folder,
+        model, report = checkpoint.from_pretrained(
             dtype=dtype,
             attn_implementation=default_attention(checkpoint.config),
-            trust_remote_code=False,
             output_loading_info=True,
             **placement,
             **(four_bit_options(dtype) if four_bit else unpacking_options(checkpoint.config)),

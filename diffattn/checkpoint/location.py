@@ -52,23 +52,18 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
     if os.path.isdir(path):
         if revision is not None:
             raise CheckpointError(f"--revision applies to Hub repos, and {name} is a folder. Leave it out.")
-        location = Location(name, path, _files_in(path))
-    elif os.path.exists(path):
+        return Location(name, path, _files_in(path))
+    if os.path.exists(path):
         raise CheckpointError(_GGUF.format(name) if name.endswith(".gguf") else f"{name} is a file. Give its folder.")
-    else:
-        location = _locate_on_hub(name, revision)
-    _require_config(name, location.files)
-    return location
+    return _locate_on_hub(name, revision)
 
 
 _GGUF = "{} is in GGUF format, which cannot be converted. Give the original Transformers checkpoint."
 
 
-def _require_config(name: str, files: frozenset[str]) -> None:
+def require_config(name: str, files: frozenset[str]) -> None:
     if CONFIG_FILE in files:
         return
-    if ADAPTER_CONFIG_FILE in files:
-        raise CheckpointError(f"{name} holds only an adapter. Merge it into its base model first (`merge_and_unload`).")
     if any(file.endswith(".gguf") for file in files):
         raise CheckpointError(_GGUF.format(name))
     raise CheckpointError(f"{name} has no {CONFIG_FILE}. Give the folder that `save_pretrained` wrote.")
@@ -98,8 +93,9 @@ def _locate_on_hub(name: str, revision: str | None) -> Location:
         try:
             folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision)).parent
         except errors.RemoteEntryNotFoundError:
-            _require_config(name, frozenset(list_repo_files(name, revision=revision)))
-            raise
+            if ADAPTER_CONFIG_FILE not in (files := frozenset(list_repo_files(name, revision=revision))):
+                require_config(name, files)
+            folder = Path(hf_hub_download(name, ADAPTER_CONFIG_FILE, revision=revision)).parent
     try:
         files = frozenset(list_repo_files(name, revision=folder.name))
     except Exception:  # offline, by choice or not: go on with what the cache has, as Transformers does

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from diffattn.checkpoint.digests import weights_digest
 from diffattn.checkpoint.json_files import read_object
-from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate
+from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate, require_config
 from diffattn.checkpoint.mxfp4 import has_mxfp4, unpacked
 from diffattn.checkpoint.reading import read_tensors
 from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, read_record
@@ -19,7 +20,7 @@ from diffattn.checkpoint.side_files import load_tokenizer, side_files
 from diffattn.checkpoint.skeleton import build_skeleton, load_into
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.errors import CheckpointError
-from diffattn.families import Layout
+from diffattn.families import Layout, auto_class
 from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, family_of, source_type
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
@@ -39,7 +40,24 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return self.location.name
+        return self.origin.name
+
+    @property
+    def origin(self) -> Location:
+        """What the user named. For a merged adapter, `location` is that of its base."""
+        return self.location
+
+    @property
+    def folders(self) -> list[Path]:
+        """Those that it is read from, and that an output must stay clear of."""
+        return [self.location.folder]
+
+    @property
+    def side_paths(self) -> dict[str, Path]:
+        return {name: self.location.folder / name for name in side_files(self.location)}
+
+    def from_pretrained(self, **options: Any) -> Any:
+        return auto_class(self.config).from_pretrained(self.location.folder, trust_remote_code=False, **options)
 
     @property
     def is_differential(self) -> bool:
@@ -98,8 +116,9 @@ class Checkpoint:
 
     @property
     def last_finetune(self) -> dict[str, Any] | None:
-        """The latest step of its history that trained it."""
-        return next((step for step in reversed(self.record.get("steps", [])) if step["command"] == "finetune"), None)
+        """The latest step of its history that trained it: a `finetune`, or the `merge` of an adapter."""
+        steps = reversed(self.record.get("steps", []))
+        return next((step for step in steps if step["command"] in ("finetune", "merge")), None)
 
     @cached_property
     def tokenizer(self) -> Any | None:
@@ -127,7 +146,9 @@ class Checkpoint:
 
     def as_in_files(self, tensors: Tensors) -> Tensors:
         """Name the tensors of a model that is made from this one as this one's files do, for other tools' sake."""
-        stored = {name: old for old, name in self._module_names.items() if not name.endswith(f".{old}")}
+        stored = {name: old for old, name in self._module_names.items()}
+        if all(name.endswith(f".{old}") for name, old in stored.items()):  # a bare backbone, as GPT-2's files are
+            return tensors
         stack = self.layout.stack
         stacks = (
             old.removesuffix(name[len(stack) :]) for name, old in stored.items() if self.layout.within_layer(name)
@@ -170,12 +191,16 @@ def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, *, download: bool = True, any_family: bool = False
 ) -> Checkpoint:
     """Open a Hub id or a folder. None of its code is run. `any_family` admits all that Transformers can load."""
-    location = locate(model, revision)
+    return read_checkpoint(locate(model, revision), download, any_family)
+
+
+def read_checkpoint(location: Location, download: bool, any_family: bool) -> Checkpoint:
+    require_config(location.name, location.files)
     raw = read_object(location.folder / CONFIG_FILE)
     if ADAPTER_CONFIG_FILE in location.files:
         raise CheckpointError(
-            f"{location.name} holds an adapter, which Transformers would apply on loading. "
-            "Merge it first (`merge_and_unload`), or move it away."
+            f"{location.name} holds an adapter beside a model, and it may or may not be merged into it already. "
+            "Move one of them to a folder of its own."
         )
     if not any_family and _is_quantized(raw):
         raise CheckpointError(_QUANTIZED.format(location.name, "its config says so"))

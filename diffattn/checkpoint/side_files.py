@@ -16,11 +16,14 @@ from diffattn.errors import CheckpointError
 # Hashes of a fine-tuned model's training data. They stay with its descendants, and are never uploaded.
 TRAINED_ON_FILE = "trained_on.hashes"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
-_TOKENIZER = (
+_OWN = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json"),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_TOKENIZER = (
+    *_OWN,
+    *("generation_config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
 _LICENCES = ("licen[cs]e*", "*[-_]licen[cs]e*", "notice", "notice.*", "copying*", "use_policy*")
 
@@ -37,13 +40,22 @@ def tokenizer_files(names: Iterable[str]) -> set[str]:
     return {name for name in names if _matches(name, _TOKENIZER)}
 
 
+def vocabulary_files(names: Iterable[str]) -> set[str]:
+    """Those that a tokenizer's `save_pretrained` writes."""
+    return {name for name in names if _matches(name, _OWN)}
+
+
+def has_vocabulary(location: Location) -> bool:
+    return any(_matches(name, _VOCABULARIES) for name in location.files)
+
+
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch(name.lower(), pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 
 
 def load_tokenizer(location: Location, config: Any) -> Any | None:
     """The tokenizer that `AutoTokenizer` gives for this model, or `None` if the folder has none."""
-    if not any(_matches(name, _VOCABULARIES) for name in location.files):
+    if not has_vocabulary(location):
         return None
     for name in {"tokenizer_config.json", "generation_config.json"} & location.files:
         if (location.folder / name).is_file():
@@ -61,12 +73,12 @@ def load_tokenizer(location: Location, config: Any) -> Any | None:
         ) from error
 
 
-def copy_side_files(location: Location, tokenizer: Any | None, folder: Path) -> None:
-    for name in side_files(location):
-        if not (location.folder / name).is_file():
-            raise CheckpointError(f"{location.folder / name} is a broken link. Copy or download the model again.")
+def copy_side_files(paths: dict[str, Path], tokenizer: Any | None, folder: Path) -> None:
+    for name, path in paths.items():
+        if not path.is_file():
+            raise CheckpointError(f"{path} is a broken link. Copy or download the model again.")
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(location.folder / name, folder / name)
+        shutil.copyfile(path, folder / name)
     if tokenizer is not None:
         _pin_tokenizer_class(type(tokenizer).__name__, folder / "tokenizer_config.json")
 

@@ -4,7 +4,8 @@ import csv
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,7 +13,7 @@ from typing import Any, TextIO
 from diffattn.data.files import MAX_ROW_CHARS, data_files, format_of, lines_of, open_text, too_large
 from diffattn.data.forms import EXPECTED_FIELDS, Record, form_of, normal_key, records_of
 from diffattn.data.json_rows import json_rows
-from diffattn.data.splits import Purpose
+from diffattn.data.splits import Purpose, split_for
 from diffattn.errors import DataError
 from diffattn.limits import check_nesting
 
@@ -23,10 +24,22 @@ _LINES_ABOVE_HEADER = 50
 _HUB_DATA_SET = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 
 
-def read_records(source: str, purpose: Purpose | None = None) -> Iterator[tuple[str, Record]]:
+@dataclass(frozen=True)
+class InMemory:
+    """A `Dataset`, a `DatasetDict` or any other iterable of rows."""
+
+    name: str
+    rows: Any
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def read_records(source: str | InMemory, purpose: Purpose | None = None) -> Iterator[tuple[str, Record]]:
     """`source` is a path, or a Hub data set as `owner/name[:config[:split]]`. `purpose` picks a folder's split."""
-    path = Path(source).expanduser()
-    if os.path.exists(path):
+    if isinstance(source, InMemory):
+        rows = chain(_memory_rows(source, purpose))
+    elif os.path.exists(path := Path(source).expanduser()):
         rows = chain.from_iterable(_file_rows(file) for file in data_files(path, purpose))
     elif format_of(path) is None and not source.startswith(".") and (hub := _HUB_DATA_SET.fullmatch(source)):
         rows = chain(_hub_rows(hub[1], hub[2] or None, hub[3] or "train"))
@@ -39,6 +52,17 @@ def read_records(source: str, purpose: Purpose | None = None) -> Iterator[tuple[
                 yield where, record
         except ValueError as error:
             raise DataError(f"{where}: {str(error).removesuffix('.')}.") from None
+
+
+def _memory_rows(source: InMemory, purpose: Purpose | None) -> Rows:
+    rows = source.rows
+    if isinstance(rows, Mapping):
+        rows = rows[split_for(purpose or "train", list(rows), source.name)]
+    if hasattr(rows, "iloc") or not isinstance(rows, Iterable):  # a DataFrame would yield the names of its columns
+        raise DataError(f"Cannot read rows from a {type(rows).__name__}. Give a Dataset or a list of dicts.")
+    rows = rows.with_format(None) if hasattr(rows, "with_format") else rows
+    for number, row in enumerate(rows, 1):
+        yield f"{source}, row {number}", row
 
 
 def _file_rows(path: Path) -> Rows:

@@ -29,6 +29,17 @@ def split_of(relative: Path) -> str | None:
     return None
 
 
+def split_for(purpose: Purpose, names: list[str], source: str) -> str:
+    """The split of a `DatasetDict` that serves a purpose."""
+    for wanted in _SERVING[purpose]:
+        if name := next((name for name in names if split_of(Path(str(name))) == wanted), None):
+            logger.info("%s: using its split %s.", source, name)
+            return name
+    raise DataError(
+        f"{source} has no {' or '.join(_SERVING[purpose])} split among {names}. Give the rows of one split."
+    )
+
+
 def files_for(purpose: Purpose, files: list[Path], folder: Path) -> list[Path]:
     """The files that serve a purpose. One that names no split serves any, unless the folder has several splits."""
     splits = {file: split_of(file.relative_to(folder)) for file in files}

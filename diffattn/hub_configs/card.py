@@ -16,6 +16,7 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from diffattn.checkpoint.location import is_repo_id
 from diffattn.checkpoint.record import CARD_FILE
+from diffattn.families import auto_class
 from diffattn.limits import check_yaml
 
 logger = logging.getLogger(__name__)
@@ -25,16 +26,18 @@ _RESULTS, _RECIPE = "## Measured results", "## Recipe"
 _LOCAL_NAME = 'name = "."  # this folder, or its Hub id'
 
 
-def model_card(parent_folder: Path, variant: str | None, record: dict[str, Any]) -> str:
+def model_card(parent_folder: Path, config: Any, record: dict[str, Any]) -> str:
     """Write a model's card. The licence is taken from the card in `parent_folder`."""
+    variant, auto = getattr(config, "diff_variant", None), auto_class(config).__name__
     trust = ", trust_remote_code=True" if variant else ""
     snippet = [
-        "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
+        f"from transformers import {auto}, AutoTokenizer\n",
         _LOCAL_NAME,
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
-        f"model = AutoModelForCausalLM.from_pretrained(name{trust})",
+        f"model = {auto}.from_pretrained(name{trust})",
     ]
     data = {"base_model": _source(record), "library_name": "transformers"}
+    data |= {"pipeline_tag": "image-text-to-text"} if "Image" in auto else {}
     return _card(parent_folder, variant, record, data, "This model", snippet)
 
 
@@ -95,7 +98,7 @@ def _card(
     folder: Path, variant: str | None, record: dict[str, Any], data: dict[str, Any], subject: str, snippet: list[str]
 ) -> str:
     tags = ["diffattn", *(["differential-attention"] if variant else [])]
-    metadata = ModelCardData(**_inherited(folder), **data, pipeline_tag="text-generation", tags=tags)
+    metadata = ModelCardData(**_inherited(folder), **{"pipeline_tag": "text-generation"} | data, tags=tags)
     source, steps = _source(record), record.get("steps", [])
     parts = [
         f"{subject} was made with diffattn from {_link(source) if source else 'a local checkpoint'}, whose "
@@ -134,6 +137,9 @@ def _describe(step: dict[str, Any]) -> str:
         case {"command": "finetune", "steps": int(steps)}:
             data = "generated retrieval examples" if step.get("generated_data") else "its author's data"
             return f"Fine-tuned for {steps} steps on {data}.{_held_out(step)}"
+        case {"command": "merge"}:
+            repo_id: Any = step.get("repo_id")
+            return f"Merged with {_link(repo_id) if is_repo_id(repo_id) else 'a local adapter or training checkpoint'}."
         case _:
             return f"Processed with diffattn {_text(step.get('command'))}."
 

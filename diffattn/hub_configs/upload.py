@@ -17,23 +17,7 @@ from diffattn.hub_configs.card import adapter_card, for_repo, model_card
 from diffattn.hub_configs.destination import Destination
 from diffattn.hub_configs.remote_code import modeling_files, remote_code
 from diffattn.hub_configs.stale_weights import weight_files
-from diffattn.interface import takes
-from diffattn_settings.commands import Push, WritesModel
-
-
-@takes(Push)
-def push(options: Push) -> str:
-    """Upload a model in one commit, and return the commit's URL. The token is found as `huggingface_hub` finds it."""
-    if options.base is not None and not options.adapter:
-        raise HubError("--base names an adapter's base model, so it needs --adapter.")
-    checkpoint = open_checkpoint(options.model, any_family=True)
-    checkpoint.stored_tensors()  # a damaged model is refused before the repo is touched
-    base_model = _base_of_adapter(checkpoint, options.base) if options.adapter else None
-    target = f"{options.repo}@{options.revision}" if options.revision else options.repo
-    destination = Destination.prepare(target, options.private, checkpoint.source_repo)
-    if base_model is None:
-        return upload_model(checkpoint, destination)
-    return _upload_adapter(checkpoint, base_model, destination)
+from diffattn_settings.commands import WritesModel
 
 
 def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
@@ -52,7 +36,7 @@ def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
     if CARD_FILE in files:
         card = files[CARD_FILE].read_text(encoding="utf-8-sig", errors="replace")
     else:
-        card = model_card(location.folder, checkpoint.variant, checkpoint.record)
+        card = model_card(location.folder, checkpoint.config, checkpoint.record)
     try:
         files[CARD_FILE] = for_repo(card, destination.repo_id).encode()
     except Exception as error:  # any YAML fault
@@ -73,8 +57,8 @@ def _without_local_paths(path: Path) -> Path | bytes:
     return path if kept == content else json.dumps(kept, indent=2).encode()
 
 
-def _base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
-    path = checkpoint.location.folder / ADAPTER_FOLDER / ADAPTER_CONFIG_FILE
+def base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
+    path = checkpoint.origin.folder / ADAPTER_FOLDER / ADAPTER_CONFIG_FILE
     if not path.is_file():
         raise CheckpointError(f"{checkpoint.name} has no {ADAPTER_FOLDER}/. Only the lora and qlora recipes write one.")
     config = read_object(path)
@@ -91,7 +75,7 @@ def _base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
     return found
 
 
-def _upload_adapter(checkpoint: Checkpoint, base: Checkpoint, destination: Destination) -> str:
+def upload_adapter(checkpoint: Checkpoint, base: Checkpoint, destination: Destination) -> str:
     folder = checkpoint.location.folder
     config = read_object(folder / ADAPTER_FOLDER / ADAPTER_CONFIG_FILE)
     config |= {"base_model_name_or_path": base.name, "revision": base.location.commit}

@@ -16,6 +16,7 @@ from diffattn.errors import OutputError, SettingsError
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.interface import takes_recipe
 from diffattn.model_writer import note_evaluation
+from diffattn.sources import open_model
 from diffattn.stages.convert.conversion import ConversionPlan, plan_conversion, run_conversion
 from diffattn.stages.evaluate.pipeline import EvaluationResult, run_evaluation
 from diffattn.stages.evaluate.planning import EvaluationPlan, plan_evaluation
@@ -26,7 +27,7 @@ from diffattn.stages.finetune.inputs import log_inputs
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.pipeline import run_training, start_processes
-from diffattn.stages.finetune.planning import data_of, plan_training
+from diffattn.stages.finetune.planning import data_names, plan_training
 from diffattn.stages.finetune.recipe import Recipe, Request, read_request
 from diffattn.stages.finetune.result import FinetuneResult, is_result_of, read_result
 from diffattn.stages.finetune.run_folder import RunFolder
@@ -62,10 +63,10 @@ def retrofit(options: Retrofit) -> RetrofitResult:
     """
     if Hardware.detect().ranks > 1:
         raise SettingsError("retrofit runs as one process. For several GPUs, launch `diffattn finetune` on its own.")
-    source, home = open_checkpoint(options.source, options.revision), RunState(Output.at(options.output), "retrofit")
+    source, home = open_model(options.source, options.revision), RunState(Output.at(options.output), "retrofit")
     if (home.output.path / CONFIG_FILE).exists():
         raise OutputError(f"{home.output.path} holds a model. Give retrofit a folder of its own.")
-    home.output.check(options.overwrite or home.any_exists(), [source.location.folder])
+    home.output.check(options.overwrite or home.any_exists(), source.folders)
     with home.output.locked():
         plan = plan_retrofit(source, options, home)
         destination = prepare_push(options, source)
@@ -74,7 +75,7 @@ def retrofit(options: Retrofit) -> RetrofitResult:
 
 
 def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState) -> RetrofitPlan:
-    conversion = plan_conversion(source, options)
+    conversion = _second_round(source, options) if source.is_differential else plan_conversion(source, options)
     conversion.converted.tokenizer = source.tokenizer  # its own files are not written yet
     own = conversion.settings | {"control": options.control}
     request, asked, begun = _request(options, conversion, own, home)
@@ -90,7 +91,9 @@ def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState) -> Retr
     )
     log_inputs(inputs, training.recipe, evaluation.fewest_units)
     evaluation.announce()
-    job = replace(training.job(inputs), base_folder=str(home.output.path / "converted"))
+    job = replace(
+        training.job(inputs), base_folder=str(home.output.path / "converted") if conversion.converts else None
+    )
     control = Job(source, replace(job.recipe, lora_rank=Recipe.lora_rank), job.hardware, inputs, match)
     jobs = {"model": job} | ({"control": control} if options.control else {})
 
@@ -111,8 +114,10 @@ def run_retrofit(plan: RetrofitPlan, home: RunState) -> RetrofitResult:
     job, format_1 = plan.jobs["model"], bool(plan.begun and plan.begun.is_format_1)
     with home.running(plan.identity, plan.begun) as run:
         folder = run.output.path
-        _convert(plan.conversion, Output(folder / "converted"))
-        _train(replace(job, start=open_checkpoint(folder / "converted")), Output(folder / "model"))
+        if plan.conversion.converts:
+            _convert(plan.conversion, Output(folder / "converted"))
+            job = replace(job, start=open_checkpoint(folder / "converted"))
+        _train(job, Output(folder / "model"))
         if "control" in plan.jobs:  # in format 1 a control was LoRA, whatever the recipe
             _train(plan.jobs["control"], Output(folder / "control"), format_1 and job.recipe.trains != "lora")
         evaluation = _evaluate(plan, folder)
@@ -122,13 +127,30 @@ def run_retrofit(plan: RetrofitPlan, home: RunState) -> RetrofitResult:
     return RetrofitResult(results["model"], results.get("control"), evaluation, None)
 
 
+def _second_round(model: Checkpoint, options: Retrofit) -> ConversionPlan:
+    """A model that is differential already is trained as it is."""
+    if options.variant not in (Retrofit.variant, model.variant) or (options.layers, options.lambda_init) != (
+        None,
+        None,
+    ):
+        raise SettingsError(
+            f"{model.name} is already converted, to {model.variant}. Leave out --variant, --layers and --lambda-init."
+        )
+    if options.control:
+        raise SettingsError(
+            f"{model.name} is already converted, so its control must be a plain model with the same history. Leave out "
+            "--control, and train the first round's control with `diffattn finetune --match`."
+        )
+    return ConversionPlan(model, model, verify=False)
+
+
 def _request(
     options: Retrofit, conversion: ConversionPlan, own: dict[str, Any], home: RunState
 ) -> tuple[Request, dict[str, Any], RunState | None]:
     """The recipe, the call as it was asked, and the run to go on with. That run keeps its choice of 4 bits."""
     request = read_request(options.recipe or "lora", options.settings)
     by_default = {"load_in_4bit": None} if options.recipe is None and "load_in_4bit" not in request.given else {}
-    asked = as_asked(own | request.recipe.outcome_settings() | by_default, conversion.source.name, *data_of(options))
+    asked = as_asked(own | request.recipe.outcome_settings() | by_default, conversion.source.name, *data_names(options))
     begun = None if options.overwrite else home.begun(asked)
     if by_default and (begun.defaults() if begun else {}).get("load_in_4bit", needs_4_bits(conversion.converted)):
         request = read_request("qlora", options.settings)
@@ -146,7 +168,7 @@ def _match(recipe: Recipe, conversion: ConversionPlan) -> Match | None:
 
 def _require_space(target: Output, begun: RunState | None, jobs: dict[str, Job]) -> None:
     needs = {stage: disk_needed(job.start, job.recipe, job.match) for stage, job in jobs.items()}
-    needs["converted"] = total_bytes(jobs["model"].start.tensors)
+    needs["converted"] = total_bytes(jobs["model"].start.tensors) if jobs["model"].base_folder else 0
     done = [stage for stage in needs if begun and (begun.output.path / stage / CONFIG_FILE).exists()]
     target.require_space(sum(size for stage, size in needs.items() if stage not in done))
 

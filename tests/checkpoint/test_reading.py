@@ -155,7 +155,7 @@ REFUSED = {
     "causal language model": lambda f: edit_json(f / "config.json", architectures=["LlamaForSequenceClassification"]),
     "quantized .its config": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "awq"}),
     "quantized .*int8": lambda f: edit_weights(f, lambda t: t.update({EMBEDDING: t[EMBEDDING].to(torch.int8)})),
-    "only an adapter": lambda f: rename(f, "config.json", "adapter_config.json"),
+    "does not name its base": lambda f: rename(f, "config.json", "adapter_config.json"),
     "holds an adapter": lambda f: (f / "adapter_config.json").write_text("{}"),
     "GGUF": lambda f: rename(f, "config.json", "model.gguf"),
     "no config.json": lambda f: (f / "config.json").unlink(),

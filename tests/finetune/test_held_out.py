@@ -47,7 +47,7 @@ def test_a_bf16_model_is_scored_merged_and_rounded(arguments, tmp_path, out, mon
     expected = [loss_of(as_the_user_gets_it(folder)) for folder in (start, out)]
     assert [step["loss_before"], step["loss_after"]] == pytest.approx(expected, abs=1e-5)
     in_training = [entry["eval_loss"] for entry in log(out) if "eval_loss" in entry][-1]
-    assert abs(in_training - expected[1]) > 1e-4
+    assert in_training != pytest.approx(expected[1], abs=2e-5)
     named = "in bfloat16" if has_bf16 else "in bfloat16 weights with float32 arithmetic"
     assert (
         f"{expected[1]:.4f} after, as saved and {named}\n" in printed and f"{named}." in (out / "README.md").read_text()

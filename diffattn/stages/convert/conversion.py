@@ -17,6 +17,7 @@ from diffattn.model_writer import new_record, write_model
 from diffattn.modeling_diff.diff_config import FORMAT_VERSION, architecture_alias
 from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
 from diffattn.modeling_diff.modeling_diff import stock_names
+from diffattn.sources import open_model
 from diffattn.stages.convert.inspection import Summary, summarize
 from diffattn.stages.convert.projections import new_tensors
 from diffattn.stages.convert.streaming import run_streamed
@@ -43,6 +44,10 @@ class ConversionPlan:
     verify: bool
 
     @property
+    def converts(self) -> bool:
+        return self.converted is not self.source
+
+    @property
     def settings(self) -> dict[str, Any]:
         config = self.converted.config
         return {"variant": config.diff_variant, "layers": config.diff_layers, "lambda_init": config.diff_lambda_init}
@@ -51,9 +56,9 @@ class ConversionPlan:
 @takes(Convert)
 def convert(options: Convert) -> ConversionResult:
     """Write a differential copy of `source` that gives the same logits. Tensors are streamed, never all in memory."""
-    source = open_checkpoint(options.source, options.revision, download=not options.dry_run)
+    source = open_model(options.source, options.revision, download=not options.dry_run)
     target = Output.at(options.output)
-    target.check(options.overwrite, [source.location.folder])
+    target.check(options.overwrite, source.folders)
     plan = plan_conversion(source, options)
     summary = summarize(plan.converted)
     if options.dry_run:

@@ -13,6 +13,7 @@ from diffattn.errors import CheckpointError, SettingsError, VerificationError
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.interface import takes
 from diffattn.model_writer import new_record, write_model
+from diffattn.sources import open_model
 from diffattn.stages.convert.engines import engine_warnings, respell
 from diffattn.stages.convert.folding import Fold, fold_to_diffllama, fold_to_stock
 from diffattn.stages.convert.inspection import Summary, summarize
@@ -49,9 +50,9 @@ class ExportPlan:
 @takes(Export)
 def export(options: Export) -> ExportResult:
     """Write a converted model as a plain Transformers model with twice the query heads, and verify it."""
-    model, target = open_checkpoint(options.model, options.revision), Output.at(options.output)
+    model, target = open_model(options.model, options.revision), Output.at(options.output)
     plan = plan_export(model, options)
-    target.check(options.overwrite, [model.location.folder])
+    target.check(options.overwrite, model.folders)
     destination = prepare_push(options, model)
     return replace(run_export(plan, target, options.overwrite), commit_url=finish_push(target.path, destination))
 

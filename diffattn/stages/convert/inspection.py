@@ -1,15 +1,18 @@
 """What a checkpoint is and what it costs, without loading it."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 
 import torch
 
-from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.loaded import Loaded
+from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.mxfp4 import unpacked
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, StoredTensor, dtype_name, total_bytes
 from diffattn.interface import takes
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
+from diffattn.sources import open_model
 from diffattn.stages.convert.projections import first_group, load_mix, second_group
 from diffattn_settings.commands import Inspect
 
@@ -42,7 +45,8 @@ class Summary:
 @takes(Inspect)
 def inspect(options: Inspect) -> Summary:
     """Describe a plain or converted model. It reads the config, the headers, λ and a sample of the twinned weights."""
-    checkpoint = open_checkpoint(options.model, options.revision, download=False)
+    is_path = isinstance(options.model, str | os.PathLike)
+    checkpoint = open_model(options.model, options.revision, download=False) if is_path else Loaded.of(options.model)
     summary = summarize(checkpoint)
     return replace(summary, layers=[_summarize_layer(checkpoint, layer) for layer in summary.differential_layers])
 

@@ -56,8 +56,8 @@ def describe(subject: Subject, checkpoint: Checkpoint, length: int) -> dict[str,
 
 
 def _lambda_history(checkpoint: Checkpoint) -> list[dict[str, float]]:
-    if LOG_FILE not in checkpoint.location.files:
+    if LOG_FILE not in checkpoint.origin.files:
         return []
-    checkpoint.location.fetch([LOG_FILE])
-    by_step = {step: list(found.values()) for step, found in read_lambdas(checkpoint.location.folder).items()}
+    checkpoint.origin.fetch([LOG_FILE])
+    by_step = {step: list(found.values()) for step, found in read_lambdas(checkpoint.origin.folder).items()}
     return [{"step": step, "mean": fmean(v), "min": min(v), "max": max(v)} for step, v in by_step.items()]

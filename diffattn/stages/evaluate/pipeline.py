@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,14 +15,17 @@ import torch
 from diffattn.checkpoint.fingerprints import fingerprint
 from diffattn.checkpoint.inference import precision_of
 from diffattn.checkpoint.json_files import write_object
+from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.loading import free_memory, library_versions
-from diffattn.checkpoint.location import CONFIG_FILE
-from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.location import CONFIG_FILE, locate
+from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.ownership import run_command
 from diffattn.checkpoint.run_state import as_asked
+from diffattn.checkpoint.side_files import load_tokenizer
 from diffattn.errors import OutputError, SettingsError
 from diffattn.interface import takes
+from diffattn.sources import open_model
 from diffattn.stages.evaluate.costs import describe
 from diffattn.stages.evaluate.planning import EvaluationPlan, plan_evaluation
 from diffattn.stages.evaluate.probe import NotProbeable
@@ -61,22 +64,39 @@ def evaluate(options: Evaluate) -> EvaluationResult:
 
 def _open_models(options: Evaluate) -> list[Checkpoint]:
     """Open the models, with the baseline first. One that is named twice is opened once."""
-    given = [options.models] if isinstance(options.models, str | os.PathLike) else options.models
-    distinct: dict[str, str] = {}
-    for name in (os.fspath(model) for model in [options.baseline, *given] if model is not None):
-        distinct.setdefault(os.path.realpath(name) if os.path.exists(name) else name, name)
+    given = [options.models] if isinstance(options.models, str | os.PathLike | torch.nn.Module) else options.models
+    distinct: dict[Any, Any] = {}
+    for model in (model for model in [options.baseline, *given] if model is not None):
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        distinct.setdefault(os.path.realpath(name) if name and os.path.exists(name) else name or id(model), model)
     if not distinct:
         raise SettingsError("Give at least one model.")
-    return [open_checkpoint(name, any_family=True) for name in distinct.values()]
+    models = [
+        open_model(model, any_family=True) if isinstance(key, str) else Loaded.of(model)
+        for key, model in distinct.items()
+    ]
+    for model in models:
+        if options.load_in_4bit and isinstance(model, Loaded):
+            raise SettingsError(f"load_in_4bit applies to folders and Hub ids, and {model.name} is measured as it is.")
+        if options.tokenizer is not None and (isinstance(model, Loaded) or model.tokenizer is None):
+            is_path = isinstance(options.tokenizer, str | os.PathLike)
+            model.tokenizer = load_tokenizer(locate(options.tokenizer), model.config) if is_path else options.tokenizer
+    return models
 
 
 def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
     """Name each folder by the shortest end of its path that is unique, since results get shared."""
-    parts = [(c.name,) if c.location.repo_id else c.location.folder.absolute().parts for c in checkpoints]
+
+    def path_of(model: Checkpoint, number: int) -> tuple[str, ...]:
+        if isinstance(model, Loaded):
+            return (f"model {number}", type(model.model).__name__)
+        return (model.name,) if model.origin.repo_id else model.origin.folder.absolute().parts
+
+    parts = [path_of(model, number) for number, model in enumerate(checkpoints, 1)]
     for depth in range(1, max(map(len, parts)) + 1):
         if len(set(names := ["/".join(path[-depth:]) for path in parts])) == len(parts):
-            break
-    return names
+            return names
+    raise SettingsError("One model is named twice, as a folder and as its adapter/. Leave one out.")
 
 
 def _check_report_folder(target: Output, overwrite: bool) -> None:
@@ -161,7 +181,13 @@ def _measure(
 ) -> dict[str, Any]:
     """Fill in the outcomes of one model's arms, and describe it. It is loaded only if something is left to do."""
     loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.output.scratch())
-    subject = cache(partial(Subject.load, checkpoint, *loading))
+    borrowing = ExitStack()
+
+    @cache
+    def subject() -> Subject:
+        if isinstance(checkpoint, Loaded):
+            return borrowing.enter_context(Subject.borrowed(checkpoint, plan.batch_size))
+        return Subject.load(checkpoint, *loading)
 
     def run(task: Task, arm: Arm) -> dict[str, Any]:
         started = time.perf_counter()
@@ -187,3 +213,5 @@ def _measure(
             f"Out of memory while evaluating {checkpoint.name}. Lower --lengths; "
             "`diffattn evaluate` also has --batch-size and --load-in-4bit."
         ) from error
+    finally:
+        borrowing.close()

@@ -94,11 +94,10 @@ def plan_evaluation(
     if options.load_in_4bit:
         require_bitsandbytes()
     for model in models:
-        if (
-            not (model.family in FAMILIES or type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING)
-            or model.tokenizer is None
-        ):
-            raise CheckpointError(f"{model.name} must be a causal language model with its tokenizer files.")
+        if not (model.family in FAMILIES or type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+            raise CheckpointError(f"{model.name} must be a causal language model.")
+        if model.tokenizer is None:
+            raise CheckpointError(f"{model.name} has no tokenizer files. Give a tokenizer with --tokenizer.")
 
     settings = _settings(models, options, trained_on or TrainedOn.by(models))
     built = [TASKS[name](settings, Encoder(models[0].tokenizer)) for name in TASKS if name in names]

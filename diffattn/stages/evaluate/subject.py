@@ -12,6 +12,8 @@ from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
 from diffattn.checkpoint.inference import load_for_scoring, token_losses
+from diffattn.checkpoint.loaded import Loaded
+from diffattn.checkpoint.loading import keep_4bit_layout
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.compat import CACHE_ARGUMENT
 from diffattn.data.encoding import Encoder
@@ -42,8 +44,25 @@ class Subject:
     def load(
         cls, checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool, batch_size: int, scratch: Path | None = None
     ) -> "Subject":
-        model = load_for_scoring(checkpoint, dtype, four_bit, scratch)
-        encoder = Encoder(checkpoint.tokenizer)
+        return cls._of(load_for_scoring(checkpoint, dtype, four_bit, scratch), checkpoint.tokenizer, batch_size)
+
+    @classmethod
+    @contextmanager
+    def borrowed(cls, checkpoint: Loaded, batch_size: int) -> Iterator["Subject"]:
+        """The user's own model, which is left as it was."""
+        model = checkpoint.model
+        generation, modes = model.generation_config, {module: module.training for module in model.modules()}
+        keep_4bit_layout(model)
+        try:
+            yield cls._of(model.eval(), checkpoint.tokenizer, batch_size)
+        finally:
+            model.generation_config = generation
+            for module, mode in modes.items():
+                module.training = mode
+
+    @classmethod
+    def _of(cls, model: Any, tokenizer: Any, batch_size: int) -> "Subject":
+        encoder = Encoder(tokenizer)
         stops = model.generation_config.eos_token_id
         stops = sorted({*encoder.eos, *(stops if isinstance(stops, list) else [] if stops is None else [stops])})
         # Plain greedy decoding for all, whatever penalties the model's own settings ask for.

@@ -15,12 +15,13 @@ from diffattn.data.forms import Record
 from diffattn.data.generated import generated_questions
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
-from diffattn.data.readers import read_records
+from diffattn.data.readers import InMemory, read_records
 from diffattn.errors import SettingsError
 from diffattn.stages.finetune.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
+Source = str | InMemory
 GENERATED = "generated retrieval examples"
 # With fewer, one model is better on all of them by chance more than one time in twenty.
 FEWEST_HELD_OUT = 6
@@ -43,13 +44,13 @@ class Inputs:
         return sum(report.overlap for report in self.reports)
 
 
-def split_weights(data: Sequence[str]) -> tuple[list[str], list[float] | None]:
+def split_weights(data: Sequence[Source]) -> tuple[list[Source], list[float] | None]:
     """Parse each `SOURCE=WEIGHT`. If only some sources have a weight, the others get 1."""
     sources, weights = [], []
     for entry in data:
-        source, _, text = entry.rpartition("=")
+        source, _, text = str(entry).rpartition("=")
         try:
-            weight = None if os.path.exists(entry) or not source else float(text)
+            weight = None if os.path.exists(str(entry)) or not source else float(text)
         except ValueError:
             weight = None
         if weight is not None and not 0 < weight < math.inf:
@@ -60,7 +61,12 @@ def split_weights(data: Sequence[str]) -> tuple[list[str], list[float] | None]:
 
 
 def prepare_inputs(
-    data: Sequence[str], eval_data: str | None, model: Checkpoint, recipe: Recipe, folder: Path, format_1: bool = False
+    data: Sequence[Source],
+    eval_data: Source | None,
+    model: Checkpoint,
+    recipe: Recipe,
+    folder: Path,
+    format_1: bool = False,
 ) -> Inputs:
     """Read and pack all the data. A run of format 1 read every split of a folder, and must go on as it began."""
     settings = CorpusSettings(recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed)
@@ -74,9 +80,9 @@ def prepare_inputs(
     sources, weights = split_weights(data)
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
     for source in sources:
-        if format_1 and os.path.isdir(source):
+        if format_1 and isinstance(source, str) and os.path.isdir(source):
             logger.warning("This run began by reading all of %s, any test split included, and goes on so.", source)
-        add(source, read_records(source, None if format_1 else "train"), most_held_out)
+        add(str(source), read_records(source, None if format_1 else "train"), most_held_out)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
         rows = generated_questions(count, recipe.seq_len, recipe.seed)
@@ -84,7 +90,7 @@ def prepare_inputs(
     train = [corpus.train for corpus in corpora]
     trained_on = sum((corpus.trained_on for corpus in corpora), TrainedOn.by([model]))
     if eval_data:
-        add(eval_data, read_records(eval_data, None if format_1 else "validation"), 0, only_scored=True)
+        add(str(eval_data), read_records(eval_data, None if format_1 else "validation"), 0, only_scored=True)
     held_out = [packs for corpus in corpora if len(packs := corpus.held_out(trained_on))]
     reports = [corpus.report for corpus in corpora]
     candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)

@@ -22,6 +22,10 @@ class Job:
     asked: dict[str, Any] | None = None  # from `as_asked`; by default all settings count as given
     base_folder: str | None = None  # where `start` will stand in the end, if it is yet to be moved
 
+    @property
+    def base_name(self) -> str:
+        return self.base_folder or self.start.origin.repo_id or str(self.start.origin.folder.resolve())
+
     def call(self) -> dict[str, Any]:
         return self.asked or as_asked(self.recipe.outcome_settings())
 

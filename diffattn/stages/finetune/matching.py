@@ -3,9 +3,10 @@
 import os
 from dataclasses import dataclass
 
-from diffattn.checkpoint.model import Checkpoint, open_checkpoint
+from diffattn.checkpoint.model import Checkpoint
 from diffattn.errors import SettingsError
 from diffattn.modeling_diff.diff_mix import TWIN_NAME
+from diffattn.sources import open_model
 from diffattn.stages.finetune.recipe import Recipe
 
 _TWIN = f".{TWIN_NAME}."
@@ -22,8 +23,8 @@ class Match:
 
     @classmethod
     def read(cls, output: str | os.PathLike[str]) -> "Match":
-        model = open_checkpoint(output, download=False)
-        if (run := model.last_finetune) is None:
+        model = open_model(output, download=False)
+        if "trained_parameters" not in (run := model.last_finetune or {}):
             raise SettingsError(f"--match needs an output of `diffattn finetune`, and {model.name} is none.")
         return cls.of(model, run["trained_parameters"])
 

@@ -5,18 +5,18 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from diffattn.checkpoint.loading import free_memory
-from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.output import Output, system_scratch
 from diffattn.checkpoint.ownership import step_of
 from diffattn.checkpoint.run_state import as_asked
 from diffattn.errors import OutputError, SettingsError
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.interface import takes_recipe
+from diffattn.sources import open_model
 from diffattn.stages.finetune.hardware import Hardware, on_first_rank
 from diffattn.stages.finetune.inputs import Inputs, log_inputs
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.matching import Match
-from diffattn.stages.finetune.planning import data_of, plan_training
+from diffattn.stages.finetune.planning import data_names, plan_training
 from diffattn.stages.finetune.recipe import Recipe, read_request
 from diffattn.stages.finetune.result import FinetuneResult, is_result_of, read_result, write_result
 from diffattn.stages.finetune.run_folder import RunFolder
@@ -31,12 +31,12 @@ def finetune(options: Finetune) -> FinetuneResult:
     if options.resume and options.overwrite:
         raise SettingsError("--resume goes on with a run and --overwrite starts it again. Give one of them.")
     match = None if options.match is None else Match.read(options.match)
-    start = open_checkpoint(options.model, options.revision, download=not options.dry_run)
+    start = open_model(options.model, options.revision, download=not options.dry_run)
     target = Output.at(options.output)
     home = RunFolder(target, how_to_go_on="rerun with --resume" + " in place of --overwrite" * options.overwrite)
     may_write = options.overwrite or (options.resume and home.any_exists())
-    target.check(may_write, [start.location.folder], home.command)
-    asked = as_asked(request.recipe.outcome_settings(), start.name, *data_of(options))
+    target.check(may_write, start.folders, home.command)
+    asked = as_asked(request.recipe.outcome_settings(), start.name, *data_names(options))
     runs, begun = home.own_runs(), home.begun(asked) if options.resume else None
     plan = plan_training(start, options, request, begun, match)
     if options.dry_run:

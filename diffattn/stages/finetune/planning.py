@@ -2,16 +2,19 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.run_state import RunState
+from diffattn.data.readers import InMemory
 from diffattn.errors import CheckpointError
 from diffattn.stages.finetune.defaults import complete
 from diffattn.stages.finetune.effects import Effects
 from diffattn.stages.finetune.hardware import Hardware
-from diffattn.stages.finetune.inputs import Inputs, prepare_inputs
+from diffattn.stages.finetune.inputs import Inputs, Source, prepare_inputs
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe, Request
@@ -42,11 +45,27 @@ class TrainingPlan:
         return Job(self.start, replace(self.recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
 
 
-def data_of(options: Training) -> tuple[list[str], str | None]:
-    """The sources of the training data, and that of the held-out data."""
-    data, held_out = options.data, options.eval_data
-    sources = [data] if isinstance(data, str | os.PathLike) else data or []
-    return [os.fspath(source) for source in sources], None if held_out is None else os.fspath(held_out)
+def data_of(options: Training) -> tuple[list[Source], Source | None]:
+    """The sources of the training data, and that of the held-out data. A list of dicts is one source."""
+
+    def source(given: Any, name: str) -> Source:
+        return os.fspath(given) if isinstance(given, str | os.PathLike) else InMemory(name, given)
+
+    data, held_out = [] if options.data is None else options.data, options.eval_data
+    if isinstance(data, list | tuple | set) and not any(map(_is_row, data)):
+        sources = [source(given, f"data[{index}]") for index, given in enumerate(data)]
+    else:
+        sources = [source(data, "data")]
+    return sources, None if held_out is None else source(held_out, "eval_data")
+
+
+def _is_row(item: Any) -> bool:
+    return isinstance(item, Mapping) and not hasattr(item, "with_format")  # a `DatasetDict` has that
+
+
+def data_names(options: Training) -> tuple[list[str], str | None]:
+    sources, held_out = data_of(options)
+    return [str(source) for source in sources], None if held_out is None else str(held_out)
 
 
 def plan_training(

@@ -6,10 +6,10 @@ from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.mxfp4 import has_mxfp4
 from diffattn.errors import SettingsError
+from diffattn.merging.temperature import can_hold_temperatures
 from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
-from diffattn.stages.finetune.temperature import can_hold_temperatures
 
 logger = logging.getLogger(__name__)
 

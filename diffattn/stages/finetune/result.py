@@ -19,12 +19,12 @@ from diffattn.checkpoint.training_log import LOG_FILE, read_lambdas
 from diffattn.data.corpus import DataReport
 from diffattn.data.overlap import has_all_hashes
 from diffattn.errors import TrainingError
+from diffattn.merging.trained import merged_tensors, trained_tensors
 from diffattn.model_writer import new_record, write_card, write_model
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
 from diffattn.stages.finetune.held_out import held_out_losses
 from diffattn.stages.finetune.inputs import GENERATED
 from diffattn.stages.finetune.job import Job
-from diffattn.stages.finetune.merging import merged_tensors, trained_tensors
 from diffattn.stages.finetune.run_folder import RunFolder
 
 
@@ -79,7 +79,7 @@ def write_result(job: Job, run: RunFolder) -> None:
             for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
                 shutil.copyfile(saved / name, folder / ADAPTER_FOLDER / name)
         record["steps"][-1] |= held_out_losses(job, open_checkpoint(folder), run.output.scratch())
-        write_card(folder, start, start.variant, record)
+        write_card(folder, start, start.config, record)
 
 
 def is_result_of(job: Job, folder: Path, start: str | None = None) -> bool:

@@ -3,8 +3,9 @@
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from diffattn.checkpoint.output import sync
 from diffattn.checkpoint.ownership import (
@@ -24,6 +25,7 @@ from diffattn.errors import OutputError
 class RunFolder(RunState):
     command: str = "finetune"
     how_to_go_on: str = "rerun with --resume"  # for messages, in the terms of the command that the user gave
+    base: dict[str, Any] = field(default_factory=dict)  # where the starting model is
 
     @property
     def partial(self) -> Path:
@@ -41,7 +43,9 @@ class RunFolder(RunState):
     def publish(self, step: int, keep: int | None) -> None:
         written, final = self.partial / f"checkpoint-{step}", self.path / f"checkpoint-{step}"
         if final not in self.checkpoints():
-            write_record(written, {})
+            saved = self.saved()  # with these, the checkpoint can be opened as a model
+            start = None if self.is_format_1 else saved["model"]
+            write_record(written, self.base | {"start": start, "recipe": saved["settings"]})
             for name in files_under(written):
                 sync(written / name)
             self._move(written, final)

@@ -12,29 +12,22 @@ from diffattn.checkpoint.loading import four_bit_options, keep_4bit_layout, unpa
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import no_progress_bars
 from diffattn.errors import SettingsError
-from diffattn.families import auto_class
+from diffattn.merging.temperature import add_temperatures
+from diffattn.merging.trained import is_small
 from diffattn.modeling_diff.diff_heads import features
 from diffattn.modeling_diff.diff_mix import MIX_NAME, is_added
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
-from diffattn.stages.finetune.temperature import TEMPERATURE_NAME, add_temperatures
 
 
-def is_small(name: str) -> bool:
-    """λ, gain and the like: they have their own learning rate and no weight decay, and stay fp32."""
-    return f".{MIX_NAME}." in name or f".{TEMPERATURE_NAME}." in name
-
-
-def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, base_folder: str | None = None) -> Any:
+def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, base_name: str) -> Any:
     dtype = recipe.dtype
     options = four_bit_options(dtype) | {"device_map": {"": device}} if recipe.load_in_4bit else {}
     try:
         with no_progress_bars():
-            model = auto_class(checkpoint.config).from_pretrained(
-                checkpoint.location.folder,
+            model = checkpoint.from_pretrained(
                 dtype=dtype,
                 attn_implementation=recipe.attn_implementation,
-                trust_remote_code=False,
                 **(options or unpacking_options(checkpoint.config)),
             )
     except (ImportError, ValueError) as error:
@@ -42,8 +35,7 @@ def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, bas
             raise
         raise SettingsError(f"The model does not load with this recipe: {' '.join(str(error).split())}") from error
     keep_4bit_layout(model)
-    # PEFT records this as the adapter's base.
-    model.name_or_path = checkpoint.location.repo_id or base_folder or str(checkpoint.location.folder.resolve())
+    model.name_or_path = base_name  # PEFT records this as the adapter's base
     return model
 
 
@@ -92,7 +84,7 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> 
         rank_pattern=dict.fromkeys(raised, rank + 1),
         alpha_pattern=dict.fromkeys(raised, recipe.lora_scale * (rank + 1)),
         lora_dropout=recipe.lora_dropout,
-        revision=checkpoint.location.commit,
+        revision=checkpoint.origin.commit,
     )
 
 

@@ -18,11 +18,11 @@ from diffattn.checkpoint.training_log import LAMBDA_PREFIX
 from diffattn.compat import TrainerHooks
 from diffattn.data.packing import IGNORED
 from diffattn.errors import TrainingError
+from diffattn.merging.trained import is_small
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, Mix
 from diffattn.stages.finetune.objective import Teacher, final_states, summed_loss
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.run_folder import RunFolder
-from diffattn.stages.finetune.trainable import is_small
 
 
 class DiffTrainer(TrainerHooks, Trainer):

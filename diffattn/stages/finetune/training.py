@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
@@ -107,7 +108,7 @@ def _memory_cure(recipe: Recipe) -> str:
 
 def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> DiffTrainer:
     checkpoint, recipe, inputs = job.start, job.recipe, job.inputs
-    load = partial(load_model, checkpoint, recipe, arguments.device, job.base_folder)
+    load = partial(load_model, checkpoint, recipe, arguments.device, job.base_name)
     model = load()
     if recipe.gradient_checkpointing:
         enable_checkpointing(model)
@@ -119,7 +120,7 @@ def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> Di
     try:
         trainer = DiffTrainer(
             recipe,
-            run,
+            replace(run, base={"base": job.base_name, "revision": checkpoint.origin.commit}),
             teacher,
             model=model,
             args=arguments,

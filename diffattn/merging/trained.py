@@ -13,17 +13,22 @@ from diffattn.checkpoint.skeleton import build_skeleton
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, Tensors, WeightFile
 from diffattn.compat import as_stored
 from diffattn.families import Layout
-from diffattn.stages.finetune.recipe import Recipe
-from diffattn.stages.finetune.temperature import merge_temperatures
-from diffattn.stages.finetune.trainable import is_small
+from diffattn.merging.temperature import TEMPERATURE_NAME, merge_temperatures
+from diffattn.modeling_diff.diff_mix import MIX_NAME
+from diffattn_settings.recipe import RecipeSettings
 
 
-def trained_tensors(saved: Path, recipe: Recipe) -> Tensors:
+def is_small(name: str) -> bool:
+    """λ, gain and the like: they have their own learning rate and no weight decay, and stay fp32."""
+    return f".{MIX_NAME}." in name or f".{TEMPERATURE_NAME}." in name
+
+
+def trained_tensors(saved: Path, recipe: RecipeSettings) -> Tensors:
     entry = ADAPTER_WEIGHTS if recipe.trains == "lora" else "model.safetensors"
     return read_file(WeightFile.at(saved / entry))
 
 
-def merged_tensors(start: Checkpoint, trained: Tensors, recipe: Recipe) -> Tensors:
+def merged_tensors(start: Checkpoint, trained: Tensors, recipe: RecipeSettings) -> Tensors:
     """Changed tensors are stored in the precision of the run, or in their own if that is higher.
 
     A QLoRA adapter is merged into the unquantized weights, as those are what `start` holds.
@@ -39,8 +44,8 @@ def merged_tensors(start: Checkpoint, trained: Tensors, recipe: Recipe) -> Tenso
             base.pop(layout.head, None)  # a stale copy would untie them
 
     def stored(name: str) -> torch.dtype:
-        wide = is_small(name) or (name in base and base[name].dtype.itemsize > recipe.dtype.itemsize)
-        return torch.float32 if wide else recipe.dtype
+        wide = is_small(name) or (name in base and base[name].dtype.itemsize > 2)
+        return torch.bfloat16 if recipe.precision == "bf16" and not wide else torch.float32
 
     return base | {name: tensor.to(stored(name)) for name, tensor in changed.items()}
 

@@ -1,0 +1,157 @@
+"""Opens whatever a command is given as a model: a checkpoint, an adapter, or a checkpoint of a training run."""
+
+import copy
+import logging
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from diffattn.checkpoint.fingerprints import fingerprint
+from diffattn.checkpoint.json_files import read_object
+from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, CONFIG_FILE, Location, locate
+from diffattn.checkpoint.model import Checkpoint, config_from_dict, read_checkpoint
+from diffattn.checkpoint.mxfp4 import unpacked
+from diffattn.checkpoint.ownership import TRAINER_STATE
+from diffattn.checkpoint.record import RECORD_FILE, read_record
+from diffattn.checkpoint.side_files import has_vocabulary, load_tokenizer, vocabulary_files
+from diffattn.checkpoint.tensors import LazyTensor
+from diffattn.errors import CheckpointError
+from diffattn.merging.adapters import merge_adapter
+from diffattn.merging.trained import merged_tensors, trained_tensors
+from diffattn_settings.recipe import RecipeSettings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class Merged(Checkpoint):
+    """A base model with an adapter or a training checkpoint in it. Its tensors are computed as they are read."""
+
+    base: Checkpoint
+    trained: Location
+
+    @property
+    def origin(self) -> Location:
+        return self.trained
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.trained.folder, *self.base.folders]
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        """An adapter that was saved with a tokenizer may have added tokens or changed the chat template."""
+        inherited = self.base.tokenizer  # which also fetches the base's other files
+        if not has_vocabulary(self.trained):
+            return inherited
+        self.trained.fetch(sorted(vocabulary_files(self.trained.files)))
+        return load_tokenizer(self.trained, self.config)
+
+    @property
+    def side_paths(self) -> dict[str, Path]:
+        paths = self.base.side_paths
+        if not has_vocabulary(self.trained):
+            return paths
+        kept = {name: paths[name] for name in paths.keys() - vocabulary_files(paths)}
+        return kept | {name: self.trained.folder / name for name in vocabulary_files(self.trained.files)}
+
+    def from_pretrained(self, **options: Any) -> Any:
+        config, lock = copy.deepcopy(self.config), Lock()
+        vars(config).pop("quantization_config", None)  # MXFP4, which is unpacked here
+        if "quantization_config" in vars(self.config):
+            del options["quantization_config"]
+        state = {name: _Slice(tensor, lock) for name, tensor in unpacked(self.tensors).items()}
+        if is_deepspeed_zero3_enabled():  # its loader takes only real tensors
+            state = {name: tensor[...] for name, tensor in state.items()}  # type: ignore[misc]
+        if (self.location.folder / "generation_config.json").is_file():
+            options["generation_config"] = GenerationConfig.from_pretrained(self.location.folder)
+        return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """What Transformers' loader takes for a tensor in a file. Its threads take turns, to share each merged layer."""
+
+    tensor: LazyTensor
+    lock: Any
+
+    def get_shape(self) -> list[int]:
+        return list(self.tensor.shape)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        with self.lock:
+            return self.tensor.load()[index].clone()  # training must not change what the merge has cached
+
+
+def open_model(
+    model: Any, revision: str | None = None, *, download: bool = True, any_family: bool = False
+) -> Checkpoint:
+    """Like `open_checkpoint`, but an adapter or a training checkpoint is merged into its base."""
+    if not isinstance(model, str | os.PathLike):
+        raise CheckpointError(
+            f"This command takes a folder or a Hub id, not a {type(model).__name__}. Save the model with "
+            "`save_pretrained`. Only `convert_model`, `inspect` and `evaluate` take a loaded one."
+        )
+    return _open(locate(model, revision), download, any_family, [])
+
+
+def _open(location: Location, download: bool, any_family: bool, above: list[Path]) -> Checkpoint:
+    folder = location.folder.resolve()
+    if CONFIG_FILE in location.files or not {ADAPTER_CONFIG_FILE, TRAINER_STATE} & location.files:
+        return read_checkpoint(location, download, any_family)
+    if folder.name == ADAPTER_FOLDER and _is_merged_into_parent(folder):
+        return read_checkpoint(locate(folder.parent), download, any_family)
+    if folder in above:
+        raise CheckpointError(f"{location.name} names itself as its base.")
+
+    note = read_record(folder)
+    name, revision, place = _base_of(location, note)
+    try:
+        base = _open(locate(name, None if os.path.isdir(name) else revision), True, False, [*above, folder])
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot open the base of {location.name}, which is named by {place}. {error}") from error
+    if note.get("start") and note["start"] != fingerprint(base):
+        raise CheckpointError(f"{base.name} is not the model that {location.name} was trained on. Correct {place}.")
+
+    if ADAPTER_CONFIG_FILE in location.files:
+        raw, tensors = merge_adapter(base, location)
+    else:
+        recipe = RecipeSettings(**{key: note["recipe"][key] for key in ("trains", "precision")})
+        raw, tensors = base.raw_config, merged_tensors(base, trained_tensors(folder, recipe), recipe)
+    merged = Merged(base.location, raw, config_from_dict(raw), base=base, trained=location)
+    merged.tensors = tensors
+    step = {"command": "merge", "repo_id": location.repo_id} | ({"recipe": note["recipe"]} if "recipe" in note else {})
+    source = base.record.get("source", {"repo_id": base.location.repo_id, "revision": base.location.commit})
+    merged.record = {"source": source, "steps": [*base.record.get("steps", []), step]}
+    logger.info("%s is merged into its base, %s.", location.name, base.name)
+    return merged
+
+
+def _is_merged_into_parent(folder: Path) -> bool:
+    """`finetune` writes its adapter inside the merged model, which also has the record of the run."""
+    listed = read_record(folder.parent).get("files", [])
+    return f"{ADAPTER_FOLDER}/{ADAPTER_CONFIG_FILE}" in listed and (folder.parent / CONFIG_FILE).is_file()
+
+
+def _base_of(location: Location, note: dict[str, Any]) -> tuple[str, str | None, str]:
+    """The base's name and revision, and where the user can correct them."""
+    key, file = (
+        ("base_model_name_or_path", ADAPTER_CONFIG_FILE)
+        if ADAPTER_CONFIG_FILE in location.files
+        else ("base", RECORD_FILE)
+    )
+    settings = note if file == RECORD_FILE else read_object(location.folder / file)
+    if file == RECORD_FILE and not {"trains", "precision"} <= set(note.get("recipe") or ()):
+        raise CheckpointError(
+            f"{location.name} does not say which model it was trained on. Finish its run, and give the result."
+        )
+    if not (isinstance(name := settings.get(key), str) and name):
+        raise CheckpointError(f"{location.name} does not name its base. Set `{key}` in its {file}.")
+    return name, settings.get("revision"), f"`{key}` in its {file}"

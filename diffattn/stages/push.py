@@ -1,0 +1,32 @@
+"""Uploads a model that is already written."""
+
+from diffattn.checkpoint.model import open_checkpoint
+from diffattn.checkpoint.output import system_scratch
+from diffattn.checkpoint.record import write_record
+from diffattn.errors import HubError
+from diffattn.hub_configs.destination import Destination
+from diffattn.hub_configs.upload import base_of_adapter, upload_adapter, upload_model
+from diffattn.interface import takes
+from diffattn.model_writer import write_model
+from diffattn.sources import Merged, open_model
+from diffattn_settings.commands import Push
+
+
+@takes(Push)
+def push(options: Push) -> str:
+    """Upload a model in one commit, and return the commit's URL. The token is found as `huggingface_hub` finds it."""
+    if options.base is not None and not options.adapter:
+        raise HubError("--base names an adapter's base model, so it needs --adapter.")
+    checkpoint = open_model(options.model, any_family=True)
+    checkpoint.stored_tensors()  # a damaged model is refused before the repo is touched
+    base_model = base_of_adapter(checkpoint, options.base) if options.adapter else None
+    target = f"{options.repo}@{options.revision}" if options.revision else options.repo
+    destination = Destination.prepare(target, options.private, checkpoint.source_repo)
+    if base_model is not None:
+        return upload_adapter(checkpoint, base_model, destination)
+    if not isinstance(checkpoint, Merged):
+        return upload_model(checkpoint, destination)
+    with system_scratch() as folder:
+        write_model(folder, checkpoint, checkpoint.raw_config, checkpoint.tensors, checkpoint.record)
+        write_record(folder, checkpoint.record)
+        return upload_model(open_checkpoint(folder), destination)
