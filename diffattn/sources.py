@@ -6,8 +6,9 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from threading import Lock
+from threading import get_ident
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import GenerationConfig
@@ -63,31 +64,33 @@ class Merged(Checkpoint):
         return kept | {name: self.trained.folder / name for name in vocabulary_files(self.trained.files)}
 
     def from_pretrained(self, **options: Any) -> Any:
-        config, lock = copy.deepcopy(self.config), Lock()
+        config = copy.deepcopy(self.config)
         vars(config).pop("quantization_config", None)  # MXFP4, which is unpacked here
         if "quantization_config" in vars(self.config):
             del options["quantization_config"]
-        state = {name: _Slice(tensor, lock) for name, tensor in unpacked(self.tensors).items()}
+        state = {name: _Slice(tensor, get_ident()) for name, tensor in unpacked(self.tensors).items()}
         if is_deepspeed_zero3_enabled():  # its loader takes only real tensors
             state = {name: tensor[...] for name, tensor in state.items()}  # type: ignore[misc]
         if (self.location.folder / "generation_config.json").is_file():
             options["generation_config"] = GenerationConfig.from_pretrained(self.location.folder)
-        return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
+        with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+            return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
 
 
 @dataclass(frozen=True)
 class _Slice:
-    """What Transformers' loader takes for a tensor in a file. Its threads take turns, to share each merged layer."""
+    """What Transformers' loader takes for a tensor in a file."""
 
     tensor: LazyTensor
-    lock: Any
+    thread: int
 
     def get_shape(self) -> list[int]:
         return list(self.tensor.shape)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        with self.lock:
-            return self.tensor.load()[index].clone()  # training must not change what the merge has cached
+        if get_ident() != self.thread:  # a merge builds modules without weights, which affects all threads
+            raise CheckpointError("This version of Transformers loads in threads. Merge with `merge_and_unload` first.")
+        return self.tensor.load()[index].clone()  # training must not change what the merge has cached
 
 
 def open_model(

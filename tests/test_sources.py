@@ -9,7 +9,7 @@ import sentencepiece
 import torch
 from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, PrefixTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import diffattn
 from diffattn.merging import adapters
@@ -100,7 +100,7 @@ def test_an_adapter_of_a_converted_model_works_in_every_command(zoo, tmp_path, h
 
     monkeypatch.setenv("HF_TOKEN", "writer")
     diffattn.push(folder, "acme/merged")
-    assert_same(logits(open_model("acme/merged").from_pretrained()), logits(adapted))
+    assert_same(logits(AutoModelForCausalLM.from_pretrained("acme/merged")), logits(adapted))
     assert "overlaps the input" in cli_error("export", folder, zoo.perturbed(), "--to", "stock", "--overwrite")
 
 
@@ -163,9 +163,10 @@ def test_our_own_adapter_and_checkpoints_open_as_the_model_at_their_step(zoo, tm
 
 
 def test_a_loaded_model_is_measured_like_its_folder_and_left_as_it_was(zoo, tmp_path):
-    offloading = {"device_map": {"model.embed_tokens": "cpu", "lm_head": "cpu", "model": "disk"}}
+    offloading = {"device_map": "auto", "max_memory": {"cpu": 600_000}}
     offloaded = load(zoo.perturbed(), offload_folder=tmp_path / "offload", **offloading)
     model = load(zoo.perturbed()).train()
+    assert "disk" in offloaded.hf_device_map.values()
     assert diffattn.inspect(model) == diffattn.inspect(offloaded) == diffattn.inspect(zoo.perturbed())
     generation, before = model.generation_config, logits(model)
     options = BRIEF | {"tasks": "perplexity,quantization", "ablation": False}

@@ -72,7 +72,8 @@ class DiffAttention(nn.Module):
         for name, value in list(kwargs.items()):  # the families have three names for the cache
             if joins and isinstance(value, Cache):
                 kwargs[name], joins = View(value, {"update": partial(self._update_cache, value)}), False
-        attend = partial(self.attend, x, joins, kwargs.get("output_attentions", self.config.output_attentions))
+        wants_map = self.heads.family.always_maps or kwargs.get("output_attentions", self.config.output_attentions)
+        attend = partial(self.attend, x, joins, wants_map)
         return self.stock.forward(View(self, {"attend": attend, **self._doubled()}), *args, **kwargs)
 
     def _doubled(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class Family:
     logits: tuple[str, str] | None = None  # "*", "/" or "cap", and the config's field that is applied to the logits
     packs: bool = True  # examples that are packed in one row cannot see each other
     folds: bool = True  # its own class can hold twice the heads, at their present size
+    always_maps: bool = False  # its attention is not told of `output_attentions`
     images: bool = False  # it wraps a language model, and may take that model's line
 
 
@@ -62,7 +63,7 @@ FAMILIES = {
     "glm4": _LLAMA,
     "glm4_moe": _LLAMA,
     "glm4_moe_lite": _LATENT,
-    "gpt2": Family("c_attn", "c_proj", fused="blocks", folds=False),
+    "gpt2": Family("c_attn", "c_proj", fused="blocks", folds=False, always_maps=True),
     "gpt_neox": Family("query_key_value", "dense", fused="heads", folds=False),
     "gpt_oss": _FIXED,
     "granite": _GRANITE,

@@ -62,7 +62,7 @@ def test_cached_decoding_matches_a_full_pass(model, static):
     cache = StaticCache(model.config, max_cache_len=20) if static else DynamicCache(config=model.config)
     pieces = [logits(model, piece, past_key_values=cache) for piece in ids.split(lengths, dim=1)]
     assert_same(torch.cat(pieces, dim=1), logits(model, ids))
-    assert_differs(logits(model, ids[:, -3:]), pieces[-1])
+    assert_differs(logits(model, ids[:, -lengths[-1] :]), pieces[-1])
 
 
 def test_a_left_padded_batch_matches_single_rows(model):

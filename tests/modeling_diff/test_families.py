@@ -1,7 +1,5 @@
 """Every family in every command. What its line in the table rules out must be refused before any work."""
 
-import json
-
 import pytest
 import torch
 from peft import PeftModel
@@ -69,9 +67,8 @@ def test_a_loaded_model_converts_in_place_and_saves_what_the_command_writes(zoo,
     assert_same(logits(model), expected)
     model.save_pretrained(out)
     assert weights(out).keys() == weights(written).keys() and not changed(out, written)
-    for name in ("config.json", "modeling_diff.py"):
-        read = json.loads if name.endswith("json") else str
-        assert read((out / name).read_text()) == read((written / name).read_text())
+    assert (out / "modeling_diff.py").read_text() == (written / "modeling_diff.py").read_text()
+    assert load(out).config.to_dict() | {"_name_or_path": ""} == load(written).config.to_dict() | {"_name_or_path": ""}
     model.load_state_dict(load(zoo.perturbed(family, variant)).state_dict())
     assert_same(logits(model), logits(load(zoo.perturbed(family, variant))), EXACT)
     assert_differs(logits(model), expected)
@@ -173,7 +170,8 @@ def test_each_loads_and_saves_without_the_package(zoo, tmp_path, families):
         from safetensors.torch import load_file, save_file
         ids, found = load_file("ids.safetensors")["ids"], {}
         for folder in sys.argv[1:]:
-            auto = t.AutoModelForImageTextToText if "text_config" in open(folder + "/config.json").read() else t.AutoModelForCausalLM
+            wraps = "text_config" in open(folder + "/config.json").read()
+            auto = t.AutoModelForImageTextToText if wraps else t.AutoModelForCausalLM
             options = {"trust_remote_code": True, "attn_implementation": "eager"}
             auto.from_pretrained(folder, **options).save_pretrained(f"again{len(found)}")
             model, report = auto.from_pretrained(f"again{len(found)}", output_loading_info=True, **options)
