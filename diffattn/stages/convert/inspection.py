@@ -77,7 +77,7 @@ def summarize(model: Checkpoint) -> Summary:
 def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
     mix, second = load_mix(checkpoint, layer), second_group(checkpoint, layer)
     first = first_group(checkpoint.tensors, checkpoint.layout, layer)
-    names = [name for name in second if name.endswith(".weight")]
+    names = sorted(name for name in second if name.endswith(".weight"))
     # To spare requests, a file on the Hub gets one block.
     blocks = 1 if any(isinstance(t, StoredTensor) and not t.file.path for t in second.values()) else 16
     w1, w2 = (torch.cat([_sample(group[name], blocks).flatten() for name in names]) for group in (first, second))
