@@ -11,7 +11,7 @@ CPU_TORCH ?= $(if $(shell command -v nvidia-smi),,$(filter Linux,$(shell uname))
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(PINS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-sweeps test-oldest lint reference gpu-check
+.PHONY: demo test test-quick test-families test-sweeps test-oldest lint reference gpu-check
 
 # Run it again to go on after an interruption, or with ARGS=--overwrite to start again.
 demo: $(VENV)/.package
@@ -27,8 +27,11 @@ test: $(VENV)/.dev
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m 'not (slow or hub or sweep)' $(ARGS)
 
+test-families: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m families $(ARGS)
+
 test-sweeps: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m sweep $(ARGS)
+	$(BIN)/pytest -n 2 -m 'sweep and not families' $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt

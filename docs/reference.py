@@ -1,4 +1,4 @@
-"""Rewrites the tables of flags and settings in reference.md from their declarations: make reference"""
+"""Rewrites the tables of flags and settings and that of the families from their declarations: make reference"""
 
 import re
 from dataclasses import fields
@@ -7,12 +7,13 @@ from typing import Any, Literal, get_args, get_origin
 
 import typer
 
+from diffattn.stages.convert.support import support_table
 from diffattn_cli.app import app
 from diffattn_settings import commands
 from diffattn_settings.declaring import settings_of
 from diffattn_settings.recipe import RecipeSettings
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGES = [Path(__file__).with_name(name) for name in ("reference.md", "models.md")]
 GENERATED = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 RECIPE = {found.name: found for found in fields(RecipeSettings)}
 
@@ -42,7 +43,8 @@ def _command(name: str, command: Any) -> str:
             default = "required" if parameter.required else _default(parameter.default)
             rows.append([f"`{shown}`", default, words.get(parameter.name, parameter.help)])
     more = f"\nThese [recipe settings](#recipe-settings) have flags too: {', '.join(of_recipe)}.\n" if of_recipe else ""
-    return f"### {name}\n\n{command.help}\n\n{_table(['argument', 'default', 'meaning'], rows)}{more}"
+    table = "\n" + _table(["argument", "default", "meaning"], rows) if rows else ""
+    return f"### {name}\n\n{command.help}\n{table}{more}"
 
 
 def _settings(may_change: bool) -> str:
@@ -57,7 +59,9 @@ def _settings(may_change: bool) -> str:
 
 def updated(page: str) -> str:
     program: Any = typer.main.get_command(app)
+    header, *families = (row[:-1] for row in support_table())  # the last column depends on what is installed
     parts = {
+        "families": _table(header, [[f"`{name}`", *rest] for name, *rest in families]),
         "commands": "\n".join(_command(name, command) for name, command in program.commands.items()),
         "settings": _settings(may_change=False),
         "changeable settings": _settings(may_change=True),
@@ -66,4 +70,5 @@ def updated(page: str) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(updated(PAGE.read_text("utf-8")), "utf-8")
+    for page in PAGES:
+        page.write_text(updated(page.read_text("utf-8")), "utf-8")

@@ -81,7 +81,7 @@ def test_the_docs_use_only_real_flags_and_links():
 
 def test_the_reference_lists_every_flag_setting_and_function():
     reference, updated = (ROOT / "docs/reference.md").read_text(), runpy.run_path(ROOT / "docs/reference.py")["updated"]
-    assert updated(reference) == reference, "run `make reference`"
+    assert all(updated(page.read_text()) == page.read_text() for page in PAGES), "run `make reference`"
     assert updated(reference.replace("| `lora_rank` | `16` |", "| `lora_rank` | `8` |")) == reference
     assert not [name for name in SETTINGS if f"| `{name}` |" not in reference]
     assert not [
