@@ -193,6 +193,9 @@ def with_image(family, seed=0):
     if family.startswith("qwen"):
         grid = {"image_grid_thw": torch.tensor([[1, 4, 4]]), "mm_token_type_ids": (ids == IMAGE).int()}
         return {"ids": ids, "pixel_values": torch.randn(16, 24, generator=noise), **grid}
+    if family == "gemma4":
+        places = torch.cartesian_prod(torch.arange(4), torch.arange(4))[None]
+        return {"ids": ids, "pixel_values": torch.rand(1, 16, 12, generator=noise), "image_position_ids": places}
     side = 16 if family == "llama4" else 8
     others = {"mistral3": {"image_sizes": torch.tensor([[8, 8]])}, "gemma3": {"token_type_ids": (ids == IMAGE).int()}}
     return {"ids": ids, "pixel_values": torch.randn(1, 3, side, side, generator=noise), **others.get(family, {})}
@@ -200,9 +203,10 @@ def with_image(family, seed=0):
 
 @pytest.mark.parametrize("family", [case for case in every_family.args[1] if FAMILIES[case.values[0]].images])
 def test_a_wrapper_still_sees_images(zoo, family, perturbed):
-    if family == "gemma4":
-        pytest.skip("the tiny Gemma 4 has no vision tower")
-    expected, converted = logits(load(zoo.source(family)), **with_image(family)), load(zoo.converted(family))
+    expected, converted = (
+        logits(load(zoo.source(family)), **with_image(family)),
+        load(zoo.converted(family, usual_variant(family))),
+    )
     assert_same(logits(converted, **with_image(family)), expected)
     assert_differs(logits(converted, **with_image(family, seed=1))[:, 7:], expected[:, 7:], 1e-3)
     assert_differs(logits(load(perturbed), **with_image(family)), expected)

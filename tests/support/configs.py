@@ -104,6 +104,8 @@ TRAITS = {
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SQUARE = TOWER | {"image_size": 8, "patch_size": 4}
+GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
+GEMMA4_TOWER["position_embedding_size"] = 4
 QWEN_TOWER = {
     "depth": 1,
     "hidden_size": 16,
@@ -118,7 +120,7 @@ TOKEN = {"image_token_index": IMAGE}
 # By wrapper: the type of its language model, its vision tower, and its own settings.
 WRAPPERS = {
     "gemma3": ("gemma3_text", SQUARE, TOKEN | {"mm_tokens_per_image": 4}),
-    "gemma4": ("gemma4_text", None, {"image_token_id": IMAGE}),
+    "gemma4": ("gemma4_text", GEMMA4_TOWER, {"image_token_id": IMAGE}),
     "llama4": (
         "llama4_text",
         SQUARE

@@ -10,6 +10,7 @@ from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.mxfp4 import unpacked
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, StoredTensor, dtype_name, total_bytes
+from diffattn.errors import SettingsError
 from diffattn.interface import takes
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
 from diffattn.sources import open_model
@@ -46,6 +47,8 @@ class Summary:
 def inspect(options: Inspect) -> Summary:
     """Describe a plain or converted model. It reads the config, the headers, λ and a sample of the twinned weights."""
     is_path = isinstance(options.model, str | os.PathLike)
+    if options.revision and not is_path:
+        raise SettingsError("`revision` applies to a Hub id, and this model is loaded already.")
     checkpoint = open_model(options.model, options.revision, download=False) if is_path else Loaded.of(options.model)
     summary = summarize(checkpoint)
     return replace(summary, layers=[_summarize_layer(checkpoint, layer) for layer in summary.differential_layers])
