@@ -33,7 +33,8 @@ SOURCES = {
 
 def test_only_the_families_description_knows_their_layout():
     layout = re.compile(r"self_attn|model\.layers|o_proj|qkv_proj|lm_head|embed_tokens")
-    assert [name for name, text in SOURCES.items() if layout.search(text)] == ["diffattn/families.py"]
+    assert [name for name, text in SOURCES.items() if layout.search(text)] == []
+    assert layout.search((ROOT / "diffattn/modeling_diff/diff_families.py").read_text())
 
 
 def test_only_one_module_uses_private_names_of_the_libraries():

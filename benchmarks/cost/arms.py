@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
 from diffattn.merging.trained import is_small
-from diffattn.modeling_diff.diff_mix import VARIANTS, head_size
+from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.stages.convert.conversion import plan_conversion
 from diffattn.stages.convert.folding import fold_to_stock
 from diffattn_settings.commands import Converting
@@ -88,7 +88,7 @@ def _diffllama_arms(source: Checkpoint, state: dict[str, Tensor]) -> dict[str, A
     baseline = "source" if groups == config.num_key_value_heads else "even-llama"
 
     def arm(model_type: str) -> Arm:
-        changed = config_from_dict(raw | {"model_type": model_type, "head_dim": head_size(config)})
+        changed = config_from_dict(raw | {"model_type": model_type, "head_dim": source.layout.heads(0).size})
         like = state[source.layout.embedding]
         tensors = {
             name: state[name]

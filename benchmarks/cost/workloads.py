@@ -10,8 +10,9 @@ from transformers import DynamicCache, StaticCache
 from transformers.models.diffllama.modeling_diffllama import DiffLlamaAttention
 
 from diffattn.compat import CACHE_ARGUMENT
+from diffattn.families import Layout
 from diffattn.modeling_diff.diff_attention import DiffAttention
-from diffattn.modeling_diff.diff_mix import MIX_NAME, head_size
+from diffattn.modeling_diff.diff_mix import MIX_NAME
 from diffattn.stages.finetune.objective import summed_loss
 
 DECODED = 4  # tokens in one timing
@@ -34,7 +35,7 @@ def _flops(model: Any, length: int) -> tuple[int, int, int]:
     twice = sum(isinstance(module, DiffAttention | DiffLlamaAttention) for module in model.modules())
     heads = (config.num_hidden_layers + twice) * config.num_attention_heads
     products = 2 * (sum(weight.numel() for weight in _linear_weights(model)) - head)
-    return products, 2 * heads * head_size(config) * length, 2 * head
+    return products, 2 * heads * Layout(model).heads(0).size * length, 2 * head
 
 
 def _tokens(model: Any, length: int) -> torch.Tensor:

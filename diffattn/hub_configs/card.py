@@ -98,7 +98,8 @@ def _card(
     folder: Path, variant: str | None, record: dict[str, Any], data: dict[str, Any], subject: str, snippet: list[str]
 ) -> str:
     tags = ["diffattn", *(["differential-attention"] if variant else [])]
-    metadata = ModelCardData(**_inherited(folder), **{"pipeline_tag": "text-generation"} | data, tags=tags)
+    data = {"pipeline_tag": "text-generation", **data}
+    metadata = ModelCardData(**_inherited(folder), **data, tags=tags)
     source, steps = _source(record), record.get("steps", [])
     parts = [
         f"{subject} was made with diffattn from {_link(source) if source else 'a local checkpoint'}, whose "

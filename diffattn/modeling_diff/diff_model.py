@@ -38,7 +38,7 @@ class DiffPreTrained(ModelBase):
             raise ValueError(f"`diff_layers` must include a layer that has attention, and {layers} do not.")
         for attention in chosen.values():
             if not isinstance(attention, DiffAttention):
-                attention.__class__ = differential_class(type(attention))
+                attention.__class__ = differential_class(attention.__class__)
                 attention.add_second_group(Heads.of(attention, family_of(self.config)), self.config)
         return chosen
 

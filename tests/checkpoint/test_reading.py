@@ -150,7 +150,7 @@ def rename(folder, old, new):
 
 REFUSED = {
     "lm_head.weight is missing": lambda f: edit_json(f / "config.json", tie_word_embeddings=False),
-    "'gpt2'.*llama, mistral": lambda f: edit_json(f / "config.json", model_type="gpt2"),
+    "'opt'.*diffattn families": lambda f: edit_json(f / "config.json", model_type="opt"),
     "'diffllama'": lambda f: edit_json(f / "config.json", model_type="diffllama"),
     "causal language model": lambda f: edit_json(f / "config.json", architectures=["LlamaForSequenceClassification"]),
     "quantized .its config": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "awq"}),

@@ -56,6 +56,7 @@ def test_side_files_survive_convert_finetune_and_export(source, tmp_path):
         card = ModelCard.load(folder / "README.md")
         assert (card.data.license, card.data.license_name, card.data.base_model) == ("other", "odd-licence", None)
         assert "Claims" not in card.text
-        assert not [name for name, content in listing(folder).items() if str(tmp_path).encode() in content]
+        with_paths = [name for name, content in listing(folder).items() if str(tmp_path).encode() in content]
+        assert all(name.startswith("checkpoints/") for name in with_paths)  # these name their base, and stay local
     steps = json.loads((exported / "diffattn.json").read_text())["steps"]
     assert [step["command"] for step in steps] == ["convert", "finetune", "export"]

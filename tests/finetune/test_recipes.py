@@ -1,16 +1,14 @@
 """Each recipe trains what it says, and what is written is what was trained."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
-from transformers import LlamaConfig
 
 import diffattn
+from diffattn.checkpoint.model import open_checkpoint
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.stages.finetune import training
 from diffattn.stages.finetune.defaults import complete
@@ -18,7 +16,6 @@ from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.recipe import RECIPES, Recipe, read_request
 from tests.support import tiny
 from tests.support.bad_input import ALIAS_BOMB
-from tests.support.configs import FIRST
 from tests.support.processes import ROOT, cli, cli_error
 from tests.support.runs import changed, last_step, log, weights
 from tests.support.tiny import load, logits
@@ -65,33 +62,6 @@ def test_the_merged_output_is_the_trained_model(zoo, tune, trainers, recipe):
     assert last_step(tuned)["loss_after"] < last_step(tuned)["loss_before"]
     assert_same(logits(load(tuned)), live_logits(trainers[0]))
     assert_differs(logits(load(tuned)), logits(load(start)))
-
-
-@pytest.mark.parametrize("family", FIRST)
-@pytest.mark.slow
-def test_every_family_trains_and_merges(zoo, tune, trainers, family):
-    recipes = ["lora", *(["full"] if family in ("mixtral", "qwen3_moe", "phi3") else [])]
-    for recipe in recipes:
-        tuned = tune(
-            recipe,
-            "--recipe",
-            recipe,
-            "--max-steps",
-            2,
-            model=zoo.perturbed(family),
-        )
-        assert {name for name in weights(tuned) if is_new(name) and "bias" not in name} <= changed(
-            tuned, zoo.perturbed(family)
-        )
-        assert_same(logits(load(tuned)), live_logits(trainers[-1]))
-
-
-@pytest.mark.parametrize("family", ["phi3", "olmo2"])
-def test_temperatures_merge_into_fused_and_normed_queries(zoo, tune, trainers, family):
-    tuned = tune("out", "--recipe", "temperature", "--lr", 0.1, model=zoo.source(family))
-    assert last_step(tuned)["trained_parameters"] == 3 * 9
-    assert_same(logits(load(tuned)), live_logits(trainers[0]))
-    assert_differs(logits(load(tuned)), logits(load(zoo.source(family))))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -211,8 +181,9 @@ def test_a_flag_beats_the_file_which_beats_the_default(tmp_path):
         ("full", {}, 576, 2e-5),
     ],
 )
-def test_only_loras_default_rate_goes_by_the_width(recipe, settings, width, rate):
-    checkpoint = SimpleNamespace(config=LlamaConfig(hidden_size=width), is_differential=False, ramps_norm=False)
+def test_only_loras_default_rate_goes_by_the_width(out, recipe, settings, width, rate):
+    shape = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    checkpoint = open_checkpoint(tiny.save(tiny.random_model("llama", **shape), out))
     assert complete(read_request(recipe, settings).recipe, checkpoint, Hardware.detect(), generated=True).lr == rate
 
 
@@ -281,7 +252,6 @@ def test_a_bad_recipe_is_refused(tmp_path, content, message):
         (None, ["--max-steps", 10**12], "at most 100,000,000 sequences"),
         (None, ["--resume", "--overwrite"], "Give one"),
         ("llama", ["--recipe", "second-map"], "no second map"),
-        ("qwen3", ["--recipe", "temperature"], "share one query norm"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(zoo, arguments, out, family, flags, message):

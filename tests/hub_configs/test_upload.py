@@ -241,7 +241,8 @@ def test_odd_characters_stay_text(tmp_path):
     (tmp_path / "README.md").write_text(
         f"---\n{yaml.safe_dump({'license': 'other', 'license_name': 'a: [b] #c'})}---\n"
     )
-    card = ModelCard(model_card(tmp_path, odd, {"source": {"repo_id": odd}, "steps": steps, "evaluation": [odd]}))
+    config = transformers.LlamaConfig(diff_variant=odd)
+    card = ModelCard(model_card(tmp_path, config, {"source": {"repo_id": odd}, "steps": steps, "evaluation": [odd]}))
     assert (card.data.license_name, card.data.base_model) == ("a: [b] #c", None)
     blocks = MarkdownIt().parse(card.text)
     inline = [part for block in blocks for part in block.children or []]

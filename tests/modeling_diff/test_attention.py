@@ -9,8 +9,9 @@ import transformers
 import diffattn
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
+from tests.support.configs import rope
 from tests.support.reference import naive
-from tests.support.tiny import load, logits, rope, token_ids
+from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import EXACT, GRADIENT, assert_differs, assert_same
 
 SHORT = {"original_max_position_embeddings": 32}

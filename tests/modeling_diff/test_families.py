@@ -112,6 +112,12 @@ def test_examples_are_packed_only_if_they_cannot_see_each_other(family, perturbe
         assert "see each other" in cli_error("finetune", perturbed, out, "--set", "pack=true")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "phi3"])
+def test_training_in_full_merges_fused_tensors(perturbed, train):
+    test_the_merged_output_is_the_trained_model(perturbed, train, "full")
+
+
 @every_family
 @pytest.mark.parametrize("recipe", ["lora", pytest.param("full", marks=pytest.mark.sweep)])
 def test_the_merged_output_is_the_trained_model(perturbed, train, recipe):

@@ -43,7 +43,7 @@ def remote_logits(folders, tmp_path):
     return [found[str(folder)] for folder in folders]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_every_family_and_variant_loads_by_remote_code(zoo, tmp_path):
     """As converted, and as saved again."""
     folders = [zoo.perturbed(*case) for case in tiny.ALL]

@@ -39,9 +39,12 @@ def fold_to_stock(checkpoint: Checkpoint) -> Fold:
             f"A stock model has no place for the {config.diff_variant} variant's norm. Use --to {to}."
         )
     if not layout.family.folds:
+        reason = (
+            "its query norm spans all heads" if layout.family.wide_norm else "its class cannot hold twice the heads"
+        )
         raise CheckpointError(
-            f"{checkpoint.family} cannot be folded, because its own class cannot hold twice the heads with the same "
-            "result. Serve it with Transformers. `diffattn families` lists the families that can be exported."
+            f"{checkpoint.family} cannot be folded, because {reason}. Serve it with Transformers. "
+            "`diffattn families` lists the families that can be exported."
         )
     architecture = stock_names(checkpoint.family)["AutoModelForCausalLM"]
     raw_config = _doubled_config(checkpoint, checkpoint.family, architecture)

@@ -77,7 +77,7 @@ def _check(model: Any) -> None:
 
 
 def _add_second_group(attention: Any, layout: Layout, layer: int) -> None:
-    template, prefix, first = layout.module(layer), layout.attention(layer) + ".", {}
+    template, prefix, first = layout.module(layer), layout.attention(layer) + ".", dict[str, Any]()
     for name in {name for name, _ in template.heads.twins(template.splits_keys).values()}:
         with align_module_device(module := getattr(attention, name)):  # which fetches offloaded weights
             device, weight = module.weight.device, module.weight
