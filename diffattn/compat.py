@@ -4,12 +4,14 @@ Each name is looked up through `private`, so a release that drops one causes an 
 override would silently stop being called. The model code cannot import this file, and guards its own few cases.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module, metadata
 from inspect import signature
 from typing import Any
+from unittest.mock import patch
 
 from transformers import LlamaModel
 
@@ -57,13 +59,17 @@ def keep_default_lora_targets(config_class: type) -> None:
 
 
 @contextmanager
-def without_zero3() -> Iterator[None]:
-    """Under ZeRO-3 all ranks must build a model together. Within this block, one rank can build one alone."""
+def unsharded() -> Iterator[None]:
+    """Within this block a rank can build or load a whole model by itself.
+
+    Otherwise ZeRO-3 would make all ranks do so together, and under FSDP only the first would read the weights.
+    """
     module, name = import_module("transformers.integrations.deepspeed"), "_hf_deepspeed_config_weak_ref"
     active = private(module, name)
     setattr(module, name, None)
     try:
-        yield
+        with patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+            yield
     finally:
         setattr(module, name, active)
 
@@ -104,6 +110,10 @@ def supports_flash(model: Any) -> bool:
     """Whether the flash-attn package will do. Attention sinks need a kernel from the Hub."""
     has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
     return private(model, "_supports_flash_attn") and not has_sinks
+
+
+def supports_sdpa(model: Any) -> bool:
+    return private(model, "_supports_sdpa")
 
 
 def attention_backend(model: Any) -> str:
@@ -148,16 +158,15 @@ def route_uploads(model_class: Any, upload: Any) -> None:
 class TrainerHooks:
     """A mixin that goes before `Trainer`, and offers hooks at the places where callbacks have none.
 
-    No callback sees the gradient's norm before the update, can catch a failed save, or can choose what is saved.
+    No callback sees the gradient's norm before the update, or can catch a failed save.
     """
 
     # `save` is a function that writes a checkpoint as `Trainer` does.
     check_update: Any  # called with the gradient's norm and `save`, just before each update
     write_checkpoint: Any  # called with `save`, in its place
-    write_weights: Any  # called with a folder and the gathered tensors
 
     def __init_subclass__(cls) -> None:
-        for name in ("_clip_grad_norm", "_save_checkpoint", "_save", "_issue_warnings_after_load"):
+        for name in ("_clip_grad_norm", "_save_checkpoint", "_issue_warnings_after_load"):
             private(super(), name)
 
     def _clip_grad_norm(self, model: Any) -> Any:
@@ -167,9 +176,6 @@ class TrainerHooks:
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self.write_checkpoint(partial(private(super(), "_save_checkpoint"), model, trial))
-
-    def _save(self, output_dir: str, state_dict: dict[str, Any]) -> None:
-        self.write_weights(output_dir, state_dict)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         """Frozen tensors are missing from a checkpoint on purpose."""

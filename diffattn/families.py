@@ -37,6 +37,12 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if wraps else transformers.AutoModelForCausalLM
 
 
+def overflows_fp16(config: Any) -> bool:
+    """Whether the family's activations are known to outgrow fp16. vLLM refuses it for most of these."""
+    name = config.get_text_config().model_type.removeprefix(MODEL_TYPE_PREFIX)
+    return name.removesuffix("_text") in ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
+
+
 def finish_logits(config: Any, logits: Tensor) -> Tensor:
     """Apply what the family does to the output of its head."""
     if (rule := family_of(config).logits) is None or (value := getattr(config.get_text_config(), rule[1])) is None:

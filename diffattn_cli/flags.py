@@ -22,7 +22,8 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
     `show` also gets the settings that it names. Its keyword-only parameters are flags of the command line alone.
     """
     own, wanted = settings_of(declared), list(inspect.signature(show).parameters.values())[1:]
-    parameters = [_parameter(found, found.default) for found in own]
+    always = {found.name: True for found in own if found.metadata.get("on_in_cli")}
+    parameters = [_parameter(found, found.default) for found in own if found.name not in always]
     if trains := issubclass(declared, Training):
         parameters += [_parameter(found, None) for found in fields(RecipeSettings) if found.metadata.get("flag")]
         parameters.append(_keyword("settings", Annotated[list[str] | None, _SET], None))
@@ -34,7 +35,7 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
         if trains:
             given = _with_settings(given, reserved={"settings", *(found.name for found in own)})
         with library() as diffattn:
-            show(getattr(diffattn, run.__name__)(**given), **shown)
+            show(getattr(diffattn, run.__name__)(**given, **always), **shown)
 
     run.__name__, run.__doc__ = declared.__name__.lower(), declared.__doc__
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters + only_here}

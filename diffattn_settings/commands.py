@@ -124,6 +124,9 @@ class Evaluate(Evaluating, WritesFolder):
         None, "The model to compare the others with. The first by default.", "MODEL"
     )
     tokenizer: PathLike | Loaded | None = setting(None, "For the models that are loaded already or have no tokenizer.")
+    all_ranks: bool = setting(
+        False, "Divide the tasks among a launcher's processes, which must all make this call.", on_in_cli=True
+    )
 
 
 @declared

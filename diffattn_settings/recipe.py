@@ -47,16 +47,18 @@ class RecipeSettings:
     max_rows: PositiveInt | None = setting(None, "Read only this many rows from each source.")
     held_out_examples: Count = setting(64, "The most examples to hold out, if there is no `--eval-data`.")
 
-    precision: Literal["fp32", "bf16"] = setting(AUTO, "By default `bf16` on a GPU that has it, and otherwise `fp32`.")
+    precision: Literal["fp32", "bf16", "fp16"] = setting(
+        AUTO, "By default `bf16` on a GPU that has it, `fp16` on an older one, and `fp32` on a CPU."
+    )
     micro_batch_size: PositiveInt = setting(1, "Sequences that a device takes at once.", flag=True, may_change=True)
     gradient_checkpointing: bool = setting(AUTO, "Save memory by recomputing. On, except on a CPU.", may_change=True)
     sync_each_batch: bool = setting(
-        False,
-        "Exchange gradients after each micro-batch. It is slower, but saves memory under FSDP2.",
+        AUTO,
+        "Exchange gradients after each micro-batch, which saves memory under FSDP2. On there, except with LoRA.",
         may_change=True,
     )
     attn_implementation: str | None = setting(
-        AUTO, "The backend: FlashAttention if installed, else `sdpa`, or `eager` for a soft cap.", may_change=True
+        AUTO, "The backend: FlashAttention if installed, else `packed_sdpa`, or `eager` where needed.", may_change=True
     )
     log_every: PositiveInt = setting(10, "Steps between log entries.", may_change=True)
     eval_every: PositiveInt = setting(200, "Steps between measurements of the held-out loss.", may_change=True)

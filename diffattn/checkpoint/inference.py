@@ -1,9 +1,12 @@
 """Loads a model to be scored, with the weights that `from_pretrained` gives a user."""
 
+import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -12,28 +15,37 @@ from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.loading import (
     default_attention,
     four_bit_options,
-    has_bf16,
     keep_4bit_layout,
     unpacking_options,
 )
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import no_progress_bars
 from diffattn.checkpoint.tensors import dtype_name
-from diffattn.compat import without_zero3
-from diffattn.errors import CheckpointError
+from diffattn.compat import supports_sdpa, unsharded
+from diffattn.errors import CheckpointError, SettingsError
+from diffattn.hardware import DTYPES, Hardware
+from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.diff_mix import MIX_NAME
+from diffattn.packed_attention import PACKED
+
+logger = logging.getLogger(__name__)
 
 
 def scoring_dtype(models: Sequence[Checkpoint]) -> torch.dtype:
-    """The models' own dtype, if they share one and the device computes in it at full speed. Otherwise fp32."""
+    """The models' own dtype, if they share one and the device computes in it at full speed. Otherwise fp32.
+
+    On a GPU without bf16, fp16 takes its place if the family allows, since fp32 would double the memory.
+    """
     if held := next((model for model in models if isinstance(model, Loaded)), None):
         return held.dtype  # it is used as it is, and the others must compute like it
-    if torch.accelerator.is_available():
-        native = {torch.float16: True, torch.bfloat16: has_bf16()}
-    else:
-        native = {torch.bfloat16: bool(torch.cpu.get_capabilities().get("avx512_bf16"))}
-    first, *others = {model.dtype for model in models}
-    return first if native.get(first) and not others else torch.float32
+    hardware, (first, *others) = Hardware.detect(), {model.dtype for model in models}
+    if others or first.itemsize > 2:
+        return torch.float32
+    if hardware.on_cpu:
+        return first if first == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    if first == torch.float16:
+        return first
+    return max((DTYPES[hardware.precision(model.config)] for model in models), key=lambda kind: kind.itemsize)
 
 
 def needs_rounding(model: Checkpoint, dtype: torch.dtype) -> bool:
@@ -52,19 +64,52 @@ def precision_of(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) 
     return weights if weights == dtype_name(dtype) else f"{weights} weights with {dtype_name(dtype)} arithmetic"
 
 
+def scoring_backend(model: Checkpoint, dtype: torch.dtype) -> str | None:
+    """What a user would get, except where `sdpa` would need quadratic memory for grouped heads."""
+    hardware = Hardware.detect()
+    lacks_flash = hardware.type == "cuda" and not (hardware.has_flash and dtype.itemsize == 2)
+    return default_attention(model.config) or (
+        PACKED if lacks_flash and model.family in FAMILIES and supports_sdpa(model.layout.model) else None
+    )
+
+
+def on_own_device(sharing_memory: int = 1) -> dict[str, Any]:
+    """Placement for a rank that must leave the other GPUs alone. `sharing_memory` ranks may offload at once."""
+    if not torch.cuda.is_available():
+        return {}
+    spare = psutil.virtual_memory().available // sharing_memory
+    free = {torch.cuda.current_device(): torch.cuda.mem_get_info()[0], "cpu": spare}
+    return {"max_memory": {device: int(0.8 * size) for device, size in free.items()}}
+
+
 def load_for_scoring(
     checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool = False, scratch: Path | None = None, **placement: Any
 ) -> Any:
     """Load a model, offloading to memory or `scratch` what does not fit. `placement` goes to `from_pretrained`."""
-    if torch.accelerator.is_available():
-        placement = {"device_map": "auto", "offload_folder": scratch and scratch / "offload"} | placement
-    with without_zero3(), no_progress_bars():
-        model, report = checkpoint.from_pretrained(
-            dtype=dtype,
-            attn_implementation=default_attention(checkpoint.config),
-            output_loading_info=True,
-            **placement,
-            **(four_bit_options(dtype) if four_bit else unpacking_options(checkpoint.config)),
+    if torch.accelerator.is_available() and not Hardware.detect().on_cpu:
+        offload = scratch and scratch / f"offload-{os.environ.get('RANK', 0)}"
+        placement = {"device_map": "auto", "offload_folder": offload} | placement
+    try:
+        with unsharded(), no_progress_bars():
+            model, report = checkpoint.from_pretrained(
+                dtype=dtype,
+                attn_implementation=scoring_backend(checkpoint, dtype),
+                output_loading_info=True,
+                **placement,
+                **(four_bit_options(dtype) if four_bit else unpacking_options(checkpoint.config)),
+            )
+    except ValueError as error:
+        if not (four_bit and "dispatched on the CPU or the disk" in str(error)):
+            raise
+        raise SettingsError(
+            f"{checkpoint.name} does not fit the GPUs even in 4 bits, and such weights cannot be offloaded. "
+            "Leave out --load-in-4bit, which is slow but works, or use more GPUs."
+        ) from error
+    places = list(getattr(model, "hf_device_map", {}).values())
+    if offloaded := places.count("disk") + places.count("cpu") * (not Hardware.detect().on_cpu):
+        logger.warning(
+            "%s does not fit in memory in %s. %d of its %d parts are offloaded, which makes scoring much slower.",
+            *(checkpoint.name, dtype_name(dtype), offloaded, len(places)),
         )
     if report["missing_keys"]:
         raise CheckpointError(f"{checkpoint.name} lacks {min(report['missing_keys'])}, which would be random.")

@@ -13,10 +13,6 @@ from diffattn.errors import SettingsError
 from diffattn.version import __version__
 
 
-def has_bf16() -> bool:
-    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
 def default_attention(config: Any) -> str | None:
     """The backend to load a model with. `sdpa` refuses a soft cap, or ignores it in older Transformers."""
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
@@ -53,8 +49,8 @@ def keep_4bit_layout(model: Any) -> None:
 def free_memory() -> None:
     """Call this between two models. Hooks tie a model into reference cycles, so it is not freed by itself."""
     gc.collect()
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
+    if torch.accelerator.is_available():
+        torch.get_device_module().empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -11,13 +11,13 @@ from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
 from diffattn.checkpoint.loading import default_attention
-from diffattn.compat import load_weights, without_zero3
+from diffattn.compat import load_weights, unsharded
 from diffattn.families import auto_class
 
 
 def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Build a model whose parameters take no memory. Its buffers, such as RoPE's frequencies, are real."""
-    with without_zero3(), init_empty_weights(include_buffers=False), no_init_weights():
+    with unsharded(), init_empty_weights(include_buffers=False), no_init_weights():
         model = auto_class(config).from_config(
             copy.deepcopy(config),
             dtype=dtype,

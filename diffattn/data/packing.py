@@ -76,12 +76,12 @@ class Packs:
                 yield Example((tokens & (_STARTS_EXAMPLE - 1)).tolist(), (tokens & _SUPERVISED != 0).tolist())
 
 
-def collate(sequences: list[Any], flatten: bool = False) -> dict[str, torch.Tensor]:
+def collate(sequences: list[Any], flatten: bool = False) -> dict[str, Any]:
     """A batch in which no example sees another.
 
     Transformers finds the borders where `position_ids` restart, but only if it gets neither an attention mask nor
     a cache. So padding is one more example, with nothing to learn. FlashAttention finds them only in a batch of
-    one row, which `flatten` makes.
+    one row, which `flatten` makes. It is also told the borders, or it would stop the GPU to find them in every layer.
     """
     rows = [np.concatenate(sequences)] if flatten else sequences
     width = max(map(len, rows))
@@ -92,8 +92,13 @@ def collate(sequences: list[Any], flatten: bool = False) -> dict[str, torch.Tens
     ids, columns = tokens & (_STARTS_EXAMPLE - 1), np.arange(width)
     positions = columns - np.maximum.accumulate(np.where(tokens & _STARTS_EXAMPLE, columns, 0), axis=1)
     labels = np.where(tokens & _SUPERVISED, ids, IGNORED)
-    return {
+    batch: dict[str, Any] = {
         "input_ids": torch.from_numpy(ids),
         "position_ids": torch.from_numpy(positions),
         "labels": torch.from_numpy(labels),
     }
+    if flatten:
+        borders = np.append(np.flatnonzero(positions[0] == 0), width).astype(np.int32)
+        batch |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(borders))
+        batch |= dict.fromkeys(("max_length_q", "max_length_k"), int(np.diff(borders).max()))
+    return batch

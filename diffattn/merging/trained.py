@@ -45,7 +45,9 @@ def merged_tensors(start: Checkpoint, trained: Tensors, recipe: RecipeSettings) 
 
     def stored(name: str) -> torch.dtype:
         wide = is_small(name) or (name in base and base[name].dtype.itemsize > 2)
-        return torch.bfloat16 if recipe.precision == "bf16" and not wide else torch.float32
+        if wide or recipe.precision == "fp32":
+            return torch.float32
+        return torch.bfloat16 if recipe.precision == "bf16" else start.dtype  # fp16 only stood in for that
 
     return base | {name: tensor.to(stored(name)) for name, tensor in changed.items()}
 

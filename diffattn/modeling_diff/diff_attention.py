@@ -181,6 +181,8 @@ class DiffAttention(nn.Module):
         # One token's heads can go in as the rows of their KV head, so that the cache is read once and never repeated.
         if stacks := length == 1 and name == "sdpa" and _may_stack(q, mask):
             q, options = q.reshape(batch, k.shape[1], -1, size), options | {"is_causal": False}
+        elif name == "sdpa" and mask is None and needs_repeated_heads(v):
+            k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
         module = View(self, {"num_key_value_groups": q.shape[1] // k.shape[1]})
         output, maps = backend(module, q, k, v, mask, **options)
         output = output.transpose(1, 2) if stacks else output
@@ -196,6 +198,14 @@ def differential_class(stock: type) -> Any:
 
 def _blank(stock: type) -> DiffAttention:
     return object.__new__(differential_class(stock))
+
+
+def needs_repeated_heads(v: Tensor) -> bool:
+    """On CUDA only the flash kernel takes grouped heads. Without it, `sdpa` would fall back on quadratic memory."""
+    if not v.is_cuda:
+        return False
+    in_16_bits = v.element_size() == 2 or torch.is_autocast_enabled("cuda")
+    return not in_16_bits or v.shape[-1] > 256 or torch.cuda.get_device_capability(v.device) < (8, 0)
 
 
 def _may_stack(q: Tensor, mask: Tensor | None) -> bool:

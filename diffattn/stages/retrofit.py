@@ -9,26 +9,27 @@ from diffattn.checkpoint.fingerprints import fingerprint
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
-from diffattn.checkpoint.ownership import holds_result
+from diffattn.checkpoint.ownership import checkpoint_folders, delete, holds_result, written_files
 from diffattn.checkpoint.run_state import RunState, as_asked
 from diffattn.checkpoint.tensors import total_bytes
 from diffattn.errors import OutputError, SettingsError
+from diffattn.hardware import Hardware
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.interface import takes_recipe
 from diffattn.model_writer import note_evaluation
+from diffattn.ranks import Ranks
 from diffattn.sources import open_model
 from diffattn.stages.convert.conversion import ConversionPlan, plan_conversion, run_conversion
 from diffattn.stages.evaluate.pipeline import EvaluationResult, run_evaluation
 from diffattn.stages.evaluate.planning import EvaluationPlan, plan_evaluation
 from diffattn.stages.evaluate.tasks.perplexity import HeldOut
 from diffattn.stages.finetune.defaults import needs_4_bits
-from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.inputs import log_inputs
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.matching import Match
-from diffattn.stages.finetune.pipeline import run_training, start_processes
+from diffattn.stages.finetune.pipeline import run_training
 from diffattn.stages.finetune.planning import data_names, plan_training
-from diffattn.stages.finetune.recipe import Recipe, Request, read_request
+from diffattn.stages.finetune.recipe import SETTINGS, Recipe, Request, read_request
 from diffattn.stages.finetune.result import FinetuneResult, is_result_of, read_result
 from diffattn.stages.finetune.run_folder import RunFolder
 from diffattn.stages.finetune.sizing import count_trained, disk_needed
@@ -61,20 +62,19 @@ def retrofit(options: Retrofit) -> RetrofitResult:
 
     All input is checked first, and the same call again goes on where the last one stopped.
     """
-    if Hardware.detect().ranks > 1:
-        raise SettingsError("retrofit runs as one process. For several GPUs, launch `diffattn finetune` on its own.")
     source, home = open_model(options.source, options.revision), RunState(Output.at(options.output), "retrofit")
     if (home.output.path / CONFIG_FILE).exists():
         raise OutputError(f"{home.output.path} holds a model. Give retrofit a folder of its own.")
     home.output.check(options.overwrite or home.any_exists(), source.folders)
-    with home.output.locked():
-        plan = plan_retrofit(source, options, home)
-        destination = prepare_push(options, source)
-        result = run_retrofit(plan, home)
-    return replace(result, commit_url=finish_push(result.model.output, destination))
+    ranks = Ranks.join()
+    with ranks.first_enters(home.output.locked):
+        plan = plan_retrofit(source, options, home, ranks)
+        destination = ranks.first(lambda: prepare_push(options, source))
+        result = run_retrofit(plan, home, ranks)
+    return replace(result, commit_url=ranks.first(lambda: finish_push(result.model.output, destination)))
 
 
-def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState) -> RetrofitPlan:
+def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState, ranks: Ranks) -> RetrofitPlan:
     conversion = _second_round(source, options) if source.is_differential else plan_conversion(source, options)
     conversion.converted.tokenizer = source.tokenizer  # its own files are not written yet
     own = conversion.settings | {"control": options.control}
@@ -85,7 +85,7 @@ def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState) -> Retr
     # The evaluation is planned once now, so that a mistake in it shows before the data is read.
     asks_questions = any(task.name == "qa" for task in plan_evaluation([source], measuring).tasks)
 
-    inputs = training.read_data(home.output.scratch(), prompt_is_used_later=asks_questions)
+    inputs = ranks.first(lambda: training.read_data(home.output.scratch(), prompt_is_used_later=asks_questions))
     evaluation = plan_evaluation(
         [source], measuring, inputs.trained_on, HeldOut(inputs.held_out_examples(), inputs.overlap)
     )
@@ -94,7 +94,9 @@ def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState) -> Retr
     job = replace(
         training.job(inputs), base_folder=str(home.output.path / "converted") if conversion.converts else None
     )
-    control = Job(source, replace(job.recipe, lora_rank=Recipe.lora_rank), job.hardware, inputs, match)
+    job.announce_memory()
+    plain = replace(job.recipe, lora_rank=Recipe.lora_rank)
+    control = Job(source, plain, job.hardware, inputs, match, follows_training=True)
     jobs = {"model": job} | ({"control": control} if options.control else {})
 
     identity = {
@@ -103,25 +105,22 @@ def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState) -> Retr
         "source": fingerprint(source, training.format_1),
         "data": [[report.fingerprint for report in inputs.reports], inputs.weights],
     }
-    if begun := begun or home.interrupted(identity):
-        begun.require_same(identity)
-        logger.info("Going on with the run in %s.", begun.output.path)
-    _require_space(home.output, begun, jobs)
+    begun = ranks.first(lambda: _check_start(home, begun, identity, jobs))
     return RetrofitPlan(conversion, jobs, evaluation, identity, begun)
 
 
-def run_retrofit(plan: RetrofitPlan, home: RunState) -> RetrofitResult:
+def run_retrofit(plan: RetrofitPlan, home: RunState, ranks: Ranks) -> RetrofitResult:
     job, format_1 = plan.jobs["model"], bool(plan.begun and plan.begun.is_format_1)
-    with home.running(plan.identity, plan.begun) as run:
+    with ranks.first_enters(lambda: home.running(plan.identity, plan.begun)) as run:
         folder = run.output.path
         if plan.conversion.converts:
-            _convert(plan.conversion, Output(folder / "converted"))
+            ranks.first(lambda: _convert(plan.conversion, Output(folder / "converted")))
             job = replace(job, start=open_checkpoint(folder / "converted"))
-        _train(job, Output(folder / "model"))
+        _train(job, Output(folder / "model"), ranks)
         if "control" in plan.jobs:  # in format 1 a control was LoRA, whatever the recipe
-            _train(plan.jobs["control"], Output(folder / "control"), format_1 and job.recipe.trains != "lora")
-        evaluation = _evaluate(plan, folder)
-        _note_in_card(evaluation, read_result(job, folder / "model"))
+            _train(plan.jobs["control"], Output(folder / "control"), ranks, format_1 and job.recipe.trains != "lora")
+        evaluation = _evaluate(plan, folder, ranks)
+        ranks.first(lambda: _note_in_card(evaluation, read_result(job, folder / "model")))
     results = {stage: read_result(stage_job, home.output.path / stage) for stage, stage_job in plan.jobs.items()}
     evaluation = replace(evaluation, report=home.output.path / evaluation.report.relative_to(folder))
     return RetrofitResult(results["model"], results.get("control"), evaluation, None)
@@ -152,7 +151,9 @@ def _request(
     by_default = {"load_in_4bit": None} if options.recipe is None and "load_in_4bit" not in request.given else {}
     asked = as_asked(own | request.recipe.outcome_settings() | by_default, conversion.source.name, *data_names(options))
     begun = None if options.overwrite else home.begun(asked)
-    if by_default and (begun.defaults() if begun else {}).get("load_in_4bit", needs_4_bits(conversion.converted)):
+    saved = begun.defaults() if begun and _has_trained(begun) else {}
+    if by_default and saved.get("load_in_4bit", needs_4_bits(request.recipe, conversion.converted, Hardware.detect())):
+        logger.info("LoRA is unlikely to fit this GPU, so the recipe is qlora.")
         request = read_request("qlora", options.settings)
     return request, asked, begun
 
@@ -166,8 +167,34 @@ def _match(recipe: Recipe, conversion: ConversionPlan) -> Match | None:
     return match
 
 
+def _has_trained(run: RunState) -> bool:
+    model = run.output.path / "model"
+    return holds_result(model) or bool(checkpoint_folders(model))
+
+
+def _check_start(
+    home: RunState, begun: RunState | None, identity: dict[str, Any], jobs: dict[str, Job]
+) -> RunState | None:
+    """Find the run to go on with, and check that it can be finished."""
+    if begun := begun or home.interrupted(identity):
+        saved = begun.saved()
+        converted = {key: value for key, value in saved["settings"].items() if key not in SETTINGS}
+        same_start = saved["source"] == identity["source"] and not begun.changed_settings(
+            saved["settings"] | {key: identity["settings"].get(key) for key in converted}
+        )
+        # A run that never got to a checkpoint, as when memory ran out, may take another recipe at no loss.
+        if same_start and not (begun.is_format_1 or _has_trained(begun)) and begun.changes(identity):
+            stage = begun.output.path / "model"
+            delete(written_files(stage), stage)
+            begun.save(identity)
+        begun.require_same(identity)
+        logger.info("Going on with the run in %s.", begun.output.path)
+    _require_space(home.output, begun, jobs)
+    return begun
+
+
 def _require_space(target: Output, begun: RunState | None, jobs: dict[str, Job]) -> None:
-    needs = {stage: disk_needed(job.start, job.recipe, job.match) for stage, job in jobs.items()}
+    needs = {stage: disk_needed(job.start, job.recipe, job.hardware, job.match) for stage, job in jobs.items()}
     needs["converted"] = total_bytes(jobs["model"].start.tensors) if jobs["model"].base_folder else 0
     done = [stage for stage in needs if begun and (begun.output.path / stage / CONFIG_FILE).exists()]
     target.require_space(sum(size for stage, size in needs.items() if stage not in done))
@@ -182,11 +209,10 @@ def _convert(plan: ConversionPlan, stage: Output) -> None:
     logger.info("Converted %s.%s", plan.source.name, checked)
 
 
-def _train(job: Job, stage: Output, may_replace: bool = False) -> None:
+def _train(job: Job, stage: Output, ranks: Ranks, may_replace: bool = False) -> None:
     home = RunFolder(stage, how_to_go_on="run the same command again")
-    with stage.locked():
-        if is_result_of(job, stage.path):
-            return
+
+    def find_begun() -> RunFolder | None:
         logger.info("Training the %s.", stage.path.name)
         stage.check(overwrite=True)
         begun = home.begun(job.call())
@@ -194,16 +220,21 @@ def _train(job: Job, stage: Output, may_replace: bool = False) -> None:
             raise OutputError(f"{stage.path} holds a model that this run did not train. Move it away.")
         if may_replace and begun and begun.saved()["settings"]["trains"] == "lora":
             logger.warning("%s was trained with another recipe than the retrofit, so it is trained again.", stage.path)
-            begun = None
-        run_training(job, start_processes(job.recipe, job.hardware, home), home, begun)
+            return None
+        return begun
+
+    with ranks.first_enters(stage.locked):
+        if not ranks.first(lambda: is_result_of(job, stage.path)):
+            run_training(job, home, ranks.first(find_begun), ranks)
 
 
-def _evaluate(plan: RetrofitPlan, folder: Path) -> EvaluationResult:
+def _evaluate(plan: RetrofitPlan, folder: Path, ranks: Ranks) -> EvaluationResult:
     models, pairs = {"source": plan.conversion.source, "retrofit": open_checkpoint(folder / "model")}, []
     if "control" in plan.jobs:
         models["control"], pairs = open_checkpoint(folder / "control"), [("retrofit", "control")]
     report = RunState(Output(folder / "report"), "evaluate")
-    return run_evaluation(plan.evaluation, models, report.output, not report.own_runs(), pairs, restart_if_changed=True)
+    is_new = not report.own_runs()
+    return run_evaluation(plan.evaluation, models, report.output, is_new, ranks, pairs, restart_if_changed=True)
 
 
 def _note_in_card(evaluation: EvaluationResult, model: FinetuneResult) -> None:

@@ -12,8 +12,8 @@ from accelerate import Accelerator
 from transformers.integrations import deepspeed
 
 from diffattn.checkpoint.model import open_checkpoint
+from diffattn.hardware import Hardware
 from diffattn.stages.finetune import effects
-from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.sizing import count_trained
 from tests.support.processes import cli, cli_error, launcher, run, run_python

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 import diffattn
 from diffattn.checkpoint.model import open_checkpoint
+from diffattn.hardware import Hardware
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.stages.finetune import training
 from diffattn.stages.finetune.defaults import complete
-from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.recipe import RECIPES, Recipe, read_request
 from tests.support import tiny
 from tests.support.bad_input import ALIAS_BOMB

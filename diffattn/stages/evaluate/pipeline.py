@@ -2,11 +2,10 @@
 
 import logging
 import os
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from diffattn.checkpoint.fingerprints import fingerprint
 from diffattn.checkpoint.inference import precision_of
 from diffattn.checkpoint.json_files import write_object
 from diffattn.checkpoint.loaded import Loaded
-from diffattn.checkpoint.loading import free_memory, library_versions
+from diffattn.checkpoint.loading import library_versions
 from diffattn.checkpoint.location import CONFIG_FILE, locate
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.output import Output
@@ -24,16 +23,15 @@ from diffattn.checkpoint.ownership import run_command
 from diffattn.checkpoint.run_state import as_asked
 from diffattn.checkpoint.side_files import load_tokenizer
 from diffattn.errors import OutputError, SettingsError
+from diffattn.hardware import Hardware
 from diffattn.interface import takes
+from diffattn.ranks import Ranks
 from diffattn.sources import open_model
-from diffattn.stages.evaluate.costs import describe
+from diffattn.stages.evaluate.measuring import measure
 from diffattn.stages.evaluate.planning import EvaluationPlan, plan_evaluation
-from diffattn.stages.evaluate.probe import NotProbeable
 from diffattn.stages.evaluate.report import render_report
 from diffattn.stages.evaluate.results import Arm, assemble, finite_or_null
 from diffattn.stages.evaluate.scores import Scores
-from diffattn.stages.evaluate.settings import Outcome, Task
-from diffattn.stages.evaluate.subject import Subject
 from diffattn_settings.commands import Evaluate
 
 logger = logging.getLogger(__name__)
@@ -59,7 +57,8 @@ def evaluate(options: Evaluate) -> EvaluationResult:
         for name in filter(partial(getattr, options), ("distractors", "prompt")):
             logger.warning("--%s has no effect without the qa task.", name)
     plan.announce()
-    return run_evaluation(plan, dict(zip(_short_names(models), models, strict=True)), target, options.overwrite)
+    named, ranks = dict(zip(_short_names(models), models, strict=True)), Ranks.join() if options.all_ranks else Ranks()
+    return run_evaluation(plan, named, target, options.overwrite, ranks)
 
 
 def _open_models(options: Evaluate) -> list[Checkpoint]:
@@ -110,12 +109,15 @@ def run_evaluation(
     models: dict[str, Checkpoint],
     target: Output,
     overwrite: bool,
+    ranks: Ranks,
     extra_pairs: Sequence[tuple[str, str]] = (),
     restart_if_changed: bool = False,
 ) -> EvaluationResult:
     """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report."""
     home = Scores(target)
-    with target.locked():
+
+    @contextmanager
+    def running(plan: EvaluationPlan) -> Iterator[tuple[Scores, torch.dtype]]:
         _check_report_folder(target, overwrite)
         prints = [[name, fingerprint(model, tokenizer=True)] for name, model in models.items()]
         examples = plan.fingerprints()
@@ -136,28 +138,37 @@ def run_evaluation(
                 begun.require_same(identity(plan := as_begun))
         begun = begun or home.interrupted(identity(plan))
         with home.running(identity(plan), begun) as scores:
-            results = _results(plan, models, scores, extra_pairs)
-            with scores.output.staged({}, keep_run=True) as folder:
-                write_object(folder / "results.json", results)
-                (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
+            yield scores, plan.dtype
+
+    def write(into: Output, results: dict[str, Any]) -> None:
+        with into.staged({}, keep_run=True) as folder:
+            write_object(folder / "results.json", results)
+            (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
+
+    with ranks.first_enters(target.locked), ranks.first_enters(partial(running, plan)) as (scores, dtype):
+        results = _results(replace(plan, dtype=dtype), models, scores, extra_pairs, ranks)
+        ranks.first(lambda: write(scores.output, results))
     verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
     return EvaluationResult(target.path / "report.html", verdicts, results)
 
 
 def _results(
-    plan: EvaluationPlan, models: dict[str, Checkpoint], scores: Scores, extra_pairs: Sequence[tuple[str, str]]
+    plan: EvaluationPlan,
+    models: dict[str, Checkpoint],
+    scores: Scores,
+    extra_pairs: Sequence[tuple[str, str]],
+    ranks: Ranks,
 ) -> dict[str, Any]:
     arms: list[Arm] = []
-    outcomes: dict[str, dict[str, Any]] = {}
-    descriptions = {}
     for index, (name, checkpoint) in enumerate(models.items()):
-        own = [Arm(name, index, False, arms[0].name if index else None)]
+        arms.append(Arm(name, index, False, arms[0].name if index else None))
         if plan.ablation and checkpoint.is_differential and any(task.ablated for task in plan.tasks):
-            own.append(Arm(f"{name}, second map off", index, True, name))
-        arms += own
-        precision = precision_of(checkpoint, plan.dtype, plan.load_in_4bit)
-        descriptions[name] = _measure(plan, checkpoint, own, scores, outcomes) | {"precision": precision}
-        free_memory()
+            arms.append(Arm(f"{name}, second map off", index, True, name))
+    outcomes = measure(plan, list(models.values()), arms, scores, ranks)
+    descriptions = {
+        name: outcomes[name].pop("costs") | {"precision": precision_of(checkpoint, plan.dtype, plan.load_in_4bit)}
+        for name, checkpoint in models.items()
+    }
 
     by_precision: dict[str, list[str]] = {}
     for name, description in descriptions.items():
@@ -168,50 +179,8 @@ def _results(
         "examples": plan.fingerprints(),
         "overlap": plan.overlap,
         "notes": [*precisions, *plan.notes, *scores.doubts()],
-        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "device": Hardware.detect().name,
         "versions": library_versions(),
         "models": descriptions,
     }
     return finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context)
-
-
-@torch.no_grad()
-def _measure(
-    plan: EvaluationPlan, checkpoint: Checkpoint, arms: list[Arm], scores: Scores, outcomes: dict[str, dict[str, Any]]
-) -> dict[str, Any]:
-    """Fill in the outcomes of one model's arms, and describe it. It is loaded only if something is left to do."""
-    loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.output.scratch())
-    borrowing = ExitStack()
-
-    @cache
-    def subject() -> Subject:
-        if isinstance(checkpoint, Loaded):
-            return borrowing.enter_context(Subject.borrowed(checkpoint, plan.batch_size))
-        return Subject.load(checkpoint, *loading)
-
-    def run(task: Task, arm: Arm) -> dict[str, Any]:
-        started = time.perf_counter()
-        try:
-            with subject().second_map_off() if arm.ablated else nullcontext():
-                outcome = task.run(subject())
-        except NotProbeable as reason:
-            outcome = Outcome(note=f"Not measured: {reason}.")
-        logger.info("%s: %s took %.0f s. %s", arm.name, task.name, time.perf_counter() - started, outcome.note or "")
-        return asdict(outcome)
-
-    try:
-        for arm in arms:
-            outcomes[arm.name] = {
-                task.name: scores.kept(arm.model, task.name, arm.ablated, partial(run, task, arm))
-                for task in plan.tasks
-                if task.ablated or not arm.ablated
-            }
-        length = min(plan.settings.lengths)
-        return scores.kept(arms[0].model, "costs", False, lambda: describe(subject(), checkpoint, length))
-    except torch.OutOfMemoryError as error:
-        raise SettingsError(
-            f"Out of memory while evaluating {checkpoint.name}. Lower --lengths; "
-            "`diffattn evaluate` also has --batch-size and --load-in-4bit."
-        ) from error
-    finally:
-        borrowing.close()

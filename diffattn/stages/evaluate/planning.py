@@ -18,6 +18,7 @@ from diffattn.checkpoint.tensors import dtype_name
 from diffattn.data.encoding import Encoder
 from diffattn.data.overlap import TrainedOn, has_all_hashes
 from diffattn.errors import CheckpointError, SettingsError
+from diffattn.hardware import Hardware
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.stages.evaluate.comparison import fewest_units, interval_level
 from diffattn.stages.evaluate.settings import Settings, Task
@@ -127,7 +128,7 @@ def _task_names(options: Evaluating) -> set[str]:
 
 
 def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: TrainedOn) -> Settings:
-    on_cpu, shortest = not torch.accelerator.is_available(), min(models, key=lambda model: model.context)
+    on_cpu, shortest = Hardware.detect().on_cpu, min(models, key=lambda model: model.context)
     usual = {min(length, shortest.context) for length in ((512, 1024) if on_cpu else (1024, 4096))}
     lengths = sorted(usual) if options.lengths is None else _numbers(options.lengths, "--lengths", least=16)
     if max(lengths) > shortest.context:

@@ -42,9 +42,16 @@ class Subject:
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool, batch_size: int, scratch: Path | None = None
+        cls,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        four_bit: bool,
+        batch_size: int,
+        scratch: Path | None = None,
+        **placement: Any,
     ) -> "Subject":
-        return cls._of(load_for_scoring(checkpoint, dtype, four_bit, scratch), checkpoint.tokenizer, batch_size)
+        model = load_for_scoring(checkpoint, dtype, four_bit, scratch, **placement)
+        return cls._of(model, checkpoint.tokenizer, batch_size)
 
     @classmethod
     @contextmanager

@@ -5,17 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers.utils import is_bitsandbytes_available
+from transformers.utils import is_bitsandbytes_available, is_flash_attn_2_available, is_flash_attn_3_available
 
 from diffattn.checkpoint.loading import default_attention
 from diffattn.checkpoint.model import Checkpoint
-from diffattn.checkpoint.mxfp4 import has_mxfp4
-from diffattn.compat import supports_flash
-from diffattn.stages.finetune.hardware import Hardware, flash_attention
+from diffattn.compat import supports_flash, supports_sdpa
+from diffattn.hardware import Hardware
+from diffattn.packed_attention import PACKED
+from diffattn.stages.finetune.memory import can_quantize, estimate_memory
 from diffattn.stages.finetune.recipe import Recipe
 
 GENERATED_STEPS = 100
 _CUSTOMARY_LR, _TEMPERATURE_LR = 2e-4, 1e-2
+_USABLE = 0.9  # of a GPU's memory, which leaves room for an error in the estimate
 _STUDY_LR, _STUDY_WIDTH = 1e-3, 576  # see docs/study.md
 
 
@@ -27,15 +29,15 @@ def _lora_lr(width: int) -> float:
 def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generated: bool) -> Recipe:
     config = checkpoint.config
     per_pass = recipe.micro_batch_size * hardware.ranks
-    flash = flash_attention() if hardware.bf16 and recipe.precision != "fp32" else None
-    flash = flash if supports_flash(checkpoint.layout.model) else None
+    precision = recipe.precision or hardware.precision(config)
     recipe = replace(recipe, pack=recipe.pack and checkpoint.layout.family.packs)
     defaults: dict[str, Any] = {
         "seq_len": min(512 if hardware.on_cpu else 2048, checkpoint.context),
         "batch_size": per_pass * math.ceil((2 if hardware.on_cpu else 8) / per_pass),
         "gradient_checkpointing": not hardware.on_cpu,
-        "precision": "bf16" if hardware.bf16 else "fp32",
-        "attn_implementation": flash or default_attention(config),
+        "precision": precision,
+        "sync_each_batch": hardware.sharding == "FSDP" and recipe.trains != "lora",
+        "attn_implementation": _backend(checkpoint, hardware, precision),
         "lr": _lora_lr(checkpoint.text_config.hidden_size) if recipe.trains == "lora" else _CUSTOMARY_LR,
         "lambda_lr": config.variant.lambda_lr if checkpoint.is_differential else _TEMPERATURE_LR,
         "kl_weight": 1.0 if checkpoint.ramps_norm else 0.0,
@@ -46,9 +48,18 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
     return replace(recipe, **{name: value for name, value in defaults.items() if getattr(recipe, name) is None})
 
 
-def needs_4_bits(model: Checkpoint) -> bool:
-    """Whether the weights, in 16 bits, would fill most of the GPU."""
-    if not (torch.cuda.is_available() and is_bitsandbytes_available()) or has_mxfp4(model.raw_config):
+def _backend(model: Checkpoint, hardware: Hardware, precision: str) -> str:
+    if hardware.has_flash and precision != "fp32" and supports_flash(model.layout.model):
+        if is_flash_attn_3_available() and torch.cuda.get_device_capability()[0] == 9:
+            return "flash_attention_3"
+        if is_flash_attn_2_available():
+            return "flash_attention_2"
+    return default_attention(model.config) or (PACKED if supports_sdpa(model.layout.model) else "eager")
+
+
+def needs_4_bits(recipe: Recipe, model: Checkpoint, hardware: Hardware) -> bool:
+    """Whether LoRA would not fit a GPU as it is, and 4 bits are to be had."""
+    if hardware.type != "cuda" or recipe.trains != "lora" or not can_quantize(model, hardware):
         return False
-    weights = sum(tensor.nbytes // tensor.dtype.itemsize * 2 for tensor in model.tensors.values())
-    return weights > 0.6 * torch.cuda.get_device_properties(0).total_memory
+    peak = estimate_memory(model, complete(recipe, model, hardware, generated=False), hardware).peak
+    return peak > _USABLE * hardware.memory and is_bitsandbytes_available()

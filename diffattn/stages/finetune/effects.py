@@ -7,7 +7,7 @@ from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.errors import SettingsError
-from diffattn.stages.finetune.hardware import Hardware
+from diffattn.hardware import Hardware
 from diffattn.stages.finetune.inputs import Inputs
 from diffattn.stages.finetune.recipe import Recipe, Request
 

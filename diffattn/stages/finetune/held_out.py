@@ -8,11 +8,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from tqdm.auto import tqdm
 
-from diffattn.checkpoint.inference import load_for_scoring, precision_of, scoring_dtype, token_losses
+from diffattn.checkpoint.inference import load_for_scoring, on_own_device, precision_of, scoring_dtype, token_losses
 from diffattn.checkpoint.loading import free_memory, is_out_of_memory
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.stages.finetune.job import Job
@@ -26,10 +25,10 @@ def held_out_losses(job: Job, saved: Checkpoint, scratch: Path) -> dict[str, Any
         return {}
     dtype = scoring_dtype([saved])
     precision = precision_of(saved, dtype)
-    losses = []
+    losses, placement = [], on_own_device() if job.hardware.ranks > 1 else {}  # the other ranks are waiting
     try:
         for model in (job.start, saved):
-            losses.append(_loss(load_for_scoring(model, dtype, scratch=scratch, **_placement(job)), job))
+            losses.append(_loss(load_for_scoring(model, dtype, scratch=scratch, **placement), job))
             free_memory()
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -40,16 +39,6 @@ def held_out_losses(job: Job, saved: Checkpoint, scratch: Path) -> dict[str, Any
         logger.warning("The held-out loss is not finite in %s. Load this model in a wider dtype.", precision)
         return {}
     return {"loss_before": losses[0], "loss_after": losses[1], "loss_precision": precision}
-
-
-def _placement(job: Job) -> dict[str, Any]:
-    if job.hardware.on_cpu:
-        return {"device_map": None}
-    if job.hardware.ranks == 1 or not torch.cuda.is_available():
-        return {}
-    # The other GPUs belong to ranks that are waiting for this one.
-    free = {torch.cuda.current_device(): torch.cuda.mem_get_info()[0], "cpu": psutil.virtual_memory().available}
-    return {"max_memory": {device: int(0.8 * size) for device, size in free.items()}}
 
 
 @torch.no_grad()

@@ -1,15 +1,20 @@
 """A fine-tuning run that has been checked and whose data is ready."""
 
+import logging
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from diffattn.checkpoint.fingerprints import fingerprint
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.run_state import as_asked
-from diffattn.stages.finetune.hardware import Hardware
+from diffattn.hardware import Hardware
 from diffattn.stages.finetune.inputs import Inputs
 from diffattn.stages.finetune.matching import Match
+from diffattn.stages.finetune.memory import Memory, cures, estimate_memory
 from diffattn.stages.finetune.recipe import Recipe
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,21 @@ class Job:
     match: Match | None = None
     asked: dict[str, Any] | None = None  # from `as_asked`; by default all settings count as given
     base_folder: str | None = None  # where `start` will stand in the end, if it is yet to be moved
+    follows_training: bool = False  # it is a control, whose settings must stay those of a model that is trained
 
     @property
     def base_name(self) -> str:
         return self.base_folder or self.start.origin.repo_id or str(self.start.origin.folder.resolve())
+
+    @cached_property
+    def memory(self) -> Memory:
+        return estimate_memory(self.start, self.recipe, self.hardware, self.match)
+
+    def announce_memory(self) -> None:
+        logger.info("%s", self.memory.describe(self.hardware))
+        if self.memory.peak > self.hardware.memory:
+            harmless, others = cures(self.recipe, self.hardware, self.start)
+            logger.warning("This run is unlikely to fit. Try this, in order: %s.", "; ".join(harmless + others))
 
     def call(self) -> dict[str, Any]:
         return self.asked or as_asked(self.recipe.outcome_settings())

@@ -18,6 +18,8 @@ from diffattn.families import finish_logits
 from diffattn.stages.finetune.balancing import balancing_loss
 
 CHUNK_LOGITS = 1 << 25  # 134 MB in fp32
+# The gradient is taken before the loss scale is known. This factor keeps its small entries above fp16's underflow.
+_LIFT = 256
 
 LossOfLogits = Callable[[Tensor, slice], Tensor]
 
@@ -42,7 +44,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 loss = loss_of(logits.requires_grad_(training), rows)
             total += loss.detach()
             if to_hidden is not None:
-                gradient = torch.autograd.grad(loss, logits)[0].to(weight.dtype)
+                gradient = torch.autograd.grad(_LIFT * loss, logits)[0].to(weight.dtype)
                 to_hidden[rows] = gradient @ weight
                 if to_weight is not None:
                     to_weight += gradient.T @ hidden[rows].to(weight.dtype)
@@ -53,7 +55,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), None, None
+        return *(None if gradient is None else gradient * (scale / _LIFT) for gradient in ctx.saved_tensors), None, None
 
 
 def summed_loss(
@@ -129,4 +131,5 @@ def _supervised(batch: dict[str, Tensor]) -> Tensor:
 
 
 def _run(model: Any, batch: dict[str, Tensor]) -> Any:
-    return model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False, return_dict=True)
+    inputs = {name: value for name, value in batch.items() if name != "labels"}
+    return model(**inputs, use_cache=False, return_dict=True)

@@ -1,8 +1,8 @@
 """Fine-tuning from end to end: check, read the data, train, merge."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from typing import Any
 
 from diffattn.checkpoint.loading import free_memory
 from diffattn.checkpoint.output import Output, system_scratch
@@ -11,13 +11,13 @@ from diffattn.checkpoint.run_state import as_asked
 from diffattn.errors import OutputError, SettingsError
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.interface import takes_recipe
+from diffattn.ranks import Ranks
 from diffattn.sources import open_model
-from diffattn.stages.finetune.hardware import Hardware, on_first_rank
 from diffattn.stages.finetune.inputs import Inputs, log_inputs
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.planning import data_names, plan_training
-from diffattn.stages.finetune.recipe import Recipe, read_request
+from diffattn.stages.finetune.recipe import read_request
 from diffattn.stages.finetune.result import FinetuneResult, is_result_of, read_result, write_result
 from diffattn.stages.finetune.run_folder import RunFolder
 from diffattn.stages.finetune.sizing import disk_needed
@@ -42,56 +42,47 @@ def finetune(options: Finetune) -> FinetuneResult:
     if options.dry_run:
         with system_scratch() as scratch:
             log_inputs(inputs := plan.read_data(scratch), plan.recipe)
-            return FinetuneResult(target.path, asdict(plan.job(inputs).recipe), inputs.reports)
+            (job := plan.job(inputs)).announce_memory()
+            return FinetuneResult(target.path, asdict(job.recipe), inputs.reports, estimated_memory=job.memory.peak)
 
-    arguments = start_processes(plan.recipe, plan.hardware, home)
-    destination = on_first_rank(lambda: prepare_push(options, start))
-    with ExitStack() as lock:
+    def read_data() -> Inputs:
+        target.check(may_write, command=home.command)
+        if runs != home.own_runs():
+            raise OutputError(f"{target.path} changed while this command was starting. Run it again.")
+        log_inputs(inputs := plan.read_data(target.scratch()), plan.recipe)
+        return inputs
 
-        def lock_and_read() -> Inputs:
-            lock.enter_context(target.locked())
-            target.check(may_write, command=home.command)
-            if runs != home.own_runs():
-                raise OutputError(f"{target.path} changed while this command was starting. Run it again.")
-            log_inputs(inputs := plan.read_data(target.scratch()), plan.recipe)
-            return inputs
-
-        job = replace(plan.job(on_first_rank(lock_and_read)), asked=asked)
-        run_training(job, arguments, home, begun)
-        result = on_first_rank(lambda: read_result(job, target.path))
-    return replace(result, commit_url=on_first_rank(lambda: finish_push(target.path, destination)))
-
-
-def start_processes(recipe: Recipe, hardware: Hardware, home: RunFolder) -> Any:
-    """Join the other ranks, if there are any. Returns the `TrainingArguments` for `run_training`."""
-    # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
-    from diffattn.stages.finetune.training import training_arguments
-
-    return training_arguments(recipe, hardware, home)
+    ranks = Ranks.join()
+    destination = ranks.first(lambda: prepare_push(options, start))
+    with ranks.first_enters(target.locked):
+        job = replace(plan.job(ranks.first(read_data)), asked=asked)
+        job.announce_memory()
+        run_training(job, home, begun, ranks)
+        result = read_result(job, target.path)
+    return replace(result, commit_url=ranks.first(lambda: finish_push(target.path, destination)))
 
 
-def run_training(job: Job, arguments: Any, home: RunFolder, begun: RunFolder | None) -> None:
+def run_training(job: Job, home: RunFolder, begun: RunFolder | None, ranks: Ranks) -> None:
     """Go on with `begun`, or start a run in `home`. All ranks call this, and the first holds the lock."""
+    # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
     from diffattn.stages.finetune.training import train
 
-    with ExitStack() as running:
-
-        def begin() -> tuple[RunFolder, bool]:
-            identity = job.identity(format_1=bool(begun and begun.is_format_1))
-            if begun:
-                begun.require_same(identity)
-            else:
-                home.output.require_space(disk_needed(job.start, job.recipe, job.match))
-            run = running.enter_context(home.running(identity, begun))
-            running.callback(run.discard_if_unused)
+    @contextmanager
+    def running() -> Iterator[tuple[RunFolder, bool, bool]]:
+        identity = job.identity(format_1=bool(begun and begun.is_format_1))
+        if begun:
+            begun.require_same(identity)
+        else:
+            home.output.require_space(disk_needed(job.start, job.recipe, job.hardware, job.match))
+        with home.running(identity, begun) as run, ExitStack() as cleanup:
+            cleanup.callback(run.discard_if_unused)
             finished = is_result_of(job, run.output.path, identity["model"])
             run.prune(None if finished else job.recipe.keep_checkpoints)
-            return run, finished
+            yield run, finished or job.recipe.max_steps in map(step_of, run.checkpoints()), finished
 
-        run, finished = on_first_rank(begin)
-        if not finished:
-            if job.recipe.max_steps not in map(step_of, run.checkpoints()):  # else only the merge is left to do
-                train(job, arguments, run)
-                free_memory()
-            on_first_rank(lambda: write_result(job, run))
-        on_first_rank(running.close)
+    with ranks.first_enters(running) as (run, is_trained, is_written):
+        if not is_trained:
+            train(job, run)
+            free_memory()
+        if not is_written:
+            ranks.first(lambda: write_result(job, run))

@@ -11,9 +11,9 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.run_state import RunState
 from diffattn.data.readers import InMemory
 from diffattn.errors import CheckpointError
+from diffattn.hardware import Hardware
 from diffattn.stages.finetune.defaults import complete
 from diffattn.stages.finetune.effects import Effects
-from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.inputs import Inputs, Source, prepare_inputs
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.matching import Match

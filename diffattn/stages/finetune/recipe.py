@@ -12,6 +12,7 @@ import yaml
 
 from diffattn.data.files import open_text, require_text
 from diffattn.errors import SettingsError
+from diffattn.hardware import DTYPES
 from diffattn.limits import MAX_YAML_CHARS, check_yaml
 from diffattn_settings.recipe import RecipeSettings
 from diffattn_settings.values import parse
@@ -22,7 +23,7 @@ RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes"
 class Recipe(RecipeSettings):
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return DTYPES.get(self.precision, torch.float32)
 
     def or_saved(self, defaults: dict[str, Any]) -> "Recipe":
         """A run that goes on keeps the defaults that it began with, since they differ among machines and releases."""

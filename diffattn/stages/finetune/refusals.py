@@ -6,8 +6,8 @@ from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.mxfp4 import has_mxfp4
 from diffattn.errors import SettingsError
+from diffattn.hardware import Hardware
 from diffattn.merging.temperature import can_hold_temperatures
-from diffattn.stages.finetune.hardware import Hardware
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
 
@@ -54,6 +54,10 @@ def check_can_run(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware) ->
         )
     if recipe.precision == "bf16" and not (hardware.bf16 or hardware.on_cpu):
         raise SettingsError("This device has no bf16. Leave `precision` out, or go on where the run began.")
+    if recipe.precision == "fp16" and hardware.on_cpu:
+        raise SettingsError("fp16 needs a GPU. Leave `precision` out, or go on where the run began.")
+    if recipe.load_in_4bit and hardware.sharding == "DeepSpeed" and hardware.stage == 3:
+        raise SettingsError("ZeRO-3 cannot divide 4-bit weights. Use the lora recipe, or the zero2 or ddp preset.")
     if hardware.sharding and hardware.on_cpu:
         raise SettingsError(
             f"{hardware.sharding} needs GPUs; on a CPU, Trainer would run DDP instead. Launch without it."

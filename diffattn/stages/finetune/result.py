@@ -7,8 +7,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
-
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE
 from diffattn.checkpoint.model import open_checkpoint
@@ -40,6 +38,7 @@ class FinetuneResult:
     lambda_by_layer: dict[int, float] = field(default_factory=dict)
     commit_url: str | None = None
     loss_precision: str | None = None  # in which both losses were measured
+    estimated_memory: int | None = None  # bytes at the peak, on each device; a dry run has it too
 
 
 def write_result(job: Job, run: RunFolder) -> None:
@@ -60,7 +59,7 @@ def write_result(job: Job, run: RunFolder) -> None:
         "overlap": inputs.overlap,
         "all_data_hashed": has_all_hashes(start),
         "recipe": asdict(recipe),
-        "processes": PartialState().num_processes,
+        "processes": job.hardware.ranks,
         "sharding": job.hardware.sharding,
         "data": [
             {key: getattr(report, key) for key in ("fingerprint", "rows", "examples", "tokens")}
@@ -107,4 +106,5 @@ def read_result(job: Job, folder: Path) -> FinetuneResult:
         step["loss_after"],
         next(reversed(read_lambdas(folder).values()), {}),
         loss_precision=step.get("loss_precision"),
+        estimated_memory=job.memory.peak,
     )

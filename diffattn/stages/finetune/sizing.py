@@ -1,23 +1,39 @@
-"""What a run will take, worked out before any weight is loaded."""
+"""The parameters and the disk space of a run, worked out before any weight is loaded."""
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.skeleton import build_skeleton
+from diffattn.compat import unsharded
+from diffattn.hardware import Hardware
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.trainable import make_trainable
 
-# A checkpoint holds each trained weight and Adam's two moments, in fp32.
-_CHECKPOINT_BYTES_PER_PARAMETER = 12
+
+def parameter_sizes(checkpoint: Checkpoint) -> dict[str, int]:
+    layout = checkpoint.layout
+    return {n: p.numel() for n, p in layout.model.named_parameters() if not (layout.tied and n == layout.head)}
 
 
 def count_trained(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
-    model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
+    with unsharded():
+        model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
     tied = checkpoint.layout.head if checkpoint.layout.tied else None  # a skeleton keeps it apart
     return sum(p.numel() for name, p in model.named_parameters() if p.requires_grad and name != tied)
 
 
-def disk_needed(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
+def checkpoint_bytes(checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, match: Match | None = None) -> int:
+    """A checkpoint holds each trained weight and Adam's two moments, in fp32.
+
+    FSDP and DeepSpeed add their own copy of the weights, which has the frozen ones too unless the recipe is LoRA.
+    DeepSpeed keeps two such copies, besides its fp32 masters.
+    """
+    trained, size = count_trained(checkpoint, recipe, match), recipe.dtype.itemsize
+    frozen = 0 if recipe.trains == "lora" else sum(p.numel() for p in checkpoint.layout.model.parameters()) - trained
+    added = {None: 0, "FSDP": 4 * trained + size * frozen, "DeepSpeed": (4 + size) * trained + 2 * size * frozen}
+    return 12 * trained + added[hardware.sharding]
+
+
+def disk_needed(checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, match: Match | None = None) -> int:
     """The most bytes that a run needs: for the merged model, the kept checkpoints and the one being written."""
     merged = sum(t.nbytes * max(1, recipe.dtype.itemsize // t.dtype.itemsize) for t in checkpoint.tensors.values())
-    saved = (recipe.keep_checkpoints + 1) * _CHECKPOINT_BYTES_PER_PARAMETER * count_trained(checkpoint, recipe, match)
-    return merged + saved
+    return merged + (recipe.keep_checkpoints + 1) * checkpoint_bytes(checkpoint, recipe, hardware, match)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_enabled
 from transformers.pytorch_utils import Conv1D
 
 from diffattn.checkpoint.loading import four_bit_options, keep_4bit_layout, unpacking_options
@@ -35,13 +36,29 @@ def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, bas
             raise
         raise SettingsError(f"The model does not load with this recipe: {' '.join(str(error).split())}") from error
     keep_4bit_layout(model)
+    if is_deepspeed_zero3_enabled():
+        _restore_buffers(model, checkpoint)
     model.name_or_path = base_name  # PEFT records this as the adapter's base
     return model
 
 
-def make_trainable(model: Any, checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> Any:
+def _restore_buffers(model: Any, checkpoint: Checkpoint) -> None:
+    """ZeRO-3 builds a model in 16 bits, which rounds the buffers that no file holds, such as RoPE's frequencies."""
+    skeleton = checkpoint.layout.model
+    stored = skeleton.state_dict()
+    for name, exact in skeleton.named_buffers():
+        if name not in stored:
+            buffer = model.get_buffer(name)
+            buffer.data = exact.to(buffer.device, copy=True)
+
+
+def make_trainable(
+    model: Any, checkpoint: Checkpoint, recipe: Recipe, match: Match | None, sharding: str | None = None
+) -> Any:
+    """What is trained is held in fp32, since 16 bits would round most updates away. DeepSpeed sees to that itself."""
+    widens = sharding != "DeepSpeed"
     if recipe.trains == "lora":
-        return get_peft_model(model, lora_config(checkpoint, recipe, match))
+        return get_peft_model(model, lora_config(checkpoint, recipe, match), autocast_adapter_dtype=widens)
     if recipe.trains == "temperature":
         add_temperatures(model, checkpoint.layout)
     is_trained: Any = {
@@ -50,10 +67,12 @@ def make_trainable(model: Any, checkpoint: Checkpoint, recipe: Recipe, match: Ma
         "full": checkpoint.layout.in_language_model,
         "temperature": is_small,
     }[recipe.trains]
+    # FSDP sends the first rank's weights to the others. Memory that those never write is not taken from the machine.
+    is_blank = sharding == "FSDP" and is_fsdp_enabled() and torch.distributed.get_rank() > 0
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(is_trained(name))
-        if parameter.requires_grad:  # bf16 would round most updates away
-            parameter.data = parameter.data.float()
+        if parameter.requires_grad and widens:
+            parameter.data = torch.empty_like(parameter, dtype=torch.float32) if is_blank else parameter.data.float()
     return model
 
 

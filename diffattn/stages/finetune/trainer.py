@@ -1,5 +1,6 @@
 """What diffattn changes in Transformers' `Trainer`: the loss, the optimizer's groups, and safe checkpoints."""
 
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,8 @@ from diffattn.stages.finetune.objective import Teacher, final_states, summed_los
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.run_folder import RunFolder
 
+_MOST_OVERFLOWS = 20  # by then the loss scale has fallen below one
+
 
 class DiffTrainer(TrainerHooks, Trainer):
     """A `Trainer` whose training data is a `Schedule`, which has already fixed the order of the sequences."""
@@ -42,6 +45,7 @@ class DiffTrainer(TrainerHooks, Trainer):
             mix.register_forward_hook(self._note_lambda)
         self._fsdp_has_not_run: bool = self.is_fsdp_enabled
         self._step_loss: Any = 0.0
+        self._overflows = 0  # in a row
         self._clock: tuple[int, float] | None = None
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,14 +100,19 @@ class DiffTrainer(TrainerHooks, Trainer):
     def check_update(self, norm: Any, save: Callable[[], None]) -> None:
         """Stop before an update that is not finite, and save the state as it was."""
         loss, self._step_loss = self.accelerator.reduce(self._step_loss, "sum"), 0.0
-        if not torch.isfinite(loss) or (norm is not None and not torch.isfinite(torch.as_tensor(_whole(norm)))):
+        overflowed = norm is not None and not torch.isfinite(torch.as_tensor(_whole(norm)))
+        self._overflows = self._overflows + 1 if overflowed else 0
+        in_fp16 = self.recipe.precision == "fp16"  # whose loss scaling skips such an update, and lowers its scale
+        if not torch.isfinite(loss) or self._overflows >= (
+            min(_MOST_OVERFLOWS, self.recipe.max_steps) if in_fp16 else 1
+        ):
             if self.state.global_step and not self.is_deepspeed_enabled:  # DeepSpeed has updated already
                 self.write_checkpoint(save, rotate=False)
             kept = self.run.checkpoints()
             raise TrainingError(
                 f"The loss or its gradient is not finite at step {self.state.global_step + 1}. "
                 + (f"The state before it is in {kept[-1]}. " if kept else "")
-                + "Start again with --overwrite and a lower --lr."
+                + f"Start again with --overwrite and a lower --lr{', or with --set precision=fp32' * in_fp16}."
             )
 
     # Logs
@@ -122,6 +131,8 @@ class DiffTrainer(TrainerHooks, Trainer):
             size, now = self.recipe.batch_size, self.state.global_step
             tokens = float(self.train_dataset.lengths[step * size : now * size].sum())
             logs["tokens_per_second"] = tokens / (time.perf_counter() - started)
+        if not math.isfinite(logs.get("grad_norm", 0)):  # of a step that loss scaling skipped; JSON cannot hold it
+            del logs["grad_norm"]
         logs |= {f"{LAMBDA_PREFIX}{layer}": value.item() for layer, value in sorted(self._lambdas.items())}
         super().log(logs, *args, **kwargs)
 
@@ -144,20 +155,14 @@ class DiffTrainer(TrainerHooks, Trainer):
         self.accelerator.wait_for_everyone()
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
-        if self.is_deepspeed_enabled:
-            super().save_model(output_dir, _internal_call)
-        else:  # gathers only what is trained, where `Trainer` would gather a sharded model whole
-            whole = ((name, _whole(t)) for name, t in self.model.state_dict().items() if self._is_saved(name))
-            # Every rank takes part in the gathering, and only the first keeps the result.
-            self.write_weights(output_dir, {name: t.cpu() for name, t in whole if self.args.should_save})
-
-    def _is_saved(self, name: str) -> bool:
-        return name in self._trained or name.endswith(BLEND_NAME)
-
-    def write_weights(self, output_dir: str, state_dict: dict[str, Tensor]) -> None:
+        """Gathers only what is trained, where `Trainer` would gather a sharded model whole."""
+        tensors = self.model.state_dict(keep_vars=self.is_deepspeed_enabled)
+        gather = _master_weight if self.is_deepspeed_enabled else _whole
+        whole = ((name, gather(t)) for name, t in tensors.items() if name in self._trained or name.endswith(BLEND_NAME))
+        # Every rank takes part in the gathering, and only the first keeps the result.
+        state = {name: tensor.detach().cpu() for name, tensor in whole if self.args.should_save}
         if not self.args.should_save:
             return
-        state = {name: tensor for name, tensor in state_dict.items() if self._is_saved(name)}
         if isinstance(self.model, PeftModel):
             self.model.save_pretrained(output_dir, state_dict=state, save_embedding_layers=False)
         else:  # not `save_pretrained`: it stops at a generation config that it dislikes, and renames experts
@@ -167,6 +172,13 @@ class DiffTrainer(TrainerHooks, Trainer):
 
 def _whole(tensor: Any) -> Any:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _master_weight(tensor: Tensor) -> Tensor:
+    """The fp32 values that DeepSpeed's optimizer holds for a parameter, which itself may be rounded."""
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    return safe_get_full_fp32_param(tensor).clone() if tensor.requires_grad else tensor
 
 
 def _mean_over_tokens(prediction: Any) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import logging
 import os
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 
 import torch
@@ -14,8 +13,10 @@ from diffattn.checkpoint.loading import is_out_of_memory
 from diffattn.compat import attention_backend, enable_checkpointing, use_one_gpu
 from diffattn.data.packing import collate
 from diffattn.errors import SettingsError, TrainingError
-from diffattn.stages.finetune.hardware import Hardware
+from diffattn.hardware import Hardware
+from diffattn.ranks import PATIENCE
 from diffattn.stages.finetune.job import Job
+from diffattn.stages.finetune.memory import cures
 from diffattn.stages.finetune.monitoring import Progress, SaveOnSignal
 from diffattn.stages.finetune.norm_ramp import NormRamp
 from diffattn.stages.finetune.recipe import Recipe
@@ -26,18 +27,16 @@ from diffattn.stages.finetune.trainer import DiffTrainer
 
 logger = logging.getLogger(__name__)
 
-# The other ranks wait this long while the first tokenizes or merges.
-_PATIENCE = timedelta(hours=24)
-
 
 def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> TrainingArguments:
-    """Also starts the process group, so it must come before any model is loaded."""
+    """They set up the launcher's sharding, so they must be made before the model is loaded."""
     if "ACCELERATE_MIXED_PRECISION" in os.environ:  # the launcher's choice would silently beat the recipe's
-        os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if recipe.precision == "bf16" else "no"
+        os.environ["ACCELERATE_MIXED_PRECISION"] = "no" if recipe.precision == "fp32" else recipe.precision
     arguments = TrainingArguments(
         output_dir=str(run.path),
         use_cpu=hardware.on_cpu,  # without it, CPU ranks would each train alone
         bf16=recipe.precision == "bf16",
+        fp16=recipe.precision == "fp16",
         per_device_train_batch_size=recipe.micro_batch_size,
         per_device_eval_batch_size=1,
         gradient_accumulation_steps=recipe.batch_size // (recipe.micro_batch_size * hardware.ranks),
@@ -59,7 +58,7 @@ def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> Tr
         dataloader_pin_memory=False,
         ddp_find_unused_parameters=False,
         ddp_broadcast_buffers=False,
-        ddp_timeout=int(_PATIENCE.total_seconds()),
+        ddp_timeout=int(PATIENCE.total_seconds()),
     )
     if arguments.n_gpu > 1:  # Trainer would fall back on DataParallel, and multiply the batch size
         logger.warning(
@@ -69,11 +68,10 @@ def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> Tr
     return arguments
 
 
-def train(job: Job, arguments: TrainingArguments, run: RunFolder) -> None:
+def train(job: Job, run: RunFolder) -> None:
     """Train from the run's latest checkpoint, if any, up to a checkpoint at the last step."""
     recipe, inputs = job.recipe, job.inputs
-    arguments.output_dir = str(run.path)
-    saved = run.checkpoints()
+    arguments, saved = training_arguments(recipe, job.hardware, run), run.checkpoints()
     arguments.max_steps = recipe.max_steps
     arguments.warmup_steps = int(recipe.warmup * recipe.max_steps)
     arguments.eval_on_start = bool(inputs.held_out) and not saved
@@ -85,10 +83,11 @@ def train(job: Job, arguments: TrainingArguments, run: RunFolder) -> None:
         trainer.add_callback(signals)
         with signals.listening():
             trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+        trainer.accelerator.free_memory()  # DeepSpeed would hold on to the model
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise TrainingError(f"Out of memory. {_memory_cure(recipe)}") from error
+        raise TrainingError(f"Out of memory. {_memory_cure(job, run)}") from error
     if trainer.state.global_step < recipe.max_steps:
         raise TrainingError(
             f"Stopped at step {trainer.state.global_step} of {recipe.max_steps}, with a checkpoint. "
@@ -96,14 +95,12 @@ def train(job: Job, arguments: TrainingArguments, run: RunFolder) -> None:
         )
 
 
-def _memory_cure(recipe: Recipe) -> str:
-    cures = [
-        *(["lower --micro-batch-size"] if recipe.micro_batch_size > 1 else []),
-        *([] if recipe.gradient_checkpointing else ["add --set gradient_checkpointing=true"]),
-        f"lower --seq-len (now {recipe.seq_len})",
-        *([] if recipe.load_in_4bit else ["use --recipe qlora"]),
-    ]
-    return f"Try this, in order: {'; '.join(cures)}; shard over more GPUs with the fsdp2 preset."
+def _memory_cure(job: Job, run: RunFolder) -> str:
+    harmless, others = cures(job.recipe, job.hardware, job.start)
+    if not run.checkpoints() and not job.follows_training:
+        return f"Try this, in order: {'; '.join(harmless + others)}. Then {run.how_to_go_on}."
+    first = f"Try this, in order: {'; '.join(harmless)}. Then {run.how_to_go_on}. If that fails, s" if harmless else "S"
+    return f"{first}tart again with --overwrite, and {', or '.join(others)}."
 
 
 def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> DiffTrainer:
@@ -113,7 +110,7 @@ def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> Di
     if recipe.gradient_checkpointing:
         enable_checkpointing(model)
     set_seed(recipe.seed)
-    model = make_trainable(model, checkpoint, recipe, job.match)
+    model = make_trainable(model, checkpoint, recipe, job.match, job.hardware.sharding)
     # Under LoRA, the teacher is the model itself with its adapter off.
     needs_teacher = recipe.kl_weight and recipe.trains != "lora"
     teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None

@@ -10,4 +10,3 @@ deepspeed_config:
   offload_optimizer_device: none
   offload_param_device: none
   zero3_init_flag: true
-  zero3_save_16bit_model: true

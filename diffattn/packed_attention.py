@@ -1,0 +1,106 @@
+"""`packed_sdpa`: an attention backend whose memory is linear in the length of a packed row.
+
+Transformers gives `sdpa` a dense mask for such a row, which rules out the flash kernel. Here the examples of a row are
+laid side by side as a batch instead. With its padding at the end, such a batch needs no mask but causality.
+"""
+
+from collections import defaultdict
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from diffattn.modeling_diff.diff_attention import needs_repeated_heads
+
+PACKED = "packed_sdpa"
+# Not cuDNN, which would make a new plan for almost every step, since the shapes keep changing.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+
+
+class Examples:
+    """Stands in for the mask. Examples are grouped by length, so that no group is more than half padding."""
+
+    def __init__(self, starts: Tensor, window: int | None) -> None:
+        """`starts` [B, T] marks each example's first token."""
+        groups, self.window = defaultdict(list), window
+        for start, end in pairwise([*starts.flatten().nonzero()[:, 0].tolist(), starts.numel()]):
+            groups[(end - start - 1).bit_length()].append((start, end - 1))
+        self.shapes: list[tuple[int, int]] = []  # of each group: its examples, and the length of the longest
+        places, real = [], []
+        for spans in groups.values():
+            first, last = torch.tensor(spans).T[..., None]
+            wanted = first + torch.arange(int((last - first).max()) + 1)
+            self.shapes.append((len(wanted), wanted.shape[1]))
+            places.append(wanted.minimum(last).flatten())
+            real.append((wanted <= last).flatten())
+        gathered, kept = torch.cat(places), torch.cat(real).nonzero()[:, 0]
+        self.are_rows = not starts[:, 1:].any()  # nothing is packed, so nothing need be moved
+        self.gathered, self.restored = gathered.to(starts.device), kept[gathered[kept].argsort()].to(starts.device)
+
+    def apart(self, heads: Tensor) -> list[Tensor]:
+        """From [B, H, T, d] to one [examples, H, length, d] for each group."""
+        if self.are_rows:
+            return [heads]
+        tokens = heads.transpose(1, 2).flatten(0, 1).index_select(0, self.gathered.to(heads.device))
+        groups = tokens.split([count * length for count, length in self.shapes])
+        return [group.unflatten(0, shape).transpose(1, 2) for group, shape in zip(groups, self.shapes, strict=True)]
+
+    def together(self, groups: list[Tensor], rows: int) -> Tensor:
+        """From the groups back to [B, T, H, d]."""
+        if self.are_rows:
+            return groups[0].transpose(1, 2).contiguous()
+        tokens = torch.cat([group.transpose(1, 2).flatten(0, 1) for group in groups])
+        return tokens.index_select(0, self.restored.to(tokens.device)).unflatten(0, (rows, -1))
+
+
+def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Examples | Tensor | None:
+    """The family's own rule says where an example starts: at a token that may not see the one before it.
+
+    Anything but whole, causal, unpadded rows gets `sdpa`'s mask.
+    """
+    may_see, device = options.get("mask_function", causal_mask_function), options.get("device", "cpu")
+    if 1 < q_length == kv_length and options.get("attention_mask") is None and not options.get("use_vmap"):
+        rows, later = torch.arange(batch_size, device=device)[:, None], torch.arange(1, q_length, device=device)[None]
+        if not may_see(rows, 0, later - 1, later).any():
+            starts = ~may_see(rows, 0, later, later - 1).expand(batch_size, -1)
+            return Examples(torch.nn.functional.pad(starts, (1, 0), value=True), options.get("local_size"))
+    return sdpa_mask(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **options)
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(examples := attention_mask, Examples):
+        return sdpa_attention_forward(module, q, k, v, attention_mask, **options)
+    if options.get("softcap"):
+        raise ValueError(f"{PACKED} cannot apply a soft cap. Use `eager`.")
+    settings = {"dropout_p": options.get("dropout", 0.0), "scale": options.get("scaling")}
+    groups = zip(*map(examples.apart, (q, k, v)), strict=True)
+    with sdpa_kernel(_KERNELS):
+        return examples.together([_causal(*group, examples.window, settings) for group in groups], len(q)), None
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, settings: dict[str, Any]) -> Tensor:
+    heads, length = q.shape[1:3]
+    slides = window is not None and window < length
+    if heads > k.shape[1] and (slides or needs_repeated_heads(v)):  # no fused kernel takes a mask with grouped heads
+        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    if window is None or not slides:
+        return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=heads > k.shape[1], **settings)
+    # One window of queries at a time, over the two windows of keys that they can see.
+    band, blocks = q.new_ones(window, 2 * window, dtype=torch.bool).tril(window).triu(1), []
+    for start, block in zip(range(0, length, window), q.split(window, dim=2), strict=True):
+        keys, size = slice(max(start - window, 0), start + window), block.shape[2]
+        mask = band[:size, 0 if start else window : window + size]
+        blocks.append(scaled_dot_product_attention(block, k[:, :, keys], v[:, :, keys], mask, **settings))
+    return torch.cat(blocks, dim=2)
+
+
+AttentionInterface.register(PACKED, _attention)
+AttentionMaskInterface.register(PACKED, _mask)

@@ -1,0 +1,107 @@
+"""Runs the tasks, one model at a time. Several ranks divide the tasks among them."""
+
+import logging
+import time
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from diffattn.checkpoint.inference import on_own_device
+from diffattn.checkpoint.loaded import Loaded
+from diffattn.checkpoint.loading import free_memory, is_out_of_memory
+from diffattn.checkpoint.model import Checkpoint
+from diffattn.errors import SettingsError
+from diffattn.hardware import Hardware
+from diffattn.ranks import Ranks
+from diffattn.stages.evaluate.costs import describe
+from diffattn.stages.evaluate.planning import EvaluationPlan
+from diffattn.stages.evaluate.probe import NotProbeable
+from diffattn.stages.evaluate.results import Arm
+from diffattn.stages.evaluate.scores import Scores
+from diffattn.stages.evaluate.settings import Outcome, Task
+from diffattn.stages.evaluate.subject import Subject
+
+logger = logging.getLogger(__name__)
+
+Part = tuple[Arm, Task | None]  # `None` stands for the model's costs
+
+
+def measure(
+    plan: EvaluationPlan, models: list[Checkpoint], arms: list[Arm], scores: Scores, ranks: Ranks
+) -> dict[str, dict[str, Any]]:
+    """The outcomes by arm and by task. Each model also has an entry `costs`."""
+    workers = ranks.count if ranks.count > 1 and all(_fits_one_device(model, plan) for model in models) else 1
+    if workers < ranks.count:
+        logger.info("A model does not fit one device, so the first process evaluates alone, on all of its GPUs.")
+    parts: list[Part] = [(arm, task) for arm in arms for task in plan.tasks if task.ablated or not arm.ablated]
+    costs: list[Part] = [(arm, None) for arm in arms if not arm.ablated]  # all on one device, to be comparable
+    own = (parts[ranks.index :: workers] if ranks.index < workers else []) + (costs if ranks.index == 0 else [])
+
+    def work() -> dict[tuple[str, str], Any]:
+        found = {}
+        for index, model in enumerate(models):
+            found |= _measure_model(plan, model, [part for part in own if part[0].model == index], scores, workers)
+            free_memory()
+        return found
+
+    found = {key: outcome for share in ranks.each(work) for key, outcome in share.items()}
+    outcomes: dict[str, dict[str, Any]] = {arm.name: {} for arm in arms}
+    for arm, task in parts + costs:
+        outcomes[arm.name][_name(task)] = found[arm.name, _name(task)]
+    return outcomes
+
+
+def _name(task: Task | None) -> str:
+    return task.name if task else "costs"
+
+
+def _fits_one_device(model: Checkpoint, plan: EvaluationPlan) -> bool:
+    if isinstance(model, Loaded):
+        return True
+    weights = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in model.stored_tensors().values())
+    return weights * (0.6 if plan.load_in_4bit else plan.dtype.itemsize) < 0.75 * Hardware.detect().memory
+
+
+@torch.no_grad()
+def _measure_model(
+    plan: EvaluationPlan, checkpoint: Checkpoint, parts: list[Part], scores: Scores, workers: int
+) -> dict[tuple[str, str], Any]:
+    """The model is loaded only if something is left to do."""
+    borrowing = ExitStack()
+
+    @cache
+    def subject() -> Subject:
+        if isinstance(checkpoint, Loaded):
+            return borrowing.enter_context(Subject.borrowed(checkpoint, plan.batch_size))
+        loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.output.scratch())
+        return Subject.load(checkpoint, *loading, **(on_own_device(workers) if workers > 1 else {}))
+
+    def run(arm: Arm, task: Task | None) -> dict[str, Any]:
+        if task is None:
+            return describe(subject(), checkpoint, min(plan.settings.lengths))
+        started = time.perf_counter()
+        try:
+            with subject().second_map_off() if arm.ablated else nullcontext():
+                outcome = task.run(subject())
+        except NotProbeable as reason:
+            outcome = Outcome(note=f"Not measured: {reason}.")
+        logger.info("%s: %s took %.0f s. %s", arm.name, task.name, time.perf_counter() - started, outcome.note or "")
+        return asdict(outcome)
+
+    try:
+        return {
+            (arm.name, _name(task)): scores.kept(arm.model, _name(task), arm.ablated, partial(run, arm, task))
+            for arm, task in parts
+        }
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SettingsError(
+            f"Out of memory while evaluating {checkpoint.name}. Lower --lengths; "
+            "`diffattn evaluate` also has --batch-size and --load-in-4bit."
+        ) from error
+    finally:
+        borrowing.close()
