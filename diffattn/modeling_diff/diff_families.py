@@ -32,9 +32,9 @@ _HYBRID = Family(packs=False)  # its recurrent layers carry their state from one
 _GATED = Family(fused="gated", packs=False, folds=False)
 _GEMMA4 = replace(_CAPPED, splits_keys=False, folds=False)
 _IMAGES = Family(images=True)
+_QWEN2_VL = replace(_IMAGES, folds=False, packs=False)  # it does not look for borders in plain `position_ids`
 
 FAMILIES = {
-    "afmoe": _FIXED,
     "apertus": _LLAMA,
     "arcee": _LLAMA,
     "aria_text": _LLAMA,
@@ -51,7 +51,6 @@ FAMILIES = {
     "ernie4_5_moe": _LLAMA,
     "exaone4": _LLAMA,
     "exaone_moe": _LLAMA,
-    "falcon_h1": replace(_HYBRID, logits=("*", "lm_head_multiplier")),
     "flex_olmo": _WIDE,
     "gemma": _LLAMA,
     "gemma2": _CAPPED,
@@ -70,7 +69,7 @@ FAMILIES = {
     "granitemoe": _GRANITE,
     "granitemoehybrid": replace(_GRANITE, packs=False),
     "granitemoeshared": _GRANITE,
-    "helium": _LLAMA,
+    "helium": _FIXED,
     "hunyuan_v1_dense": _LLAMA,
     "hunyuan_v1_moe": _LLAMA,
     "hy_v3": _LLAMA,
@@ -92,19 +91,19 @@ FAMILIES = {
     "mistral3": _IMAGES,
     "mixtral": _LLAMA,
     "nanochat": _CAPPED,
-    "nemotron": _LLAMA,
+    "nemotron": Family(always_maps=True),
     "nemotron_h": _HYBRID,
     "olmo": _LLAMA,
     "olmo2": _WIDE,
     "olmo3": _WIDE,
     "olmoe": _WIDE,
-    "phi": Family(output="dense"),
+    "phi": Family(output="dense", folds=False),
     "phi3": Family("qkv_proj", fused="blocks"),
     "phimoe": _LLAMA,
     "qwen2": _LLAMA,
-    "qwen2_5_vl": replace(_IMAGES, folds=False),
+    "qwen2_5_vl": _QWEN2_VL,
     "qwen2_moe": _LLAMA,
-    "qwen2_vl": replace(_IMAGES, folds=False),
+    "qwen2_vl": _QWEN2_VL,
     "qwen3": _LLAMA,
     "qwen3_5": replace(_GATED, images=True),
     "qwen3_5_moe": replace(_GATED, images=True),

@@ -52,7 +52,7 @@ def test_eager_agrees_and_gives_the_signed_map_of_each_source_head(zoo, model, f
     assert_same(output.logits, expected)
     for found, heads in zip(output.attentions, maps.values(), strict=True):
         assert_same(found, torch.stack(heads, dim=1))
-    assert min(found.min() for found in output.attentions) < -0.01
+    assert min(found.min() for found in output.attentions) < -0.01 or variant == "paper"  # whose λ starts low
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -60,7 +60,11 @@ def test_cached_decoding_matches_a_full_pass(model, static):
     ids = token_ids()
     lengths = [4, 1, 3, 1, 1, 1, 3] if Layout(model).family.packs else [8, 1, 1, 1, 1, 1, 1]  # as `generate` does
     cache = StaticCache(model.config, max_cache_len=20) if static else DynamicCache(config=model.config)
-    pieces = [logits(model, piece, past_key_values=cache) for piece in ids.split(lengths, dim=1)]
+    places = torch.arange(14)[None].split(lengths, dim=1) if "bamba" in model.config.model_type else [None] * 7
+    pieces = [  # Bamba does not work its positions out from the cache
+        logits(model, piece, past_key_values=cache, position_ids=positions)
+        for piece, positions in zip(ids.split(lengths, dim=1), places, strict=True)
+    ]
     assert_same(torch.cat(pieces, dim=1), logits(model, ids))
     assert_differs(logits(model, ids[:, -lengths[-1] :]), pieces[-1])
 
@@ -87,7 +91,8 @@ def test_padded_generation_with_a_cache_follows_full_passes(model):
 def test_a_step_of_a_users_lora_moves_both_groups(model):
     before, heads = logits(model), Layout(model).heads(0)
     targets = {heads.queries, *heads.twins(False)}
-    adapted = get_peft_model(model, LoraConfig(target_modules=list(targets), modules_to_save=["diff_mix"]))
+    in_language_model = rf"{Layout(model).stack}\..*\.({'|'.join(targets)})"
+    adapted = get_peft_model(model, LoraConfig(target_modules=in_language_model, modules_to_save=["diff_mix"]))
     adapted(token_ids(), labels=token_ids()).loss.backward()
     moved = [name for name, p in adapted.named_parameters() if p.grad is not None and p.grad.any()]
     assert all(any(part in name for name in moved) for part in (".twin.q_", f".{heads.queries}.lora_B", ".diff_mix."))
@@ -119,7 +124,7 @@ def test_saving_and_loading_by_class_and_by_auto_class(zoo, model, family, varia
         assert type(again) is getattr(diffattn, "Diff" + type(load(zoo.source(family))).__name__)
         assert_same(logits(again), logits(model), EXACT)
     backbone = AutoModel.from_pretrained(tmp_path, attn_implementation=backend)
-    assert_same(backbone(token_ids())[0], model.base_model(token_ids())[0], EXACT)
+    assert_same(backbone(token_ids())[0], getattr(model, "model", model.base_model)(token_ids())[0], EXACT)
 
 
 def test_a_model_from_a_config_trains_with_independent_groups(model, family, variant):

@@ -155,9 +155,11 @@ def test_an_export_is_exact_or_refused(zoo, family, perturbed, out):
 
 @every_family
 @pytest.mark.sweep
-def test_evaluate_measures_it_beside_its_source(zoo, family, perturbed, out):
-    options = {"tasks": "perplexity,needles,attention,outliers", "lengths": [250], "samples": 1}
-    outcomes = diffattn.evaluate([zoo.source(family), perturbed], out, **options).results["outcomes"]
+def test_evaluate_measures_it_beside_its_source(tmp_path, family, out):
+    plain = tiny.save(tiny.random_model(family, max_position_embeddings=512), tmp_path / "source")
+    perturbed = tiny.perturb(diffattn.convert(plain, tmp_path / "ours", variant=usual_variant(family)).output)
+    options = {"tasks": "perplexity,needles,attention,outliers", "lengths": [500], "samples": 1}
+    outcomes = diffattn.evaluate([plain, perturbed], out, **options).results["outcomes"]
     source, ours, ablated = outcomes.values()
     assert source["perplexity"]["scores"] != ours["perplexity"]["scores"] != ablated["perplexity"]["scores"]
     assert bool(ours["attention"]["scores"]) == bool(source["attention"]["scores"]) == (family != "gpt_oss")

@@ -61,13 +61,13 @@ WHERE_KNOWN = {
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "n_shared_experts", "num_dense_layers"), 1),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"), 32),
     **{"q_lora_rank": 24, "kv_lora_rank": 20, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12},
-    **{"logit_scale": 0.6, "logits_scaling": 3.0, "final_logit_softcapping": 9.0, "lm_head_multiplier": 0.7},
+    **{"logit_scale": 0.6, "logits_scaling": 3.0, "final_logit_softcapping": 9.0},
     **{"attention_bias": True, "use_qk_norm": True, "attention_multiplier": 0.4, "query_pre_attn_scalar": 7},
     **dict.fromkeys(("attention_dropout", "residual_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),
     **{"mamba_n_heads": 9, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8, "use_mamba_kernels": False},
     **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
-WINDOWS = "afmoe cohere2 cohere2_moe cwm exaone4 exaone_moe gemma4_text gpt_oss ministral olmo3 vaultgemma".split()
+WINDOWS = "cohere2 cohere2_moe cwm exaone4 exaone_moe gemma4_text gpt_oss ministral olmo3 vaultgemma".split()
 LINEAR = {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
 CONVOLVED = {"layer_types": ["full_attention", "conv", "full_attention"]}
 SECTIONS = rope(mrope_section=[2, 1, 1])
@@ -79,13 +79,12 @@ TRAITS = {
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), SECTIONS),
     "bamba": {"attn_layer_indices": [0, 2]},
     "deepseek_v2": {"num_key_value_heads": 9, "q_lora_rank": None},
-    "falcon_h1": {"mamba_d_ssm": 144},
     "gemma4_text": {
         **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5},
-        **{"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True, "num_kv_shared_layers": 1},
+        **{"global_head_dim": 8, "num_global_key_value_heads": 1, "attention_k_eq_v": True, "num_kv_shared_layers": 1},
         **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
     },
-    "gpt2": {"n_embd": 72, "n_layer": 3, "n_head": 9, "n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
+    "gpt2": {"n_embd": 72, "n_layer": 3, "n_head": 9, "n_positions": 512, "scale_attn_by_inverse_layer_idx": True},
     "granitemoehybrid": {"layer_types": ["attention", "mamba", "attention"]},
     "helium": {"head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "mamba_dt_rank": 4},
@@ -93,7 +92,6 @@ TRAITS = {
         "intermediate_size_mlp": 32,
         "no_rope_layers": [1, 0, 1],
         "attention_chunk_size": 64,
-        "floor_scale": 4,
     },
     "nemotron_h": {
         **{"layers_block_type": ["attention", "mamba", "moe", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 8},

@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 
 from diffattn.compat import using_backend
 from diffattn.modeling_diff.diff_attention import View
+from diffattn.modeling_diff.diff_families import FAMILIES, source_type
 
 BACKEND = "diffattn_probe"  # Transformers builds no mask for a name that has no mask function
 BLOCK = 128
@@ -36,15 +37,16 @@ class Probe:
             raise NotProbeable("its attention has terms besides Q·K")
         batch, heads, length, size = q.shape
         scale, cap = options.get("scaling") or size**-0.5, options.get("softcap")
-        positions, outputs = torch.arange(length, device=q.device), []
-        for start in range(0, length, BLOCK):
-            stop = min(start + BLOCK, length)
-            grouped = q[:, :, start:stop].reshape(batch, k.shape[1], -1, size)  # a KV group's heads in one product
+        total = k.shape[2]  # Gemma 4's last layers get only the queries whose logits are wanted
+        positions, outputs = torch.arange(total, device=q.device), []
+        for start, block in zip(range(total - length, total, BLOCK), q.split(BLOCK, dim=2), strict=True):
+            stop = start + block.shape[2]
+            grouped = block.reshape(batch, k.shape[1], -1, size)  # a KV group's heads in one product
             logits = (grouped @ k[:, :, :stop].mT).view(batch, heads, -1, stop).float() * scale
             if cap:
                 logits = cap * (logits / cap).tanh()
             behind = positions[start:stop, None] - positions[:stop]
-            visible = (behind >= 0) & (behind < (options.get("sliding_window") or length))
+            visible = (behind >= 0) & (behind < (options.get("sliding_window") or total))
             if self.on_logits is not None:
                 logits = self.on_logits(logits, visible)
             weights = logits.masked_fill(~visible, -torch.inf).softmax(-1)
@@ -58,7 +60,7 @@ class Probe:
 
 @contextmanager
 def probing(model: Any, on_logits: Callable[[Tensor, Tensor], Tensor] | None = None) -> Iterator[Probe]:
-    if not model.is_backend_compatible() and model.config.model_type != "diffllama":
+    if not (model.is_backend_compatible() or source_type(model.config) in (*FAMILIES, "diffllama")):
         raise NotProbeable("it does not use Transformers' attention interface")
     probe = Probe(on_logits)
     AttentionInterface.register(BACKEND, probe.attend)
