@@ -11,7 +11,7 @@ CPU_TORCH ?= $(if $(shell command -v nvidia-smi),,$(filter Linux,$(shell uname))
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(PINS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-families test-sweeps test-oldest lint reference gpu-check
+.PHONY: demo test test-quick test-families test-distributed test-sweeps test-oldest lint reference gpu-check
 
 # Run it again to go on after an interruption, or with ARGS=--overwrite to start again.
 demo: $(VENV)/.package
@@ -30,8 +30,11 @@ test-quick: $(VENV)/.dev
 test-families: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m families $(ARGS)
 
+test-distributed: $(VENV)/.dev
+	$(BIN)/pytest -m distributed $(ARGS)
+
 test-sweeps: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m 'sweep and not families' $(ARGS)
+	$(BIN)/pytest -n 2 -m 'sweep and not (families or distributed)' $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt

@@ -1,4 +1,4 @@
-"""The GPU tests and the cost benchmark in one run, offline and within ten minutes: `make gpu-check`.
+"""The GPU tests, a whole retrofit and the cost benchmark in one run, offline and within ten minutes: `make gpu-check`.
 
 It writes one results file, named after the card. With --rehearse it does the same on a CPU at toy size.
 """
@@ -25,14 +25,17 @@ from diffattn.checkpoint.loading import library_versions
 ROOT = Path(__file__).parents[1]
 # The most telling come first, in case time runs out.
 BENCHMARKS = [
-    "llama-3-8b:4 --lengths 2048 512 8192 --rounds 5",
-    "llama-3-8b:4 --lengths 2048 --workloads compiled-decode --arms shared split",
-    "llama-3-8b:2 --lengths 32768 --rounds 3",
-    "smollm2-135m --lengths 2048 8192 --rounds 2 --arms shared split",
+    "retrofit llama-3.2-1b --precision bf16",
+    "cost llama-3-8b:4 --lengths 2048 512 8192 --rounds 5",
+    "retrofit llama-3.2-1b --precision fp16",
+    "cost llama-3-8b:4 --lengths 2048 --workloads compiled-decode --arms shared split",
+    "cost llama-3-8b:2 --lengths 32768 --rounds 3",
+    "cost smollm2-135m --lengths 2048 8192 --rounds 2 --arms shared split",
 ]
 REHEARSAL = [
-    "toy --lengths 32 --rounds 1 --dtype bfloat16",
-    "toy --lengths 32 --rounds 1 --workloads compiled-decode --arms split --compiler eager",
+    "retrofit toy --precision bf16 --seq-len 512 --steps 4",
+    "cost toy --lengths 32 --rounds 1 --dtype bfloat16",
+    "cost toy --lengths 32 --rounds 1 --workloads compiled-decode --arms split --compiler eager",
 ]
 GOALS = {"train": 1.15, "decode": 1.08, "compiled-decode": 1.08}  # for `shared` at the 8B shape and 2K, on an H100
 
@@ -64,7 +67,7 @@ def run_tests(scratch: Path, rehearse: bool, seconds: float) -> dict[str, Any]:
 
 
 def run_benchmark(arguments: str, path: Path, seconds: float) -> dict[str, Any]:
-    status = run_module(["benchmarks.cost", *arguments.split(), "--json", path], seconds)
+    status = run_module([*f"benchmarks.{arguments}".split(), "--json", path], seconds)
     return {"arguments": arguments, "status": status, "rows": []} | (
         json.loads(path.read_text()) if path.exists() else {}
     )
@@ -85,7 +88,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        results |= {"tests": run_tests(Path(scratch), options.rehearse, options.seconds / 2), "benchmarks": []}
+        results |= {"tests": run_tests(Path(scratch), options.rehearse, options.seconds / 3), "benchmarks": []}
         for number, arguments in enumerate(REHEARSAL if options.rehearse else BENCHMARKS):
             path.write_text(json.dumps(results, indent=1))
             left = options.seconds - (time.monotonic() - started)

@@ -22,7 +22,7 @@ from trl import SFTConfig, SFTTrainer
 import diffattn
 import diffattn.stages.finetune.training
 from benchmarks.cost.measuring import interleaved
-from diffattn.checkpoint.loading import free_memory, has_bf16
+from diffattn.checkpoint.loading import free_memory
 from diffattn.checkpoint.model import open_checkpoint
 
 SEQ_LEN, BATCH_SIZE = 512, 2
@@ -40,10 +40,15 @@ def with_diffattn(model: Path, rows: list[Any], scratch: Path) -> None:
 def with_trl(model: Path, rows: list[Any], scratch: Path) -> None:
     arguments = SFTConfig(
         str(scratch / "trl"),
-        model_init_kwargs={"dtype": torch.bfloat16 if has_bf16() else torch.float32},
+        model_init_kwargs={"dtype": torch.bfloat16 if Hardware.detect().bf16 else torch.float32},
         **{"max_length": SEQ_LEN, "packing": True, "num_train_epochs": 1, "gradient_checkpointing": False},
         **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH_SIZE},
-        **{"bf16": has_bf16(), "use_cpu": not torch.cuda.is_available(), "disable_tqdm": True, "report_to": "none"},
+        **{
+            "bf16": Hardware.detect().bf16,
+            "use_cpu": not torch.cuda.is_available(),
+            "disable_tqdm": True,
+            "report_to": "none",
+        },
     )
     lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     trainer = SFTTrainer(model=str(model), args=arguments, train_dataset=Dataset.from_list(rows), peft_config=lora)

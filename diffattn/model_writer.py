@@ -14,7 +14,7 @@ from diffattn.checkpoint.side_files import TRAINED_ON_FILE, copy_side_files
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.checkpoint.writing import write_tensors
 from diffattn.data.overlap import TrainedOn
-from diffattn.hub_configs.card import model_card, with_verdicts
+from diffattn.hub_configs.card import licence_terms, model_card, with_verdicts
 from diffattn.hub_configs.remote_code import remote_code
 from diffattn.modeling_diff.diff_config import DiffConfig
 
@@ -74,6 +74,8 @@ def write_model(
     for path in remote_code(config):
         shutil.copyfile(path, folder / path.name)
     write_card(folder, parent, config, record)
+    if (terms := licence_terms(folder)) and not any(path.stem.lower() == "notice" for path in folder.iterdir()):
+        (folder / "NOTICE").write_text(terms.notice + "\n", encoding="utf-8")
     if (hashes := trained_on or TrainedOn.by([parent])).files:
         hashes.save(folder / TRAINED_ON_FILE)
     write_tensors(parent.as_in_files(tensors), folder)

@@ -5,6 +5,8 @@ laid side by side as a batch instead. With its padding at the end, such a batch 
 """
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -26,9 +28,9 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 class Examples:
     """Stands in for the mask. Examples are grouped by length, so that no group is more than half padding."""
 
-    def __init__(self, starts: Tensor, window: int | None) -> None:
+    def __init__(self, starts: Tensor, window: int | None, dense: Callable[[], Tensor]) -> None:
         """`starts` [B, T] marks each example's first token."""
-        groups, self.window = defaultdict(list), window
+        groups, self.window, self.dense = defaultdict(list), window, dense
         for start, end in pairwise([*starts.flatten().nonzero()[:, 0].tolist(), starts.numel()]):
             groups[(end - start - 1).bit_length()].append((start, end - 1))
         self.shapes: list[tuple[int, int]] = []  # of each group: its examples, and the length of the longest
@@ -42,6 +44,10 @@ class Examples:
         gathered, kept = torch.cat(places), torch.cat(real).nonzero()[:, 0]
         self.are_rows = not starts[:, 1:].any()  # nothing is packed, so nothing need be moved
         self.gathered, self.restored = gathered.to(starts.device), kept[gathered[kept].argsort()].to(starts.device)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """Gemma 4 cuts its mask down to the queries whose logits are wanted."""
+        return self.dense()[index]
 
     def apart(self, heads: Tensor) -> list[Tensor]:
         """From [B, H, T, d] to one [examples, H, length, d] for each group."""
@@ -65,12 +71,17 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Exa
     Anything but whole, causal, unpadded rows gets `sdpa`'s mask.
     """
     may_see, device = options.get("mask_function", causal_mask_function), options.get("device", "cpu")
+    usual = partial(sdpa_mask, batch_size=batch_size, q_length=q_length, kv_length=kv_length, **options)
     if 1 < q_length == kv_length and options.get("attention_mask") is None and not options.get("use_vmap"):
         rows, later = torch.arange(batch_size, device=device)[:, None], torch.arange(1, q_length, device=device)[None]
         if not may_see(rows, 0, later - 1, later).any():
             starts = ~may_see(rows, 0, later, later - 1).expand(batch_size, -1)
-            return Examples(torch.nn.functional.pad(starts, (1, 0), value=True), options.get("local_size"))
-    return sdpa_mask(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **options)
+            return Examples(
+                torch.nn.functional.pad(starts, (1, 0), value=True),
+                options.get("local_size"),
+                partial(usual, allow_is_causal_skip=False),
+            )
+    return usual()
 
 
 def _attention(
@@ -83,7 +94,7 @@ def _attention(
     settings = {"dropout_p": options.get("dropout", 0.0), "scale": options.get("scaling")}
     groups = zip(*map(examples.apart, (q, k, v)), strict=True)
     with sdpa_kernel(_KERNELS):
-        return examples.together([_causal(*group, examples.window, settings) for group in groups], len(q)), None
+        return examples.together([_causal(q, k, v, examples.window, settings) for q, k, v in groups], len(q)), None
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, settings: dict[str, Any]) -> Tensor:

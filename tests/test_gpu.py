@@ -10,6 +10,7 @@ from transformers import CompileConfig, DynamicCache
 from transformers.utils import is_bitsandbytes_available
 
 import diffattn
+from diffattn import packed_attention
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
 from tests.support.processes import cli, run
@@ -71,6 +72,18 @@ def test_compiled_decoding_with_a_static_cache(zoo, device, variant):
     assert hasattr(model, "_compiled_call")
     assert torch.equal(found, model.generate(ids, **GREEDY))
     assert not torch.equal(found, load(zoo.source("llama")).to(device).generate(ids, **GREEDY))
+
+
+@pytest.mark.parametrize("variant", ["split", "shared"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_packed_rows_need_no_quadratic_kernel(zoo, device, monkeypatch, variant, dtype):
+    monkeypatch.setattr(packed_attention, "_KERNELS", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+    folder, ids = zoo.perturbed("llama", variant), token_ids(1, 40).to(device)
+    packed = {"position_ids": torch.cat([torch.arange(n) for n in (3, 20, 17)])[None].to(device), "use_cache": False}
+    model, reference = load(folder, "packed_sdpa", dtype).to(device), load(folder, "eager").to(device)
+    model(ids, labels=ids, **packed).loss.backward()
+    assert_same(logits(model, ids, **packed), logits(reference, ids, **packed), BF16)
+    assert_differs(logits(model, ids, **packed), logits(reference, ids), 2 * BF16)
 
 
 SHORT_RUN = ["--max-steps", 8, "--seq-len", 256, "--batch-size", 2, "--lr", 1e-3, "--set", "held_out_examples=4"]

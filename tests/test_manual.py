@@ -1,5 +1,7 @@
 """The examples and the README's snippets run, and the docs name only what exists."""
 
+import json
+import logging
 import re
 import runpy
 import shlex
@@ -94,3 +96,19 @@ def test_version_and_completion(monkeypatch):
     monkeypatch.setenv("_TYPER_COMPLETE_TEST_DISABLE_SHELL_DETECTION", "1")
     monkeypatch.setattr("shellingham.detect_shell", lambda: ("bash", shutil.which("bash")))
     assert "complete -o default" in cli("--show-completion", "bash")
+
+
+@pytest.mark.slow
+def test_the_notebook_at_toy_size(zoo, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging, "basicConfig", lambda **options: None)
+    toy = {"max_steps": 2, "seq_len": 200}, {"tasks": "perplexity", "lengths": [64], "samples": 1}
+    names = {}
+    for cell in json.loads((ROOT / "examples/retrofit.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+        if "parameters" in cell["metadata"].get("tags", ()):
+            assert [names["training"].keys(), names["measuring"].keys()] == [settings.keys() for settings in toy]
+            names |= {"source": zoo.smallest(), "training": toy[0], "measuring": toy[1]}
+    printed = capsys.readouterr().out
+    assert printed.startswith("retrofit against control") and "Reply:" in printed

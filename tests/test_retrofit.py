@@ -7,6 +7,7 @@ import shutil
 import signal
 
 import pytest
+import torch
 from peft import AutoPeftModelForCausalLM
 
 import diffattn
@@ -244,3 +245,13 @@ def test_the_space_for_all_stages_is_checked_first(zoo, tmp_path_factory, out, m
     monkeypatch.setattr(Output, "free_bytes", lambda self: used - 1)
     assert "Free some space" in cli_error("retrofit", zoo.source("llama"), out, *FLAGS)
     assert not list(out.parent.iterdir())
+
+
+def test_out_of_memory_before_any_checkpoint_it_goes_on_with_another_recipe(zoo, out, monkeypatch):
+    arguments = ["retrofit", zoo.smallest(), out, *FLAGS]
+    at_step(monkeypatch, 1, lambda trainer: torch.empty(1 << 50))
+    assert "--seq-len (now 200)" in cli_error(*arguments)
+    assert "`variant` was" in cli_error(*arguments, "--variant", "shared")
+    assert "Converted" not in cli(*arguments, "--seq-len", 180)
+    assert last_step(out / "control")["recipe"]["seq_len"] == 180
+    assert "`seq_len` was 180" in cli_error(*arguments)

@@ -20,7 +20,7 @@ import torch
 from benchmarks.cost.arms import ARMS, SHAPES, Arm, load_arms, random_source
 from benchmarks.cost.measuring import device_name, interleaved, with_peak
 from benchmarks.cost.workloads import WORKLOADS, Work
-from diffattn.checkpoint.loading import free_memory, has_bf16, library_versions
+from diffattn.checkpoint.loading import free_memory, library_versions
 
 DECODING_ROUNDS = 10  # for each round of the others, as its timings are short
 
@@ -69,7 +69,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5, help="After one that warms up and measures memory.")
     parser.add_argument("--backend", default="sdpa")
     parser.add_argument("--compiler", help="A backend of torch.compile for compiled-decode, in place of Inductor.")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if has_bf16() else "float32")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="bfloat16" if Hardware.detect().bf16 else "float32"
+    )
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--json", type=Path, help="Write every timing here, as it arrives.")
     return parser.parse_args(arguments)

@@ -20,6 +20,7 @@ _SIZES = "hidden_size intermediate_size num_attention_heads num_key_value_heads 
 SHAPES = {
     "toy": (64, 128, 4, 1, 2, 256),
     "smollm2-135m": (576, 1536, 9, 3, 30, 49152),
+    "llama-3.2-1b": (2048, 8192, 32, 8, 16, 128256),
     "llama-3-8b": (4096, 14336, 32, 8, 32, 128256),
 }
 ARMS = (*VARIANTS, "shared-half", "shared-export", "split-export", "diffllama")

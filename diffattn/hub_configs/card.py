@@ -17,6 +17,7 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from diffattn.checkpoint.location import is_repo_id
 from diffattn.checkpoint.record import CARD_FILE
 from diffattn.families import auto_class
+from diffattn.hub_configs.licences import Terms, terms_of
 from diffattn.limits import check_yaml
 
 logger = logging.getLogger(__name__)
@@ -91,7 +92,18 @@ def _bullets(verdicts: list[str]) -> list[str]:
 def _parse(card: str) -> ModelCard:
     if metadata := REGEX_YAML_BLOCK.search(card):
         check_yaml(metadata[2])
-    return ModelCard(card, ignore_metadata_errors=True)
+    parsed = ModelCard(card, ignore_metadata_errors=True)
+    # YAML reads `no`, the code of Norwegian, as false.
+    if isinstance(languages := parsed.data.get("language"), list):
+        parsed.data["language"] = ["no" if language is False else language for language in languages]
+    elif languages is False:
+        parsed.data["language"] = "no"
+    return parsed
+
+
+def licence_terms(folder: Path) -> Terms | None:
+    """What the licence in this folder's card asks of a derived model, as far as diffattn knows."""
+    return terms_of(_inherited(folder))
 
 
 def _card(
@@ -100,10 +112,12 @@ def _card(
     tags = ["diffattn", *(["differential-attention"] if variant else [])]
     data = {"pipeline_tag": "text-generation", **data}
     metadata = ModelCardData(**_inherited(folder), **data, tags=tags)
+    terms = terms_of(metadata)
     source, steps = _source(record), record.get("steps", [])
     parts = [
+        *([f"**{terms.credit}**"] if terms and terms.credit else []),
         f"{subject} was made with diffattn from {_link(source) if source else 'a local checkpoint'}, whose "
-        "licence applies.",
+        "licence applies." + (f" {terms.notice}" if terms else ""),
         *([f"It has differential attention (arXiv 2410.05258), variant {_text(variant)}."] if variant else []),
         _fenced("python", "\n".join(snippet)),
     ]

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import ModelCard
+
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE, is_repo_id
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
@@ -33,14 +35,7 @@ def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
     files: dict[str, Any] = code | {name: location.folder / name for name in names}
     for name in {CONFIG_FILE, "tokenizer_config.json", "generation_config.json"} & files.keys():
         files[name] = _without_local_paths(files[name])
-    if CARD_FILE in files:
-        card = files[CARD_FILE].read_text(encoding="utf-8-sig", errors="replace")
-    else:
-        card = model_card(location.folder, checkpoint.config, checkpoint.record)
-    try:
-        files[CARD_FILE] = for_repo(card, destination.repo_id).encode()
-    except Exception as error:  # any YAML fault
-        raise CheckpointError(f"The metadata of {location.folder / CARD_FILE} is invalid: {error}") from error
+    files[CARD_FILE] = card_to_upload(checkpoint, destination.repo_id).encode()
 
     def stale(others: set[str]) -> set[str]:
         return (
@@ -48,6 +43,19 @@ def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
         )
 
     return destination.commit(files, stale)
+
+
+def card_to_upload(checkpoint: Checkpoint, repo_id: str) -> str:
+    folder = checkpoint.location.folder
+    if CARD_FILE in checkpoint.location.files:
+        checkpoint.location.fetch([CARD_FILE])
+        card = (folder / CARD_FILE).read_text(encoding="utf-8-sig", errors="replace")
+    else:
+        card = model_card(folder, checkpoint.config, checkpoint.record)
+    try:
+        return for_repo(card, repo_id)
+    except Exception as error:  # any YAML fault
+        raise CheckpointError(f"The metadata of {folder / CARD_FILE} is invalid: {error}") from error
 
 
 def _without_local_paths(path: Path) -> Path | bytes:
@@ -101,8 +109,15 @@ def prepare_push(options: WritesModel, parent: Checkpoint) -> Destination | None
     repo = options.push_to_hub
     if repo is None and options.private:
         raise HubError("--private applies to --push-to-hub, which was not given.")
-    return None if repo is None else Destination.prepare(repo, options.private, parent.source_repo)
+    if repo is None:
+        return None
+    parent.location.fetch([CARD_FILE] * (CARD_FILE in parent.location.files))
+    card = ModelCard(model_card(parent.location.folder, parent.config, parent.record))
+    return Destination.prepare(repo, options.private, parent.source_repo, card)
 
 
 def finish_push(folder: Path, destination: Destination | None) -> str | None:
-    return None if destination is None else upload_model(open_checkpoint(folder, any_family=True), destination)
+    if destination is None:
+        return None
+    with destination.reassuring(folder):
+        return upload_model(open_checkpoint(folder, any_family=True), destination)

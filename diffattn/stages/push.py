@@ -1,11 +1,15 @@
 """Uploads a model that is already written."""
 
-from diffattn.checkpoint.model import open_checkpoint
+import os
+
+from huggingface_hub import ModelCard
+
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import system_scratch
 from diffattn.checkpoint.record import write_record
 from diffattn.errors import HubError
 from diffattn.hub_configs.destination import Destination
-from diffattn.hub_configs.upload import base_of_adapter, upload_adapter, upload_model
+from diffattn.hub_configs.upload import base_of_adapter, card_to_upload, upload_adapter, upload_model
 from diffattn.interface import takes
 from diffattn.model_writer import write_model
 from diffattn.sources import Merged, open_model
@@ -21,9 +25,15 @@ def push(options: Push) -> str:
     checkpoint.stored_tensors()  # a damaged model is refused before the repo is touched
     base_model = base_of_adapter(checkpoint, options.base) if options.adapter else None
     target = f"{options.repo}@{options.revision}" if options.revision else options.repo
-    destination = Destination.prepare(target, options.private, checkpoint.source_repo)
-    if base_model is not None:
-        return upload_adapter(checkpoint, base_model, destination)
+    card = ModelCard(card_to_upload(checkpoint, options.repo), ignore_metadata_errors=True)
+    destination = Destination.prepare(target, options.private, checkpoint.source_repo, card)
+    with destination.reassuring(
+        os.fspath(options.model), *(["--adapter", "--base", base_model.name] if base_model else [])
+    ):
+        return upload_adapter(checkpoint, base_model, destination) if base_model else _upload(checkpoint, destination)
+
+
+def _upload(checkpoint: Checkpoint, destination: Destination) -> str:
     if not isinstance(checkpoint, Merged):
         return upload_model(checkpoint, destination)
     with system_scratch() as folder:

@@ -58,7 +58,8 @@ def test_plain_layers_get_heads_that_contribute_nothing(tmp_path, out, variant):
 
 def test_qwen2_is_written_as_a_llama_where_it_can_be(zoo, tmp_path, out):
     model = prepared(tmp_path, "qwen2", {"use_sliding_window": False, "layer_types": None})
-    assert diffattn.export(model, out, to="stock").warnings == []
+    (warning,) = diffattn.export(model, out, to="stock").warnings
+    assert "--dtype float32" in warning
     assert type(load(out)) is transformers.LlamaForCausalLM
     assert_same(logits(load(out)), logits(load(model)))
     assert "Warning: llama.cpp" in cli("export", zoo.perturbed("qwen2"), tmp_path / "windowed", "--to", "stock")
@@ -66,7 +67,14 @@ def test_qwen2_is_written_as_a_llama_where_it_can_be(zoo, tmp_path, out):
 
 @pytest.mark.parametrize(
     ("family", "depth", "warned"),
-    [("phi3", 32, True), ("granite", 40, True), ("gemma2", 46, True), ("gemma3_text", 62, True), ("gemma2", 42, False)],
+    [
+        ("phi3", 32, True),
+        ("granite", 40, True),
+        ("gemma2", 46, True),
+        ("gemma3_text", 62, True),
+        ("gemma2", 42, False),
+        ("mixtral", 32, True),
+    ],
 )
 def test_engines_that_misread_a_fold_are_named(family, depth, warned):
     assert bool(engine_warnings(transformers.AutoConfig.for_model(family, num_hidden_layers=depth))) == warned

@@ -13,15 +13,18 @@ from transformers.integrations import deepspeed
 
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.hardware import Hardware
-from diffattn.stages.finetune import effects
+from diffattn.stages.finetune import effects, trainable
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.sizing import count_trained
 from tests.support.processes import cli, cli_error, launcher, run, run_python
 from tests.support.runs import assert_same_update, last_step, update_distance
+from tests.support.tiny import load
 
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.distributed
+@pytest.mark.sweep
 def test_two_cpu_ranks_under_ddp_reach_the_weights_of_one(zoo, arguments, tune, out, tmp_path):
     """The `paper` variant takes in the most: calibration, the ramp, and a teacher."""
     start = zoo.converted("llama", "paper")
@@ -38,6 +41,8 @@ def test_two_cpu_ranks_under_ddp_reach_the_weights_of_one(zoo, arguments, tune, 
     assert update_distance(tune("half", "--batch-size", 2, model=start), single, start) > 0.1
 
 
+@pytest.mark.distributed
+@pytest.mark.sweep
 def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
     code = """
         import sys, torch, torch.distributed as dist
@@ -99,6 +104,22 @@ def test_fsdp_on_a_cpu_is_refused_and_not_run_as_ddp(arguments, out, monkeypatch
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     assert "FSDP needs GPUs" in cli_error(*arguments(out))
+
+
+def test_qlora_under_zero3_is_refused_before_loading(arguments, out, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_ZERO_STAGE", "3")
+    assert "cannot divide 4-bit" in cli_error(*arguments(out, "--recipe", "qlora", "--dry-run"))
+
+
+def test_zero3s_rounded_rope_frequencies_are_restored(zoo, monkeypatch):
+    start = open_checkpoint(zoo.converted())
+    rounded = load(zoo.converted()).bfloat16()
+    monkeypatch.setattr(start, "from_pretrained", lambda **options: rounded)
+    for under_zero3 in (False, True):
+        monkeypatch.setattr(trainable, "is_deepspeed_zero3_enabled", lambda answer=under_zero3: answer)
+        found = trainable.load_model(start, Recipe(), torch.device("cpu"), "base").model.rotary_emb.inv_freq
+        assert torch.equal(found.float(), load(zoo.converted()).model.rotary_emb.inv_freq) == under_zero3
 
 
 def test_no_skeleton_is_built_under_zero3(zoo, monkeypatch):

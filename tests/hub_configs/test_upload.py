@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 import time
@@ -249,3 +250,49 @@ def test_odd_characters_stay_text(tmp_path):
     assert {part.type for part in inline} == {"text"}
     assert sum(" ".join(odd.split()) in part.content for part in inline) == 4
     assert [yaml.safe_load(block.content) for block in blocks if block.info == "yaml"] == [{"prompt": odd}]
+
+
+def test_a_card_that_the_hub_would_refuse_stops_the_command_before_its_work(hub, source, out):
+    (source / "README.md").write_text("---\nlicense: unheard-of\n---\n")
+    for command in (["retrofit", source, out, "--max-steps", 1, "--push-to-hub"], ["push", source]):
+        assert "refuses the metadata" in cli_error(*command, "acme/tiny")
+    assert not out.exists() and not hub.refs
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("no", "no"), ("[en, no]", ["en", "no"]), ("[en, false]", ["en", "no"])]
+)
+def test_norwegian_stays_a_language(hub, source, out, written, meant):
+    (source / "README.md").write_text(f"---\nlanguage: {written}\n---\n")
+    cli("convert", source, out, "--push-to-hub", "acme/converted")
+    cli("push", source, "acme/source")
+    for repo in ("acme/converted", "acme/source"):
+        assert ModelCard(hub.files(repo)["README.md"].decode()).data.language == meant
+
+
+@pytest.mark.parametrize("fault", [403, 413, "drop"])
+def test_a_failed_upload_names_the_command_that_finishes_it(zoo, hub, tmp_path, fault):
+    hub.faults.append(("/commit/", fault, 99))
+    message = cli_error("convert", zoo.smallest(), tmp_path / "my $model", "--push-to-hub", "acme/tiny@v2", "--private")
+    assert "The model is safe" in message and "config.json" not in hub.files("acme/tiny", "v2")
+    hub.faults.clear()
+    cli(*shlex.split(message.partition("To upload it: diffattn ")[2]))
+    assert "config.json" in hub.files("acme/tiny", "v2") and "acme/tiny" in hub.private
+
+
+@pytest.mark.parametrize(
+    ("licence", "name", "credit", "warned"),
+    [
+        ("license: llama3.2", "tickets", "Built with Llama", True),
+        ("license: llama3.2", "Llama-3.2-tickets", "Built with Llama", False),
+        ("license: llama3", "llama-tickets", "Built with Meta Llama 3", True),
+        ("license: other\nlicense_name: llama4", "Llama-tickets", "Built with Llama", False),
+        ("license: mit", "tickets", None, False),
+    ],
+)
+def test_llamas_licence_is_followed(hub, source, out, licence, name, credit, warned):
+    (source / "README.md").write_text(f"---\n{licence}\n---\n")
+    assert ("name begin with" in cli("convert", source, out, "--push-to-hub", f"acme/{name}")) == warned
+    files = hub.files(f"acme/{name}")
+    assert re.findall(r"\*\*(Built.*)\*\*", files["README.md"].decode()) == [credit] * bool(credit)
+    assert (b"Community License, Copyright" in files.get("NOTICE", b"")) == bool(credit)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from huggingface_hub import HfFileSystem, constants, hf_api
+from huggingface_hub import HfFileSystem, ModelCard, constants, hf_api
 from transformers.utils.hub import hf_api as transformers_hf_api
 
 
@@ -58,6 +58,12 @@ class Hub:
         if token not in ("writer", "reader") and any(f"/{repo}/" in path + "/" for repo in self.private):
             raise Refusal(401, "RepoNotFound")
         if path == "/api/validate-yaml":
+            metadata = ModelCard(json.loads(body)["content"]).data.to_dict()
+            languages = [metadata.get("language", [])]
+            if metadata.get("license") == "unheard-of" or any(
+                x is False or False in x for x in languages if not isinstance(x, str)
+            ):
+                return 400, {}, {"errors": [{"message": '"license" or "language" is not allowed'}], "warnings": []}
             return 200, {}, {}
         if path.startswith("/lfs/"):
             assert path.endswith(hashlib.sha256(body).hexdigest())

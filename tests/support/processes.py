@@ -62,10 +62,10 @@ def cli_error(*arguments):
 
 def cli_killed(on_opening, *arguments):
     """Run a command in another process, which gets SIGKILL as it opens a file whose path contains `on_opening`."""
-    assert cli_watched(partial(_kill_on_opening, on_opening), *arguments) == -signal.SIGKILL, on_opening
+    assert cli_watched(partial(kill_on_opening, on_opening), *arguments) == -signal.SIGKILL, on_opening
 
 
-def _kill_on_opening(name, event, details):
+def kill_on_opening(name, event, details):
     if event == "open" and name in str(details[0]):
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -42,6 +42,8 @@ def engine_warnings(config: Any) -> list[str]:
         return [f"No engine's loader for {config.model_type} has been checked to read `head_dim`. Compare its answers."]
     if config.model_type == "qwen2":
         return ["llama.cpp, and vLLM before 0.35, ignore Qwen2's `head_dim` and will refuse this export."]
+    if config.model_type == "mixtral":
+        return ["SGLang ignores Mixtral's `head_dim` and will refuse this export. vLLM and llama.cpp read it."]
     if config.model_type in ("phi3", "granite"):
         return [f"llama.cpp ignores `head_dim` for {config.model_type} and will refuse this export. vLLM reads it."]
     if _GEMMA_27B_LAYERS.get(config.model_type) == config.num_hidden_layers:

@@ -87,6 +87,8 @@ def run_export(plan: ExportPlan, target: Output, overwrite: bool) -> ExportResul
             difference, rounding = _verify(model, plan.fold, open_checkpoint(folder, any_family=True))
 
     warnings = engine_warnings(exported.config)
+    if exported.dtype == torch.float32:
+        warnings.append("vLLM rounds an fp32 model to 16 bits unless you serve it with `--dtype float32`.")
     if rounding and rounding[1] > max(_ROUNDING_FACTOR * rounding[0], _ROUNDING_NATS):
         warnings.append(
             f"The fold subtracts after rounding, which costs accuracy as λ nears 1: in {exported.dtype} it is "

@@ -41,7 +41,7 @@ def measure(
     own = (parts[ranks.index :: workers] if ranks.index < workers else []) + (costs if ranks.index == 0 else [])
 
     def work() -> dict[tuple[str, str], Any]:
-        found = {}
+        found: dict[tuple[str, str], Any] = {}
         for index, model in enumerate(models):
             found |= _measure_model(plan, model, [part for part in own if part[0].model == index], scores, workers)
             free_memory()
