@@ -24,6 +24,7 @@ import diffattn.stages.finetune.training
 from benchmarks.cost.measuring import interleaved
 from diffattn.checkpoint.loading import free_memory
 from diffattn.checkpoint.model import open_checkpoint
+from diffattn.hardware import Hardware
 
 SEQ_LEN, BATCH_SIZE = 512, 2
 

@@ -72,7 +72,7 @@ def shaped(zoo):
     ("card", "precision", "with_flash_attn", "in_4_bits"),
     [
         ("T4", "fp16", "packed_sdpa", ["8B", "13B"]),
-        ("A10", "bf16", "flash_attention_2", ["13B"]),
+        ("A10", "bf16", "flash_attention_2", ["8B", "13B"]),
         ("H100", "bf16", "flash_attention_2", []),
         ("MPS", "bf16", "packed_sdpa", []),
     ],

@@ -254,7 +254,7 @@ def test_odd_characters_stay_text(tmp_path):
 
 def test_a_card_that_the_hub_would_refuse_stops_the_command_before_its_work(hub, source, out):
     (source / "README.md").write_text("---\nlicense: unheard-of\n---\n")
-    for command in (["retrofit", source, out, "--max-steps", 1, "--push-to-hub"], ["push", source]):
+    for command in (["finetune", source, out, "--max-steps", 1, "--push-to-hub"], ["push", source]):
         assert "refuses the metadata" in cli_error(*command, "acme/tiny")
     assert not out.exists() and not hub.refs
 

@@ -44,7 +44,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 loss = loss_of(logits.requires_grad_(training), rows)
             total += loss.detach()
             if to_hidden is not None:
-                gradient = torch.autograd.grad(_LIFT * loss, logits)[0].to(weight.dtype)
+                gradient = torch.autograd.grad(loss, logits, torch.full_like(loss, _LIFT))[0].to(weight.dtype)
                 to_hidden[rows] = gradient @ weight
                 if to_weight is not None:
                     to_weight += gradient.T @ hidden[rows].to(weight.dtype)
