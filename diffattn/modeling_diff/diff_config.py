@@ -61,6 +61,10 @@ class DiffConfig(ConfigBase):
         return config, unused
 
     @classmethod
+    def is_custom_code(cls) -> bool:
+        return False  # or Transformers 5.17 would rename the layer types, which the family's own code reads
+
+    @classmethod
     def remote_auto_map(cls) -> dict[str, str]:
         classes = {"AutoConfig": cls, **cls.model_classes()}
         return {auto: f"{c.__module__.rpartition('.')[2]}.{c.__name__}" for auto, c in classes.items()}

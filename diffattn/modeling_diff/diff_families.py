@@ -64,7 +64,7 @@ FAMILIES = {
     "glm4_moe_lite": _LATENT,
     "gpt2": Family("c_attn", "c_proj", fused="blocks", folds=False, always_maps=True),
     "gpt_neox": Family("query_key_value", "dense", fused="heads", folds=False),
-    "gpt_oss": _FIXED,
+    "gpt_oss": replace(_FIXED, packs=False),  # Transformers 5.17 lets its packed examples see each other
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
     "granitemoehybrid": replace(_GRANITE, packs=False),

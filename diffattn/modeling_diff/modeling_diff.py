@@ -51,6 +51,8 @@ def config_class(source_type: str) -> Any:
     attributes = {
         "model_type": MODEL_TYPE_PREFIX + source_type,
         "model_classes": staticmethod(partial(model_classes, source_type)),
+        # Transformers would otherwise try the defaults, and the default variant is refused here.
+        "has_no_defaults_at_init": stock.has_no_defaults_at_init or not FAMILIES[source_type].splits_keys,
     }
     return type(_our_name(stock.__name__), (DiffConfig, stock), {"__module__": __name__, **attributes})
 

@@ -96,6 +96,7 @@ TRAITS = {
     "nemotron_h": {
         **{"layers_block_type": ["attention", "mamba", "moe", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 8},
         **{"n_groups": 1, "ssm_state_size": 8, "chunk_size": 8, "moe_shared_expert_intermediate_size": 32},
+        "time_step_min": 1e-9,  # which Transformers 5.17 applies to a prompt, and not in decoding
     },
     "youtu": {"num_key_value_heads": 9, "pad_token_id": None},  # loading would zero that token's row
     "phi": {"qk_layernorm": True},

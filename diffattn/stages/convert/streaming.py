@@ -34,6 +34,7 @@ def run_streamed(
     """Run a model with one layer in memory at a time. Its own `forward` runs, with its real masks and RoPE."""
     layout = Layout(model := build_skeleton(config, dtype))
     tensors, layers, parts = layout.with_tied_head(unpacked(tensors)), layout.layers, layout.parts
+    embedding = layout.embedding.removesuffix(".weight")
     states: list[torch.Tensor] = []
     progress = tqdm(total=len(layers), desc="Verifying", unit="layer", disable=None, leave=False)
 
@@ -50,8 +51,12 @@ def run_streamed(
 
     for part in parts:
         model.get_submodule(part).register_forward_pre_hook(partial(load, part))
-        model.get_submodule(part).register_forward_hook(partial(drop, part))
-    embedding = layout.embedding.removesuffix(".weight")
-    load(embedding, model.get_submodule(embedding), None)  # some families move the input to its device first
+        if part != embedding:
+            model.get_submodule(part).register_forward_hook(partial(drop, part))
+    # Some families read the embedding outside its call, so it is there from the start until the first layer.
+    load(embedding, table := model.get_submodule(embedding), None)
+    model.get_submodule(layers[0]).register_forward_pre_hook(
+        lambda *_: drop(embedding, table, None, None), prepend=True
+    )
     with progress:
         return Trace(model(**inputs, use_cache=False, return_dict=True).logits[0].float(), states)
