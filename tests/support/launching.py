@@ -57,7 +57,7 @@ def _environment(preset, port):
     """What `accelerate launch` gives to each rank."""
     arguments = launch.launch_command_parser().parse_args([*launch_arguments(preset, port), "unused.py"])
     arguments, from_file, _ = launch._validate_launch_command(arguments)
-    arguments.deepspeed_fields_from_accelerate_config = ",".join(from_file.deepspeed_config)
+    arguments.deepspeed_fields_from_accelerate_config = ",".join(from_file.deepspeed_config or ())
     return prepare_deepspeed_cmd_env(arguments)[1] if arguments.use_deepspeed else prepare_multi_gpu_env(arguments)
 
 
