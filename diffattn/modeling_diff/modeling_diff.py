@@ -51,9 +51,9 @@ def config_class(source_type: str) -> Any:
     attributes = {
         "model_type": MODEL_TYPE_PREFIX + source_type,
         "model_classes": staticmethod(partial(model_classes, source_type)),
-        # Transformers would otherwise try the defaults, and the default variant is refused here.
-        "has_no_defaults_at_init": stock.has_no_defaults_at_init or not FAMILIES[source_type].splits_keys,
     }
+    if not FAMILIES[source_type].splits_keys:  # Transformers 5.17 would try the default variant, which is refused here
+        attributes["has_no_defaults_at_init"] = True
     return type(_our_name(stock.__name__), (DiffConfig, stock), {"__module__": __name__, **attributes})
 
 
