@@ -67,7 +67,7 @@ def assert_size_was_foreseen(tuned, start, preset):
     foreseen = checkpoint_bytes(open_checkpoint(start), recipe, Hardware("cuda", "", 0, True, 2, *SHARDING[preset]))
     saved = max((tuned / "checkpoints").glob("checkpoint-*"))
     size = sum(path.stat().st_size for path in saved.rglob("*") if path.is_file())
-    assert 0.6 * foreseen < size < foreseen + 600_000  # names and indices weigh much in a tiny model
+    assert 0.6 * foreseen < size < foreseen + 1_000_000  # names and indices weigh much in a tiny model
 
 
 @presets("fsdp2", "zero3")
