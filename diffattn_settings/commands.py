@@ -1,7 +1,7 @@
 """The arguments of each command. Commands that share settings inherit them from one group."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, field
 from typing import Any
 
@@ -41,7 +41,16 @@ class Converting:
 
 
 @declared
-class Training:
+class ReadsRows:
+    _: KW_ONLY
+    columns: str | Mapping[str, str] | None = setting(
+        None, "Your names for the fields of a row, as in `question=query,context=body`.", "FIELD=COLUMN,..."
+    )
+    documents: PathLike | None = setting(None, "A folder of Markdown or text pages, which questions name.", "DIR")
+
+
+@declared
+class Training(ReadsRows):
     _: KW_ONLY
     data: PathLike | Rows | Sequence[PathLike | Rows] | None = setting(
         None,
@@ -59,7 +68,7 @@ class Training:
 
 
 @declared
-class Measuring:
+class Measuring(ReadsRows):
     _: KW_ONLY
     tasks: str | Sequence[str] | None = setting(
         None, "Some of `perplexity,needles,qa,attention,outliers,quantization,icl`. All by default."

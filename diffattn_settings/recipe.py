@@ -22,6 +22,9 @@ class RecipeSettings:
     lora_scale: Positive = setting(2.0, "LoRA's alpha divided by its rank.")
     lora_dropout: Fraction = setting(0.0, "Dropout on the adapters' input.")
     lora_targets: Literal["all", "attention"] = setting("all", "Where adapters go. Experts allow only `attention`.")
+    token_rows: list[Count] = setting(
+        AUTO, "Tokens whose rows LoRA trains in the embedding and the head. By default an untrained end of turn."
+    )
 
     lr: Positive = setting(AUTO, "AdamW's peak learning rate. The default goes by recipe and model.", flag=True)
     lambda_lr: Positive = setting(AUTO, "The rate for λ and gain: 1e-2, or 1e-3 for `paper` and 3e-4 for `v2`.")
@@ -43,7 +46,7 @@ class RecipeSettings:
     prompt: Prompt = setting(
         DEFAULT_PROMPT, "The prompt for question rows, with the slots `{context}` and `{question}`.", flag=True
     )
-    distractors: Count = setting(0, "Hard passages to add to each question row.", flag=True)
+    distractors: Count = setting(0, "Hard passages to add to each question row; 3 with `--documents`.", flag=True)
     max_rows: PositiveInt | None = setting(None, "Read only this many rows from each source.")
     held_out_examples: Count = setting(64, "The most examples to hold out, if there is no `--eval-data`.")
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from diffattn import DataError
-from diffattn.data.forms import MAX_TURNS
+from diffattn.data.forms.turns import MAX_TURNS
 from diffattn.data.readers import read_records
 from diffattn.limits import MAX_NESTING
 from tests.support.bad_input import ALIAS_BOMB, nested

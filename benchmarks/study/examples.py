@@ -13,8 +13,8 @@ from typing import Any
 
 from diffattn.data.distractors import DistractorPool
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Chat, Passage, Question, Text, contains_answer
 from diffattn.data.prompts import as_chat
+from diffattn.data.records import Chat, Passage, Question, Text, contains_answer
 from diffattn.errors import DataError
 from diffattn_settings.recipe import DEFAULT_PROMPT
 

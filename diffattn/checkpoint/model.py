@@ -85,6 +85,11 @@ class Checkpoint:
         """The most tokens that it can take."""
         return getattr(self.text_config, "max_position_embeddings", None) or 1 << 30
 
+    @property
+    def vocabulary(self) -> int | None:
+        """The rows of its embedding."""
+        return getattr(self.text_config, "vocab_size", None)
+
     @cached_property
     def layout(self) -> Layout:
         try:

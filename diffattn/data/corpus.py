@@ -14,15 +14,20 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from diffattn.data.account import Account
 from diffattn.data.distractors import DistractorPool
+from diffattn.data.documents import Documents
 from diffattn.data.encoding import Encoder, Example
-from diffattn.data.forms import Chat, Passage, Question, Record, Text
+from diffattn.data.excerpts import shortened
 from diffattn.data.overlap import HASH_TYPE, Marks, TrainedOn, chat_marks, question_marks, text_marks
 from diffattn.data.packing import Packs, PackWriter
+from diffattn.data.records import Chat, Passage, Question, Record, Text, contains_answer
 from diffattn.errors import DataError
 
 HELD_OUT_SHARE = 0.05
 _PREVIEWS = 3
+_USUAL_CHARS, _MOST_CHARS = 3, 40  # of a token
+_SHORTEST_EXCERPT = 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,13 @@ class CorpusSettings:
     distractors: int
     pack: bool
     seed: int
+    documents: Documents | None = None
+    cuts_passages: bool = True  # a run of format 1 dropped their questions, and must go on so
+
+    @property
+    def passage_chars(self) -> int:
+        """The length of a passage that leaves room for the prompt and the distractors."""
+        return max(_USUAL_CHARS * self.seq_len - len(self.prompt), self.seq_len) // (1 + self.distractors)
 
 
 @dataclass
@@ -53,6 +65,9 @@ class DataReport:
     overlap: int = 0  # held-out examples that are in the training data too, and so are not scored
     questions: int = 0
     short_of_distractors: int = 0  # questions that got fewer than were asked for
+    shortened: int = 0  # questions whose gold passages were cut to the part with the answer
+    account: Account = field(default_factory=Account)  # all else that was not used as it stands
+    has_turns: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,14 +107,16 @@ def build_corpus(
     folder: Path,
     most_held_out: int,
     only_scored: bool = False,
+    account: Account | None = None,
 ) -> Corpus:
     """Read `records` once, and write their sequences into `folder`.
 
     Examples are held out by a hash of their content, so that copies land on one side. Questions are hashed by their
     gold passage, and take distractors only from their own side. With `only_scored`, none is for training.
+    `account` is the one that the reader of `records` writes in.
     """
     folder.mkdir()
-    builder = _Builder(DataReport(name), encoder, settings)
+    builder = _Builder(DataReport(name, account=account or Account()), encoder, settings)
     with tempfile.TemporaryFile("w+", encoding="utf-8", dir=folder) as spool:
         smallest: Counter[str] = Counter()
         count = 0
@@ -115,7 +132,8 @@ def build_corpus(
             spool.seek(0)
             return ((key in held_out, unit, marks) for key, unit, marks in map(json.loads, spool))
 
-        pools = [DistractorPool(settings.seed), DistractorPool(settings.seed)]
+        pages = settings.documents if settings.distractors else None
+        pools = [DistractorPool(settings.seed, pages.pieces(settings.passage_chars) if pages else ()) for _ in range(2)]
         for side, unit, _ in replay() if settings.distractors else ():
             if "question" in unit:
                 pools[side].offer(_question(unit))
@@ -165,10 +183,11 @@ class _Builder:
         for where, record in tqdm(records, desc="Reading data", unit=" rows", disable=None, leave=False):
             self.report.rows += 1
             try:
-                examples = self._encode(record)
+                record, examples = self._encode(record)
                 first = next(examples, None)
-            except ValueError as error:
-                raise DataError(f"{where}: {error}") from error
+            except (ValueError, DataError) as error:
+                raise DataError(f"{where}: {str(error).removesuffix('.')}.") from error
+            self.report.has_turns |= not isinstance(record, Text)
             if first is None or not any(first.supervised):
                 self.report.nothing_to_learn += 1
             elif len(first.ids) > self.settings.seq_len:
@@ -188,13 +207,36 @@ class _Builder:
     def _marks(self, record: Text | Chat, example: Example) -> Marks:
         return chat_marks(record) if isinstance(record, Chat) else text_marks(self.encoder.decode(example.ids))
 
-    def _encode(self, record: Record) -> Iterator[Example]:
+    def _encode(self, record: Record) -> tuple[Record, Iterator[Example]]:
         if isinstance(record, Text):
-            return self.encoder.text(record, self.settings.seq_len)
+            return record, self.encoder.text(record, self.settings.seq_len)
         if isinstance(record, Chat):
-            return iter([self.encoder.chat(record)])
-        shortest = replace(record, passages=[passage for passage in record.passages if passage.gold])
-        return iter([self.encoder.question(shortest, self.settings.prompt, self.settings.seq_len)[0]])
+            return record, iter([self.encoder.chat(record, self.report.account)])
+        return self._fit(record)
+
+    def _fit(self, row: Question) -> tuple[Question, Iterator[Example]]:
+        """The row, with its gold passages cut if they are too long, and its example without distractors."""
+        settings = self.settings
+
+        def encode(row: Question) -> Example:
+            gold = replace(row, passages=[passage for passage in row.passages if passage.gold])
+            return self.encoder.question(gold, settings.prompt, settings.seq_len, self.report.account)[0]
+
+        size = sum(len(passage.text) for passage in row.passages if passage.gold)
+        whole = encode(row) if size <= _MOST_CHARS * settings.seq_len else None
+        chars = min(settings.passage_chars, size)
+        while settings.cuts_passages and (whole is None or len(whole.ids) > settings.seq_len):
+            if chars < _SHORTEST_EXCERPT or (cut := shortened(row, chars)) is None:
+                break
+            if len((example := encode(cut)).ids) <= settings.seq_len:
+                self.report.shortened += 1
+                if row.answers and not any(contains_answer(passage.text, row.answers) for passage in cut.passages):
+                    self.report.account.note(
+                        "the answer is not in its long passage, which was cut by their common words"
+                    )
+                return cut, iter([example])
+            chars = chars * 3 // 4
+        return row, iter([whole or encode(row)])
 
     def finish(self, unit: dict[str, Any], pool: DistractorPool, held_out: bool) -> Example:
         report, settings = self.report, self.settings
@@ -217,7 +259,8 @@ class _Builder:
     def close(self) -> None:
         report = self.report
         if not report.rows:
-            raise DataError(f"{report.source} has no rows.")
+            reasons = [f" {line}" for level, line in report.account.lines(report.source) if "left out" in line]
+            raise DataError(f"{report.source} has no rows{' to use' * bool(reasons)}.{''.join(reasons)}")
         if not report.examples:
             cure = "Raise --seq-len." if report.too_long else "Each chat needs an assistant turn with content."
             raise DataError(

@@ -4,9 +4,10 @@ import math
 import random
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
-from diffattn.data.forms import Passage, Question, contains_answer
+from diffattn.data.records import Passage, Question, contains_answer
 
 # The pool is a uniform sample of the passages, so that memory does not grow with the corpus.
 POOL_SIZE = 10_000
@@ -19,40 +20,47 @@ def _words(text: str) -> list[str]:
 class DistractorPool:
     """A sample of passages to draw distractors from. Pass every row to `offer` before calling `add_to`."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, pages: Iterable[Passage] = ()) -> None:
         self._random = random.Random(seed)
-        self._passages: list[str] = []
+        self._passages: list[Passage] = []
         self._offered = 0
         self._index: dict[str, list[int]] = defaultdict(list)
+        self._sample(pages)
 
     def offer(self, row: Question) -> None:
-        for passage in row.passages:
+        self._sample(replace(passage, gold=False) for passage in row.passages if not passage.page)
+
+    def _sample(self, passages: Iterable[Passage]) -> None:
+        for passage in passages:
             self._offered += 1
             if len(self._passages) < POOL_SIZE:
-                self._passages.append(passage.text)
+                self._passages.append(passage)
             elif (slot := self._random.randrange(self._offered)) < POOL_SIZE:
-                self._passages[slot] = passage.text
+                self._passages[slot] = passage
 
     def hardest(self, row: Question, count: int) -> list[Passage]:
         """Up to `count` passages that resemble the question and hold none of its answers, the closest first."""
         if not self._index:
             self._passages = list(dict.fromkeys(self._passages))
-            for number, text in enumerate(self._passages):
-                for word in _words(text):
+            for number, passage in enumerate(self._passages):
+                for word in _words(passage.text):
                     self._index[word].append(number)
         size = len(self._passages)
         own = dict.fromkeys(passage.text for passage in row.passages)
+        own_pages = {passage.page for passage in row.passages if passage.page}
         scores: Counter[int] = Counter()
         for word in _words(" ".join([row.question, *own])):
             holders = self._index.get(word, [])
             if len(holders) <= max(20, size // 20):  # common words tell nothing, and cost the most
                 scores.update(dict.fromkeys(holders, math.log(1 + size / max(len(holders), 1))))
         chosen: list[Passage] = []
-        for number in dict.fromkeys([*(n for n, _ in scores.most_common()), *range(min(size, 100 + 4 * count))]):
+        rest = range(size if own_pages else min(size, 100 + 4 * count))
+        for number in dict.fromkeys([*(n for n, _ in scores.most_common()), *rest]):
             if len(chosen) == count:
                 break
-            if (text := self._passages[number]) not in own and not contains_answer(text, row.answers):
-                chosen.append(Passage(text, gold=False))
+            other = self._passages[number]
+            if not (other.text in own or other.page in own_pages or contains_answer(other.text, row.answers)):
+                chosen.append(other)
         return chosen
 
     def add_to(self, row: Question, count: int) -> Question:

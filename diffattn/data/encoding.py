@@ -1,19 +1,25 @@
 """Turns records into token ids, and marks the tokens to learn."""
 
+import copy
 import json
 import re
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
-from diffattn.data.forms import Chat, Question, Text
+from diffattn.data.account import Account
+from diffattn.data.completeness import check_rendering
 from diffattn.data.prompts import as_chat
+from diffattn.data.records import Chat, Question, Text
 from diffattn.data.tokenizing import WINDOW_CHARS, tokenize
 from diffattn.data.turns import STAND_IN, Messages, answer_spans, spans_one_at_a_time
-from diffattn.errors import CheckpointError
+from diffattn.errors import CheckpointError, DataError
 
 # For a base model that has no template of its own.
 _PLAIN_TEMPLATE = (
@@ -22,6 +28,8 @@ _PLAIN_TEMPLATE = (
 )
 # Some templates write the date. A fixed one keeps the tokens the same when a run is resumed a day later.
 _TODAY, _DATE_CALL = datetime(2025, 1, 1), re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+
+_ASKED = {"role": "user", "content": "\U000f0002"}
 
 
 @dataclass(frozen=True)
@@ -35,13 +43,16 @@ def _thinks(record: Chat) -> bool:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, format_1: bool = False) -> None:
-        """`format_1` finds a long chat's answers as a run of that format did, which differs under a few templates."""
+    def __init__(self, tokenizer: Any, format_1: bool = False, rows: int | None = None) -> None:
+        """`format_1` finds a long chat's answers as a run of that format did, which differs under a few templates.
+
+        `rows` is the size of the model's embedding.
+        """
         if not getattr(tokenizer, "is_fast", False):
             raise CheckpointError(
                 "This model's tokenizer cannot tell where its tokens stand. It needs a tokenizer.json."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self._rows = tokenizer, rows
         self._answer_spans = spans_one_at_a_time if format_1 else answer_spans
         self._template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
         starts_with_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
@@ -53,8 +64,16 @@ class Encoder:
 
     def tokens(self, text: str) -> list[int]:
         if len(text) > WINDOW_CHARS:
-            return [token for token, _, _ in tokenize(self.tokenizer, text)]
-        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            return self._embedded([token for token, _, _ in tokenize(self.tokenizer, text)])
+        return self._embedded(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    def _embedded(self, ids: list[int]) -> list[int]:
+        if self._rows and (last := max(ids, default=0)) >= self._rows:
+            raise DataError(
+                f"The token {self.tokenizer.convert_ids_to_tokens(last)} has the id {last}, and the model's embedding "
+                f"has only {self._rows} rows. Call `resize_token_embeddings` on the model, and save it again."
+            )
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -65,21 +84,27 @@ class Encoder:
         if self.bos and ids[:1] == self.bos:
             del ids[0]
         if ids[-1:] != self.eos:
-            ids += self.eos
+            ids += self._embedded(self.eos)
         step = seq_len - len(self.bos)
         pieces = (self.bos + ids[start : start + step] for start in range(0, len(ids), step))
         return (Example(piece, [False] + [True] * (len(piece) - 1)) for piece in pieces if len(piece) > 1)
 
-    def chat(self, record: Chat) -> Example:
-        """Encode a chat. Only the assistant's words and the ends of its turns are supervised."""
+    def chat(self, record: Chat, account: Account | None = None) -> Example:
+        """Encode a chat. Only the assistant's words and the ends of its turns are supervised.
+
+        With `account`, check that the template wrote all of it.
+        """
         thinks = _thinks(record)
 
         def render(messages: Messages) -> str:
             return self._render(replace(record, messages=messages), thinks)
 
         text = render(record.messages)
-        turns = [i for i, turn in enumerate(record.messages) if turn["role"] == "assistant"]
-        spans = self._answer_spans(render, record.messages, [i for i in turns if i >= record.first_supervised], text)
+        spans = self._answer_spans(render, record.messages, turns := record.taught, text)
+        if account:
+            check_rendering(record, text, dict(zip(turns, spans, strict=True)), account)
+            if not thinks and self._opening:
+                account.note(f"generation will begin with {self._opening!r:.60}, and the answer is taught without that")
         spans = [(start, end) for start, end in spans if start < end]
         marks = [self._end_of_turn.match(text, end) for _, end in spans]
         spans = [(start, mark.end() if mark else end) for (start, end), mark in zip(spans, marks, strict=True)]
@@ -96,11 +121,13 @@ class Encoder:
         if spans and marks[-1] is None:  # the template ends a turn with plain text, and the model must learn to stop
             ids, supervised = ids + self.eos, supervised + [True] * len(self.eos)
         lead = self.lead
-        return Example(lead + ids, [False, *([False] * len(lead) + supervised)[1:]])
+        return Example(self._embedded(lead + ids), [False, *([False] * len(lead) + supervised)[1:]])
 
-    def question(self, row: Question, prompt: str, seq_len: int) -> tuple[Example, bool]:
+    def question(
+        self, row: Question, prompt: str, seq_len: int, account: Account | None = None
+    ) -> tuple[Example, bool]:
         """Encode a question, dropping distractors until it fits. Also returns whether any were dropped."""
-        example = self.chat(as_chat(row, prompt))
+        example = self.chat(as_chat(row, prompt), account)
         kept = dict(enumerate(row.passages))
         spare = deque(index for index, passage in kept.items() if not passage.gold)
         while len(example.ids) > seq_len and spare:
@@ -125,17 +152,59 @@ class Encoder:
         runs = groupby(zip(example.ids, example.supervised, strict=True), key=lambda pair: pair[1])
         return [(self.tokenizer.decode([token for token, _ in run]), supervised) for supervised, run in runs]
 
+    @cached_property
+    def end_token(self) -> int | None:
+        """The token that is taught at the end of an answer."""
+        return self.chat(Chat([_ASKED, {"role": "assistant", "content": "a"}])).ids[-1] if self.eos else None
+
+    @cached_property
+    def _opening(self) -> str:
+        """What the template's generation prompt puts before an answer, and its finished chats do not."""
+        try:
+            taught = self.prompt_text([_ASKED])
+            asked = self.tokenizer.apply_chat_template(
+                [_ASKED], chat_template=self._template, tokenize=False, add_generation_prompt=True
+            )
+        except Exception:  # it takes only chats of another kind
+            return ""
+        taught, asked = (text.rpartition(_ASKED["content"])[2].rstrip() for text in (taught, asked))
+        return asked[len(commonprefix([taught, asked])) :].strip()
+
+    @cached_property
+    def _takes_objects(self) -> bool:
+        """Most templates take a call's arguments as an object. The others paste them in, and so need JSON text."""
+        call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
+        chat = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        for tools in (None, [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]):
+            with suppress(ValueError):
+                return "{'key'" not in self._apply(chat, tools, False)
+        return False
+
     @property
     def lead(self) -> list[int]:
         """The text to put before a rendered chat. A model's own template writes its BOS, and so needs none."""
         return self.bos if self._template else []
 
     def _render(self, record: Chat, thinks: bool = False) -> str:
+        return self._apply(list(map(self._spelled, record.messages)), record.tools, thinks)
+
+    def _spelled(self, turn: dict[str, Any]) -> dict[str, Any]:
+        """A turn as this template needs it."""
+        if "reasoning_content" in turn:
+            turn = turn | dict.fromkeys(("thinking", "reasoning"), turn["reasoning_content"])
+        if "function" in turn.get("tool_calls", [{}])[0] and not self._takes_objects:
+            calls = copy.deepcopy(turn["tool_calls"])
+            for call in calls:
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            turn = turn | {"tool_calls": calls}
+        return turn
+
+    def _apply(self, messages: Messages, tools: list[Any] | None, thinks: bool) -> str:
         try:
-            template = self.tokenizer.get_chat_template(self._template, record.tools)
+            template = self.tokenizer.get_chat_template(self._template, tools)
             template = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
             return self.tokenizer.apply_chat_template(
-                record.messages, tools=record.tools, chat_template=template, tokenize=False, enable_thinking=thinks
+                messages, tools=tools, chat_template=template, tokenize=False, enable_thinking=thinks
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the model's chat template rejects this chat: {error}") from error

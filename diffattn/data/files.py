@@ -1,87 +1,124 @@
-"""Finds and decodes data files, however they were saved."""
+"""Finds data files, and opens them however they were saved."""
 
-import codecs
-import gzip
 import io
-import logging
+import lzma
 import re
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import BinaryIO, TextIO
+
+import fsspec
 
 from diffattn.checkpoint.ownership import is_output, written_files
+from diffattn.data.account import Account
 from diffattn.data.splits import Purpose, files_for
 from diffattn.errors import DataError
 
-logger = logging.getLogger(__name__)
-
 MAX_ROW_CHARS = 16_000_000
 FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "workbook"),
     ".parquet": "parquet",
+    ".arrow": "arrow",
 }
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+COMPRESSIONS = (".gz", ".zst", ".xz", ".bz2")
+# Of those that fit a file, the first is taken.
+_ENCODINGS = {"utf_8": "UTF-8", "utf_32": "UTF-32", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
+_SAMPLE_BYTES = 1 << 22
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")  # a NUL, or a byte that did not decode
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\.(md|markdown|txt|text)", re.IGNORECASE)
+_OF_SAVE_TO_DISK = re.compile(r"(dataset_infos?|dataset_dict)\.json|cache-\w+\.arrow")
+
+
+def plain_name(path: Path) -> Path:
+    """The path without its suffix of compression."""
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
 def format_of(path: Path) -> str | None:
-    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return FORMATS.get(plain_name(path).suffix.lower())
 
 
-def data_files(path: Path, purpose: Purpose | None = None) -> list[Path]:
-    """The file itself, or a folder's data files at any depth: with `purpose`, those of the split that serves it.
-
-    Hidden files, READMEs and the outputs of diffattn are passed over.
-    """
+def data_files(path: Path, purpose: Purpose | None = None, account: Account | None = None) -> list[Path]:
+    """The file itself, or a folder's data files at any depth: with `purpose`, those of the split that serves it."""
     if not path.is_dir():
         if format_of(path) is None:
             raise DataError(
-                f"Cannot tell the format of {path}. Its name must end in {', '.join(FORMATS)}, or that and .gz."
+                f"Cannot tell the format of {path}. Its name must end in {', '.join(FORMATS)}, "
+                f"which {', '.join(COMPRESSIONS)} may follow."
             )
         return [path]
-    entries = sorted(path.rglob("*"))
-    outputs = {entry for entry in entries if is_output(entry)}
-    for output in sorted(outputs):
-        if outputs.isdisjoint(output.parents) and not output.name.startswith("."):
-            logger.info("%s is an output of diffattn, so it is not read as data.", output)
-    ours = written_files(path) if is_output(path) else set()
-    files = [
-        file
-        for file in entries
-        if file.is_file()
-        and file not in ours
-        and outputs.isdisjoint(file.parents)
-        and format_of(file)
-        and not _ABOUT_THE_DATA.match(file.name)
-        and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(path).parts)
-    ]
+    account, files = account or Account(), []
+    for file in files_under(path, account, FORMATS.values()):
+        is_state = file.name == "state.json" and file.with_name("dataset_info.json").exists()
+        if is_state or _ABOUT_THE_DATA.fullmatch(file.name) or _OF_SAVE_TO_DISK.fullmatch(file.name):
+            account.leave_out(file.relative_to(path), "such a file describes the data")
+        else:
+            files.append(file)
     if not files:
         raise DataError(f"{path} holds no data files ({', '.join(FORMATS)}).")
-    return files if purpose is None else files_for(purpose, files, path)
+    return files if purpose is None else files_for(purpose, files, path, account)
+
+
+def files_under(folder: Path, account: Account, formats: Collection[str]) -> list[Path]:
+    """A folder's files in one of `formats`, in order. All else is listed in `account`."""
+    ours = written_files(folder) if is_output(folder) else set()
+
+    def walk(place: Path, above: frozenset[Path]) -> Iterator[Path]:
+        for entry in sorted(place.iterdir()):
+            name = entry.relative_to(folder).as_posix()
+            if entry.name.startswith((".", "__MACOSX", "~$")):
+                if not is_output(entry):  # which is the running command's own scratch folder
+                    account.leave_out(name, "such a name is hidden")
+            elif entry in ours or is_output(entry):
+                account.leave_out(name, "an output of diffattn is not read as data")
+            elif entry.is_dir() and entry.resolve() not in above:
+                yield from walk(entry, above | {entry.resolve()})
+            elif entry.is_file() and format_of(entry) in formats:
+                yield entry
+            else:
+                account.leave_out(name, "such a file cannot be read")
+
+    try:
+        return list(walk(folder, frozenset({folder.resolve()})))
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a file as text, unzipping it and normalizing its line ends. Check what is read with `require_text`."""
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    if sys.version_info >= (3, 14):
+        from compression.zstd import ZstdError
+    else:
+        from backports.zstd import ZstdError
+
     try:
-        with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            lead = stream.peek(4)[:4]
-            encoding = next((name for mark, name in _MARKS.items() if lead.startswith(mark)), "utf-8-sig")
-            yield io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        with fsspec.filesystem("file").open(str(path.absolute()), "rb", compression="infer") as stream:
+            yield stream
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, ZstdError) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+@contextmanager
+def open_text(path: Path, account: Account | None = None) -> Iterator[TextIO]:
+    """Open a file as text, with its line ends normalized. Check what is read with `require_text`."""
+    from charset_normalizer import from_bytes  # not at the top: generated examples work without it
+
+    with open_bytes(path) as stream:
+        sample = stream.read(_SAMPLE_BYTES)
+        if len(sample) == _SAMPLE_BYTES:  # it must not end inside a character
+            sample = next(sample[:n] for n in range(len(sample), -1, -4) if sample[n - 2 : n].isascii())
+        fitting = {match.encoding for match in from_bytes(sample, threshold=1, cp_isolation=list(_ENCODINGS))}
+        encoding = next((name for name in _ENCODINGS if name in fitting), "utf_8")
+        if account:
+            account.encodings.setdefault(_ENCODINGS[encoding], []).append(str(path))
+        stream.seek(0)
+        yield io.TextIOWrapper(stream, encoding.replace("utf_8", "utf_8_sig"), errors="surrogateescape")
 
 
 def require_text(text: str, path: Path, first_line: int) -> str:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from itertools import product
 
-from diffattn.data.forms import Passage, Question
+from diffattn.data.records import Passage, Question
 
 _FIRST_NAMES = "Ada Bruno Chen Dara Emil Farah Goran Hana Idris Jonas Kavya Lena Mateo Nadia Omar Priya".split()
 _LAST_NAMES = "Abara Berg Costa Dahl Eze Frey Gill Holm Iqbal Juhl Kato Lund Mora Novak Osei Pratt".split()

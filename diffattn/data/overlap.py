@@ -17,8 +17,8 @@ import numpy as np
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.side_files import TRAINED_ON_FILE
-from diffattn.data.forms import Chat, Question
 from diffattn.data.prompts import as_chat
+from diffattn.data.records import Chat, Question
 
 T = TypeVar("T")
 
@@ -85,10 +85,10 @@ def text_marks(text: str) -> Marks:
 
 def chat_marks(chat: Chat) -> Marks:
     """A chat was trained on if it equals a training chat, or the start of one."""
-    so_far, answers = 0, []
+    so_far, answers, taught = 0, [], set(chat.taught)
     for index, turn in enumerate(chat.messages):
         so_far = _hash(so_far, turn["role"], _normal(turn["content"]), turn.get("tool_calls"))
-        if turn["role"] == "assistant" and index >= chat.first_supervised:
+        if index in taught:
             answers.append(so_far)
     return Marks(answers, answers[-1:])
 

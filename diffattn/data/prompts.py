@@ -2,7 +2,7 @@
 
 import re
 
-from diffattn.data.forms import Chat, Question
+from diffattn.data.records import Chat, Question
 
 NO_ANSWER = "unanswerable"
 

@@ -1,26 +1,23 @@
 """Streams rows from a file, a folder or a Hub data set. Each comes with its place, for error messages."""
 
-import csv
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from diffattn.data.files import MAX_ROW_CHARS, data_files, format_of, lines_of, open_text, too_large
-from diffattn.data.forms import EXPECTED_FIELDS, Record, form_of, normal_key, records_of
+from diffattn.data.account import Account
+from diffattn.data.files import data_files, format_of, lines_of, open_bytes, open_text
+from diffattn.data.forms import Reading, records_of
 from diffattn.data.json_rows import json_rows
+from diffattn.data.records import Record
 from diffattn.data.splits import Purpose, split_for
+from diffattn.data.tables import Rows, table_rows, workbook_rows
 from diffattn.errors import DataError
-from diffattn.limits import check_nesting
-
-Rows = Iterator[tuple[str, Any]]
 
 _TEXT_BLOCK_CHARS = 1_000_000
-_LINES_ABOVE_HEADER = 50
 _HUB_DATA_SET = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 
 
@@ -35,23 +32,29 @@ class InMemory:
         return self.name
 
 
-def read_records(source: str | InMemory, purpose: Purpose | None = None) -> Iterator[tuple[str, Record]]:
+def read_records(
+    source: str | InMemory,
+    purpose: Purpose | None = None,
+    reading: Reading | None = None,
+    account: Account | None = None,
+) -> Iterator[tuple[str, Record]]:
     """`source` is a path, or a Hub data set as `owner/name[:config[:split]]`. `purpose` picks a folder's split."""
+    reading, account = reading or Reading(), account or Account()
     if isinstance(source, InMemory):
         rows = chain(_memory_rows(source, purpose))
     elif os.path.exists(path := Path(source).expanduser()):
-        rows = chain.from_iterable(_file_rows(file) for file in data_files(path, purpose))
+        files = reading.without_pages(data_files(path, purpose, account))
+        rows = chain.from_iterable(_file_rows(file, reading, account) for file in files)
     elif format_of(path) is None and not source.startswith(".") and (hub := _HUB_DATA_SET.fullmatch(source)):
         rows = chain(_hub_rows(hub[1], hub[2] or None, hub[3] or "train"))
     else:
         raise DataError(f"There is no file or folder {source}. Check the path.")
     for where, row in rows:
         try:
-            check_nesting(row)
-            for record in records_of(row):
-                yield where, record
+            for record in records_of(where, row, reading, account):
+                yield account.where, record
         except ValueError as error:
-            raise DataError(f"{where}: {str(error).removesuffix('.')}.") from None
+            raise DataError(f"{account.where}: {str(error).removesuffix('.')}.") from None
 
 
 def _memory_rows(source: InMemory, purpose: Purpose | None) -> Rows:
@@ -65,13 +68,17 @@ def _memory_rows(source: InMemory, purpose: Purpose | None) -> Rows:
         yield f"{source}, row {number}", row
 
 
-def _file_rows(path: Path) -> Rows:
-    kind = format_of(path)
-    if kind == "parquet":
-        yield from _parquet_rows(path)
-        return
-    with open_text(path) as stream:
-        yield from {"text": _text_rows, "json": json_rows, "table": _table_rows}[str(kind)](stream, path)
+def _file_rows(path: Path, reading: Reading, account: Account) -> Rows:
+    if (kind := format_of(path)) in ("parquet", "arrow"):
+        yield from _arrow_rows(path, kind)
+    elif kind == "workbook":
+        yield from workbook_rows(path, reading, account)
+    else:
+        with open_text(path, account) as stream:
+            if kind == "table":
+                yield from table_rows(stream, path, reading, account)
+            else:
+                yield from (json_rows if kind == "json" else _text_rows)(stream, path)
 
 
 def _text_rows(stream: TextIO, path: Path) -> Rows:
@@ -80,65 +87,26 @@ def _text_rows(stream: TextIO, path: Path) -> Rows:
     size, start = 0, 1
     for number, line in enumerate(lines_of(stream, path), 1):
         if size + len(line) > _TEXT_BLOCK_CHARS and block:
-            yield f"{path}, line {start}", {"text": "".join(block)}
+            yield f"{path}, line {start}", "".join(block)
             block, size, start = [], 0, number
         block.append(line)
         size += len(line)
-    yield f"{path}, line {start}", {"text": "".join(block).rstrip("\x1a").rstrip().lstrip("\n")}
+    yield f"{path}, line {start}", "".join(block).rstrip("\x1a").rstrip().lstrip("\n")
 
 
-def _table_rows(stream: TextIO, path: Path) -> Rows:
-    lines = lines_of(stream, path)
-    top = list(islice(lines, _LINES_ABOVE_HEADER))
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    skipped, delimiter, header = _find_header(top, path)
-    reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True)
-    start = skipped + 1
-    try:
-        for cells in reader:
-            where, start = f"{path}, line {start}", skipped + reader.line_num + 1
-            if not any(cell.strip(" \t\x1a") for cell in cells) or [normal_key(cell) for cell in cells] == header:
-                continue  # an empty row, or the header again where files were joined
-            if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
-                raise DataError(
-                    f"{where}: {len(cells)} cells under {len(header)} columns. "
-                    f"Quote each cell that holds {delimiter!r} "
-                    "or a line break."
-                )
-            yield where, dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        where = f"{path}, line {start}"
-        if "field limit" in str(error):
-            raise too_large(where) from None
-        raise DataError(
-            f'{where}: broken quoting ({error}). Quote the whole cell, and write each " in it as "".'
-        ) from None
-
-
-def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
-    """The first line that names known columns under some separator. Titles may stand above it."""
-    usual = "," if ".csv" in path.name.lower() else "\t"
-    for number, line in enumerate(lines, 1):
-        splits = {d: [normal_key(cell) for cell in next(csv.reader([line], delimiter=d))] for d in usual + ",\t;|"}
-        known = [delimiter for delimiter, names in splits.items() if form_of(names)]
-        if known:
-            delimiter = max(known, key=lambda d: len(splits[d]))
-            header = splits[delimiter]
-            if twice := next((name for name, count in Counter(header).items() if name and count > 1), None):
-                raise DataError(f"{path}, line {number}: two columns are named {twice!r}. Remove or rename one.")
-            return number, delimiter, header
-    raise DataError(f"{path}, line 1: found no header that names the columns. {EXPECTED_FIELDS}")
-
-
-def _parquet_rows(path: Path) -> Rows:
+def _arrow_rows(path: Path, kind: str) -> Rows:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(batch_size=64)
-        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield f"{path}, row {number}", row
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
-        raise DataError(f"Cannot read {path} as Parquet: {error}") from error
+        with open_bytes(path) as stream:
+            if kind == "parquet":
+                batches = pyarrow.parquet.ParquetFile(stream, pre_buffer=False).iter_batches(batch_size=64)
+            else:  # as `save_to_disk` writes it
+                batches = pyarrow.ipc.open_stream(stream)
+            for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+                yield f"{path}, row {number}", row
+    except (ValueError, OverflowError, pyarrow.ArrowException) as error:
+        raise DataError(f"Cannot read {path} as {kind.title()}: {error}") from error
 
 
 def _hub_rows(name: str, config: str | None, split: str) -> Rows:

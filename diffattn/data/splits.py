@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
+from diffattn.data.account import Account
 from diffattn.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def split_for(purpose: Purpose, names: list[str], source: str) -> str:
     )
 
 
-def files_for(purpose: Purpose, files: list[Path], folder: Path) -> list[Path]:
+def files_for(purpose: Purpose, files: list[Path], folder: Path, account: Account) -> list[Path]:
     """The files that serve a purpose. One that names no split serves any, unless the folder has several splits."""
     splits = {file: split_of(file.relative_to(folder)) for file in files}
     present = set(splits.values())
@@ -53,13 +54,7 @@ def files_for(purpose: Purpose, files: list[Path], folder: Path) -> list[Path]:
             f"By their names, no file in {folder} is {' or '.join(_SERVING[purpose])} data. "
             f"To use one all the same, give the file itself, such as {files[0]}."
         )
-    if left_out := sorted(splits.keys() - set(chosen)):
-        names = ", ".join(file.relative_to(folder).as_posix() for file in left_out[:5])
-        logger.warning(
-            "%s: left out %s, which by name %s not %s data. To use a file, give it by itself.",
-            folder,
-            names + (f" and {len(left_out) - 5} more files" if len(left_out) > 5 else ""),
-            "is" if len(left_out) == 1 else "are",
-            wanted or purpose,
-        )
+    for file in sorted(splits.keys() - set(chosen)):
+        reason = f"by name it is not {wanted or purpose} data. To use a file, give it by itself"
+        account.leave_out(file.relative_to(folder).as_posix(), reason)
     return chosen

@@ -40,7 +40,18 @@ def answer_spans(render: Render, messages: Messages, turns: list[int], text: str
 
 
 def spans_one_at_a_time(render: Render, messages: Messages, turns: list[int], text: str) -> list[tuple[int, int]]:
-    return [_changed_part(text, render(_replaced(messages, {turn}))) for turn in turns]
+    spans = [(0, 0)]
+    for turn in turns:
+        try:
+            spans.append(_changed_part(text, render(_replaced(messages, {turn}))))
+        except ValueError:  # the template minds that a tool's result follows no call, so the chat ends at this turn
+            so_far = render(messages[: turn + 1])
+            start, end = _changed_part(so_far, render(_replaced(messages[: turn + 1], {turn})))
+            found = start if text.startswith(so_far[:end]) else text.find(so_far[start:end], spans[-1][1])
+            if found < 0:
+                raise
+            spans.append((found, found + end - start))
+    return spans[1:]
 
 
 def _with_fence(turn: dict[str, Any], index: int) -> dict[str, Any]:

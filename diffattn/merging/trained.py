@@ -17,6 +17,8 @@ from diffattn.merging.temperature import TEMPERATURE_NAME, merge_temperatures
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 from diffattn_settings.recipe import RecipeSettings
 
+_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds the rows themselves
+
 
 def is_small(name: str) -> bool:
     """λ, gain and the like: they have their own learning rate and no weight decay, and stay fp32."""
@@ -35,7 +37,9 @@ def merged_tensors(start: Checkpoint, trained: Tensors, recipe: RecipeSettings) 
     """
     base, layout = dict(start.tensors), start.layout
     if recipe.trains == "lora":
-        changed = _with_lora(base, trained, recipe.lora_scale, layout)
+        changed = _with_lora(base, trained, recipe, layout)
+        if layout.tied and layout.embedding in changed:
+            base.pop(layout.head, None)  # a stale copy would untie them
     elif recipe.trains == "temperature":
         changed = merge_temperatures(base, trained, layout)
     else:
@@ -52,15 +56,22 @@ def merged_tensors(start: Checkpoint, trained: Tensors, recipe: RecipeSettings) 
     return base | {name: tensor.to(stored(name)) for name, tensor in changed.items()}
 
 
-def _with_lora(base: Tensors, adapter: Tensors, scale: float, layout: Layout) -> Tensors:
+def _with_lora(base: Tensors, adapter: Tensors, recipe: RecipeSettings, layout: Layout) -> Tensors:
     def merge(name: str, a: LazyTensor, b: LazyTensor) -> torch.Tensor:
         left, right = b.load().float(), a.load().float()
         if isinstance(layout.model.get_submodule(name.removesuffix(".weight")), Conv1D):
             left, right = right.T, left.T
-        return torch.addmm(base[name].load().float(), left, right, alpha=scale)
+        return torch.addmm(base[name].load().float(), left, right, alpha=recipe.lora_scale)
+
+    def with_rows(table: LazyTensor, rows: LazyTensor) -> torch.Tensor:
+        return table.load().float().index_copy(0, torch.tensor(recipe.token_rows), rows.load().float())
 
     adapter = {name.removeprefix("base_model.model."): tensor for name, tensor in adapter.items()}
-    changed = {name: tensor for name, tensor in adapter.items() if ".lora_" not in name}
+    changed = {name: tensor for name, tensor in adapter.items() if ".lora_" not in name and _ROWS not in name}
+    for name in (layout.embedding, layout.head):
+        if rows := adapter.get(name.removesuffix(".weight") + _ROWS):
+            table = layout.with_tied_head(base)[name]
+            changed[name] = ComputedTensor(torch.float32, table.shape, partial(with_rows, table, rows))
     for name in (name.replace(".lora_A.", ".") for name in adapter if ".lora_A." in name):
         a, b = (adapter[name.removesuffix("weight") + f"lora_{part}.weight"] for part in "AB")
         changed[name] = ComputedTensor(torch.float32, base[name].shape, partial(merge, name, a, b))

@@ -11,10 +11,10 @@ from diffattn import DataError
 from diffattn.data.corpus import CorpusSettings, build_corpus
 from diffattn.data.distractors import DistractorPool
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Chat, Passage, Question, Text
 from diffattn.data.generated import generated_questions
 from diffattn.data.packing import IGNORED, collate
 from diffattn.data.readers import read_records
+from diffattn.data.records import Chat, Passage, Question, Text
 from tests.support import tiny
 from tests.support.configs import FIRST
 from tests.support.tiny import load, logits

@@ -3,8 +3,8 @@
 import pytest
 
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Chat, Passage, Question, Text
 from diffattn.data.prompts import as_chat
+from diffattn.data.records import Chat, Passage, Question, Text
 from tests.support import tiny
 
 END = "<|im_end|>"

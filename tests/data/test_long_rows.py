@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from diffattn.data import tokenizing
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Chat, Text
+from diffattn.data.records import Chat, Text
 from diffattn.stages.evaluate.settings import SAMPLE_TEXT
 from tests.data.test_encoding import NO_END, REWRITING, TRIMMING
 from tests.support import tiny

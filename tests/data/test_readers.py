@@ -1,24 +1,29 @@
 """The same data gives the same tokens, in every form and however it was saved."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import random
 import tracemalloc
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from diffattn import DataError
+from diffattn.data import files
 from diffattn.data.encoding import Encoder
 from diffattn.data.files import MAX_ROW_CHARS
-from diffattn.data.forms import Passage, Question, Text
 from diffattn.data.prompts import as_chat
 from diffattn.data.readers import read_records
+from diffattn.data.records import Passage, Question, Text
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
+from tests.support.rows import Lesson
 
 QUESTIONS = [
     Question('Who said "yes; no"?', [Passage("Zoë, of 東京, said it.\nTwice.", True)], ["Zoë"]),
@@ -56,6 +61,16 @@ def parquet(rows):
     return content.getvalue()
 
 
+def workbook(rows):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["Notes on this file"])
+    sheet = book.create_sheet("Rows")
+    for row in csv.reader(io.StringIO(table(rows, above="My data\n\n"))):
+        sheet.append(row)
+    book.save(content)
+    return content.getvalue()
+
+
 FILES = {
     "a.jsonl": lambda rows: jsonl(rows).encode(),
     "windows.JSONL": lambda rows: jsonl(rows).replace("\n", "\r\n").encode("utf-8-sig"),
@@ -69,6 +84,10 @@ FILES = {
     "excel.csv": lambda rows: table(rows, ";", "sep=;\nMy data\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "old-mac.tsv": lambda rows: table(rows, "\t").replace("\n", "\r").encode(),
     "a.parquet": parquet,
+    "a.xlsx": workbook,
+    "a.jsonl.zst": lambda rows: pyarrow.compress(jsonl(rows).encode(), "zstd", asbytes=True),
+    "a.csv.xz": lambda rows: lzma.compress(table(rows).encode()),
+    "a.json.BZ2": lambda rows: bz2.compress(json.dumps(rows, indent=1).encode()),
 }
 
 
@@ -95,6 +114,49 @@ def test_a_folder_is_read_in_order_without_its_clutter(tmp_path):
     for clutter in ("README.md", ".hidden.txt", "photo.png"):
         (tmp_path / clutter).write_text("not data")
     assert encoded(records(tmp_path)) == encoded(QUESTIONS)
+
+
+def test_a_folder_lists_each_file_that_it_leaves_out(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for name in ("state.jsonl", "license.jsonl", "LICENSE.txt", "notes.docx", ".hidden.jsonl"):
+        (folder / name).write_text(json.dumps({"text": name}))
+    lesson = Lesson(tmp_path, folder)
+    assert lesson.taught == ["license.jsonl", "state.jsonl"]
+    assert sorted(sum(lesson.report.account.left_out.values(), [])) == [".hidden.jsonl", "LICENSE.txt", "notes.docx"]
+
+
+def test_what_datasets_writes(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    squad = [row | {"answers": {"text": row["answers"] * 2, "answer_start": [0, 0]}} for row in FORMS["rag"]]
+    for number, rows in enumerate((squad, FORMS["messages"], FORMS["rag lists"])):
+        table = datasets.Dataset.from_list(rows)
+        datasets.DatasetDict(train=table, test=table.select([0])).save_to_disk(tmp_path / str(number))
+        table.to_csv(tmp_path / "a.csv")
+        for source in (tmp_path / str(number), tmp_path / "a.csv"):
+            assert encoded(record for _, record in read_records(str(source), "train")) == encoded(QUESTIONS)
+
+
+def test_the_encoding_that_was_taken_is_reported(tmp_path):
+    for encoding, name in (("cp1252", "Windows-1252"), ("utf-8", "UTF-8"), ("utf-16", "UTF-16")):
+        (tmp_path / "a.csv").write_text("prompt;completion\nOù?;Zoë’s café – 5 €\n", encoding)
+        lesson = Lesson(tmp_path, tmp_path / "a.csv")
+        assert lesson.taught == ["Zoë’s café – 5 €"] and f"a.csv as {name}." in lesson.notes
+
+
+def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    monkeypatch.setattr(files, "_SAMPLE_BYTES", 64)
+    for _ in range(300):
+        text = "".join(rng.choices([*"aéÉ東→±ß€½×🙂", "{}", "$#@", "the "], k=rng.choice([3, 20, 200]))).strip()
+        (tmp_path / "a.txt").write_text(text, "utf-8")
+        assert records(tmp_path / "a.txt") == [Text(text)]
+
+
+def test_a_stray_quote_that_swallows_rows_is_reported(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\na\tb\nc\t"d\ne\tf\ng\t3"\n')
+    assert "look like rows" in (notes := Lesson(tmp_path, tmp_path / "a.tsv").notes) and "line 3)" in notes
+    (tmp_path / "a.csv").write_text('prompt,completion\na,"b\nc, d"\n')
+    assert "look like rows" not in Lesson(tmp_path, tmp_path / "a.csv").notes
 
 
 def test_a_hub_data_set_is_streamed(tmp_path, monkeypatch):
@@ -169,22 +231,24 @@ GOOD = b'{"text": "a"}\n'
     [
         ("a.jsonl", GOOD + b'\n{"text": "b"\n' + GOOD, "line 3: this row is not valid JSON"),
         ("a.jsonl", GOOD * 9000 + b"oops\n", "line 9001: this row is not valid JSON"),
-        ("a.jsonl", GOOD + b'{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
+        ("a.jsonl", GOOD + '{"text": "Где фонарь"}'.encode("cp1251"), "line 2: this is not UTF-8"),
         ("a.jsonl", GOOD + b'{"body": "b"}', "line 2: the fields body fit no known form"),
         ("a.jsonl", GOOD + b'{"text": ["b"]}', "line 2: `text` must be text"),
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', "line 2: `text` holds half of a surrogate"),
         ("a.jsonl", b'{"messages": [{"role": "narrator", "content": "b"}]}', "line 1: a turn has the role 'narrator'"),
-        ("a.json", b"[\n" + GOOD, "line 3: the file ends inside its list"),
+        ("a.json", b"[\n" + GOOD, "line 3: the file ends inside a value"),
         ("a.json", b"[" * 100_000, "line 1: this is nested too deeply"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under 2 columns"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: broken quoting"),
         ("a.csv", b"a,b\n1,2\n", "line 1: found no header"),
         ("a.csv", b"text,Text\n1,2\n", "line 1: two columns are named 'text'"),
-        ("a.csv", b"question,context,answers\nq,c,['a' 'b']\n", "line 2: the list .* has no commas"),
+        ("a.csv", b"question,context,answers\nq,c,['a' ... 'b']\n", "line 2: `answers` was a list"),
+        ("a.csv", b"prompt,completion\nq,{'a': 1}\n", "line 2: .* was a list or an object"),
         ("a.txt", b"fine\n\0\0\0", "line 2: a NUL"),
         ("a.txt.gz", gzip.compress(b"text " * 999)[:-9], "ended before"),
         ("a.parquet", b"PAR1", "as Parquet"),
-        ("a.xlsx", b"PK", "must end in"),
+        ("a.xlsx", b"PK", "as a workbook"),
+        ("a.docx", b"PK", "must end in"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -208,7 +272,7 @@ def test_an_endless_row_is_refused_without_being_read(tmp_path, name, start):
     assert peak < 6 * MAX_ROW_CHARS
 
 
-def test_rows_that_straddle_the_readers_window(tmp_path):
+def test_rows_that_straddle_the_pieces_that_are_read(tmp_path):
     rng = random.Random(0)
     rows = [{"text": 'é\\"' * rng.choice([1, 50, 30_000]), "n": rng.random(), "ok": True} for _ in range(60)]
     for name, content in (("a.jsonl", jsonl(rows)), ("a.json", json.dumps(rows, indent=1))):

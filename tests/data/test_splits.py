@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from diffattn import DataError
+from diffattn.data.account import Account
 from diffattn.data.files import data_files
 from diffattn.data.splits import split_of
 
@@ -49,9 +50,11 @@ def test_splits_are_those_that_datasets_finds(tmp_path, names):
         (["a.jsonl", "b.jsonl"], "test", ["a.jsonl", "b.jsonl"]),
     ],
 )
-def test_what_is_left_out_is_named(tmp_path, caplog, names, purpose, chosen):
-    assert [file.name for file in data_files(folder_of(tmp_path / "test", *names), purpose)] == chosen
-    assert all((name in caplog.text) == (name not in chosen) for name in names)
+def test_what_is_left_out_is_named(tmp_path, names, purpose, chosen):
+    assert [
+        file.name for file in data_files(folder_of(tmp_path / "test", *names), purpose, account := Account())
+    ] == chosen
+    assert all((name in str(account.lines("data"))) == (name not in chosen) for name in names)
 
 
 def test_a_folder_without_the_split_is_refused_and_a_named_file_is_not(tmp_path):

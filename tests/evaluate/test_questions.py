@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Passage, Question
+from diffattn.data.records import Passage, Question
 from diffattn.stages.evaluate.settings import Settings
 from diffattn.stages.evaluate.subject import Reply
 from diffattn.stages.evaluate.tasks.qa import QA, grade

@@ -20,7 +20,7 @@ OTHER_VALUES = {
     **{"batch_size": 4, "seed": 3, "seq_len": 128, "pack": False, "prompt": "{question} {context}", "distractors": 1},
     **{"max_rows": 4, "held_out_examples": 0, "precision": "bf16", "micro_batch_size": 2, "log_every": 1},
     **{"gradient_checkpointing": True, "attn_implementation": "eager", "eval_every": 1, "save_every": 9},
-    **{"keep_checkpoints": 1, "report_to": "tracker", "sync_each_batch": True},
+    **{"keep_checkpoints": 1, "report_to": "tracker", "sync_each_batch": True, "token_rows": "2"},
 }
 # These leave the weights as they are, so their effect is looked for where it belongs.
 SEEN_IN = {
@@ -33,7 +33,7 @@ SEEN_IN = {
     "keep_checkpoints": lambda trainer, out: len(list(out.glob("checkpoints/checkpoint-*"))),
     "report_to": lambda trainer, out: "Tracker" in trainer.callback_handler.callback_list,
 }
-LORA_ONLY = {"load_in_4bit", "lora_rank", "lora_scale", "lora_dropout", "lora_targets"}
+LORA_ONLY = {"load_in_4bit", "lora_rank", "lora_scale", "lora_dropout", "lora_targets", "token_rows"}
 ALWAYS = {"norm_ramp", "sync_each_batch"}  # these need a `paper` model, and several processes
 REFUSED = {
     **{"lora": ALWAYS, "qlora": ALWAYS | {"trains"}, "temperature": ALWAYS | LORA_ONLY | {"weight_decay"}},

@@ -52,6 +52,7 @@ def evaluate(options: Evaluate) -> EvaluationResult:
     """
     models = _open_models(options)
     plan = plan_evaluation(models, options)
+    plan.settings.reading.check_all_was_used()
     _check_report_folder(target := Output.at(options.out), options.overwrite)
     if not any(task.name == "qa" for task in plan.tasks) and "qa" not in plan.overlap:
         for name in filter(partial(getattr, options), ("distractors", "prompt")):

@@ -16,6 +16,7 @@ from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.tensors import dtype_name
 from diffattn.data.encoding import Encoder
+from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn, has_all_hashes
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.hardware import Hardware
@@ -70,7 +71,8 @@ class EvaluationPlan:
     def record(self) -> dict[str, Any]:
         """Everything that decides the scores. Files are listed without their paths, since results get shared."""
         files = {key: Path(path).name for key in ("text", "qa") if (path := getattr(self.settings, key))}
-        given = {f.name: getattr(self.settings, f.name) for f in fields(self.settings) if f.name != "trained_on"}
+        inner = ("trained_on", "reading")  # the examples' fingerprints cover these
+        given = {f.name: getattr(self.settings, f.name) for f in fields(self.settings) if f.name not in inner}
         loading = {"dtype": dtype_name(self.dtype), "load_in_4bit": self.load_in_4bit}
         return given | files | loading | {"tasks": [t.name for t in self.tasks], "ablation": self.ablation}
 
@@ -101,7 +103,11 @@ def plan_evaluation(
             raise CheckpointError(f"{model.name} has no tokenizer files. Give a tokenizer with --tokenizer.")
 
     settings = _settings(models, options, trained_on or TrainedOn.by(models))
-    built = [TASKS[name](settings, Encoder(models[0].tokenizer)) for name in TASKS if name in names]
+    built = [
+        TASKS[name](settings, Encoder(models[0].tokenizer, rows=models[0].vocabulary))
+        for name in TASKS
+        if name in names
+    ]
     built = [held_out, *built] if held_out else built
     usable = [task for task in built if task.examples]
     for model in models:
@@ -144,11 +150,12 @@ def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: Tra
         text=None if options.text is None else os.fspath(options.text),
         qa=None if options.qa is None else os.fspath(options.qa),
         trained_on=trained_on,
+        reading=Reading.of(options),
     )
 
 
 def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task], settings: Settings) -> None:
-    encoder, first = Encoder(checkpoint.tokenizer), Encoder(baseline.tokenizer)
+    encoder, first = Encoder(checkpoint.tokenizer, rows=checkpoint.vocabulary), Encoder(baseline.tokenizer)
     if per_token := [task.name for task in tasks if task.counts_tokens]:
         sample = settings.corpus[:100_000]
         if encoder.bos + encoder.tokens(sample) != first.bos + first.tokens(sample):

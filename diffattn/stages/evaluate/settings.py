@@ -6,10 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from diffattn.data.account import Account
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Text
+from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.readers import read_records
+from diffattn.data.records import Text
 from diffattn.errors import DataError
 from diffattn.stages.evaluate.subject import Subject
 
@@ -27,17 +29,21 @@ class Settings:
     text: str | None
     qa: str | None
     trained_on: TrainedOn = field(default_factory=TrainedOn)  # by any of the models; such examples are left out
+    reading: Reading = field(default_factory=Reading)
 
     @cached_property
     def corpus(self) -> str:
         """The start of `--text`, or the packaged text."""
-        parts, size = [], 0
-        for where, record in read_records(self.text or str(SAMPLE_TEXT), "test"):
+        if self.text is None:
+            return SAMPLE_TEXT.read_text("utf-8").strip()
+        parts, size, account = [], 0, Account()
+        for where, record in read_records(self.text, "test", None if self.qa else self.reading, account):
             if not isinstance(record, Text):
                 raise DataError(f"{where}: --text takes plain text, and this row is a chat or a question.")
             parts.append(record.text)
             if (size := size + len(record.text)) > _MOST_TEXT_CHARS:
                 break
+        account.log(self.text)
         if size < 100:
             raise DataError(f"{self.text} holds too little text to measure anything.")
         return "\n\n".join(parts)

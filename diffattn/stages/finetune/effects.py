@@ -23,7 +23,7 @@ class Effects:
         recipe, given = self.request.recipe, self.request.given
         idle: dict[str, str] = {}
         if recipe.trains != "lora":
-            names = ("lora_rank", "lora_scale", "lora_dropout", "lora_targets")
+            names = ("lora_rank", "lora_scale", "lora_dropout", "lora_targets", "token_rows")
             idle |= dict.fromkeys(names, f"`trains: {recipe.trains}` uses no LoRA")
         elif matched:
             idle["lora_rank"] = "--match chooses the ranks"

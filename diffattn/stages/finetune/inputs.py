@@ -7,15 +7,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.data.account import Account
 from diffattn.data.corpus import HELD_OUT_SHARE, Corpus, CorpusSettings, DataReport, build_corpus
 from diffattn.data.encoding import Encoder, Example
-from diffattn.data.forms import Record
+from diffattn.data.forms import Reading
 from diffattn.data.generated import generated_questions
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
 from diffattn.data.readers import InMemory, read_records
+from diffattn.data.records import Record
+from diffattn.data.splits import Purpose
 from diffattn.errors import SettingsError
 from diffattn.stages.finetune.recipe import Recipe
 
@@ -35,6 +39,7 @@ class Inputs:
     reports: list[DataReport]
     trained_on: TrainedOn  # by this run, and by those that made its starting model
     scored: int  # the examples in `held_out`
+    end_token: int | None  # which ends the assistant's turn, if the data has turns
 
     def held_out_examples(self) -> Iterator[Example]:
         return chain.from_iterable(packs.examples() for packs in self.held_out)
@@ -66,23 +71,31 @@ def prepare_inputs(
     model: Checkpoint,
     recipe: Recipe,
     folder: Path,
-    format_1: bool = False,
+    reading: Reading,
 ) -> Inputs:
     """Read and pack all the data. A run of format 1 read every split of a folder, and must go on as it began."""
-    settings = CorpusSettings(recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed)
-    encoder = Encoder(model.tokenizer, format_1)
+    format_1, documents = reading.format_1, reading.documents
+    settings = CorpusSettings(
+        recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed, documents, not format_1
+    )
+    encoder = Encoder(model.tokenizer, format_1, model.vocabulary)
     corpora: list[Corpus] = []
 
-    def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, only_scored: bool = False) -> None:
+    def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, **options: Any) -> None:
         rows, place = islice(records, recipe.max_rows), folder / str(len(corpora))
-        corpora.append(build_corpus(name, rows, encoder, settings, place, most_held_out, only_scored))
+        corpora.append(build_corpus(name, rows, encoder, settings, place, most_held_out, **options))
+
+    def read(source: Source, purpose: Purpose, most_held_out: int) -> None:
+        account = documents.account if documents and not corpora else Account()  # which lists the pages left out
+        records = read_records(source, None if format_1 else purpose, reading, account)
+        add(str(source), records, most_held_out, only_scored=purpose != "train", account=account)
 
     sources, weights = split_weights(data)
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
     for source in sources:
         if format_1 and isinstance(source, str) and os.path.isdir(source):
             logger.warning("This run began by reading all of %s, any test split included, and goes on so.", source)
-        add(str(source), read_records(source, None if format_1 else "train"), most_held_out)
+        read(source, "train", most_held_out)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
         rows = generated_questions(count, recipe.seq_len, recipe.seed)
@@ -90,11 +103,14 @@ def prepare_inputs(
     train = [corpus.train for corpus in corpora]
     trained_on = sum((corpus.trained_on for corpus in corpora), TrainedOn.by([model]))
     if eval_data:
-        add(str(eval_data), read_records(eval_data, None if format_1 else "validation"), 0, only_scored=True)
+        read(eval_data, "validation", 0)
     held_out = [packs for corpus in corpora if len(packs := corpus.held_out(trained_on))]
     reports = [corpus.report for corpus in corpora]
     candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)
-    return Inputs(train, weights, held_out, reports, trained_on, candidates - sum(r.overlap for r in reports))
+    end_token = encoder.end_token if any(report.has_turns for report in reports[: len(train)]) else None
+    return Inputs(
+        train, weights, held_out, reports, trained_on, candidates - sum(r.overlap for r in reports), end_token
+    )
 
 
 def log_inputs(inputs: Inputs, recipe: Recipe, enough: int = FEWEST_HELD_OUT) -> None:
@@ -126,6 +142,7 @@ def _log(report: DataReport, recipe: Recipe) -> None:
         report.source,
         *(f"{n:,}" for n in (report.rows, report.examples, report.held_out, report.tokens, report.supervised_tokens)),
     )
+    report.account.log(report.source)
     if report.overlap:
         logger.warning(
             "%s: %d held-out examples overlap the training data, and are left out of the held-out loss.",
@@ -136,6 +153,8 @@ def _log(report: DataReport, recipe: Recipe) -> None:
             "%s: %d questions got fewer than %d distractors, because the other rows have too few passages to lend.",
             *(report.source, report.short_of_distractors, recipe.distractors),
         )
+    if report.shortened:
+        logger.info("%s: %d rows had their passages cut to the part with the answer.", report.source, report.shortened)
     if report.cut:
         logger.info("%s: %d rows lost distractors to fit %d tokens.", report.source, report.cut, seq_len)
     if report.first_dropped:

@@ -9,6 +9,7 @@ from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.run_state import RunState
+from diffattn.data.forms import Reading
 from diffattn.data.readers import InMemory
 from diffattn.errors import CheckpointError
 from diffattn.hardware import Hardware
@@ -19,7 +20,10 @@ from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe, Request
 from diffattn.stages.finetune.refusals import check_can_run, check_length, check_recipe_fits
+from diffattn.stages.finetune.turn_end import with_token_rows
 from diffattn_settings.commands import Training
+
+PAGE_DISTRACTORS = 3
 
 
 @dataclass(frozen=True)
@@ -35,14 +39,18 @@ class TrainingPlan:
     format_1: bool  # it goes on with a run of that format
 
     def read_data(self, scratch: Path, prompt_is_used_later: bool = False) -> Inputs:
-        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, self.format_1)
+        reading = Reading.of(self.options, self.format_1)
+        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading)
+        if not getattr(self.options, "qa", None):  # else they may be meant for that file
+            reading.check_all_was_used()
         self.effects.check_data(inputs, prompt_is_used_later=prompt_is_used_later)
         return inputs
 
     def job(self, inputs: Inputs) -> Job:
         steps = self.recipe.max_steps or self.recipe.epochs * sum(map(len, inputs.train)) / self.recipe.batch_size
         check_length(steps, self.recipe.batch_size)
-        return Job(self.start, replace(self.recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
+        recipe = with_token_rows(self.recipe, self.start, inputs.end_token, self.hardware)
+        return Job(self.start, replace(recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
 
 
 def data_of(options: Training) -> tuple[list[Source], Source | None]:
@@ -80,5 +88,9 @@ def plan_training(
     effects = Effects(request, resumed=begun is not None)
     effects.check_model(start, matched=bool(match), has_data=bool(sources), has_eval_data=bool(held_out))
     recipe = complete(request.recipe.or_saved(begun.defaults() if begun else {}), start, hardware, not sources)
+    if options.documents and "distractors" not in request.given:
+        recipe = replace(recipe, distractors=PAGE_DISTRACTORS)
+    if begun and recipe.token_rows is None and "token_rows" not in begun.saved()["settings"]:
+        recipe = replace(recipe, token_rows=[])  # it began before there was such a setting
     check_can_run(recipe, start, hardware)
     return TrainingPlan(start, recipe, hardware, match, options, effects, bool(begun and begun.is_format_1))

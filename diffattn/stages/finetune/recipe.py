@@ -76,6 +76,8 @@ def read_request(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> R
 def _read(path: Path) -> dict[str, Any]:
     if not os.path.isfile(path):
         raise SettingsError(f"There is no recipe {path}. Give a YAML file or one of {', '.join(RECIPES)}.")
+    if path in RECIPES.values():
+        return yaml.safe_load(path.read_text("utf-8"))
     with open_text(path) as stream:
         text = require_text(stream.read(MAX_YAML_CHARS + 1), path, 1)
     try:

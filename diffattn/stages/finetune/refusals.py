@@ -58,6 +58,12 @@ def check_can_run(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware) ->
         raise SettingsError("fp16 needs a GPU. Leave `precision` out, or go on where the run began.")
     if recipe.load_in_4bit and hardware.sharding == "DeepSpeed" and hardware.stage == 3:
         raise SettingsError("ZeRO-3 cannot divide 4-bit weights. Use the lora recipe, or the zero2 or ddp preset.")
+    if recipe.token_rows and hardware.sharding:
+        raise SettingsError(
+            f"`token_rows` does not work under {hardware.sharding}. Use the ddp preset or the full recipe."
+        )
+    if max(recipe.token_rows or [0]) >= (checkpoint.vocabulary or 1):
+        raise SettingsError(f"`token_rows` must be ids below {checkpoint.vocabulary}, the size of the embedding.")
     if hardware.sharding and hardware.on_cpu:
         raise SettingsError(
             f"{hardware.sharding} needs GPUs; on a CPU, Trainer would run DDP instead. Launch without it."

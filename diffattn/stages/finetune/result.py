@@ -24,6 +24,7 @@ from diffattn.stages.finetune.held_out import held_out_losses
 from diffattn.stages.finetune.inputs import GENERATED
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.run_folder import RunFolder
+from diffattn.stages.finetune.turn_end import add_stop_token
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def write_result(job: Job, run: RunFolder) -> None:
     run.output.require_space(total_bytes(tensors))
     with run.output.staged(record, keep_run=True) as folder:
         write_model(folder, start, start.raw_config, tensors, record, inputs.trained_on)
+        add_stop_token(folder, start, inputs.end_token)
         (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
         if recipe.trains == "lora":
             (folder / ADAPTER_FOLDER).mkdir()

@@ -11,12 +11,15 @@ from itertools import product
 from statistics import fmean
 from typing import ClassVar
 
+from diffattn.data.account import Account
 from diffattn.data.distractors import DistractorPool
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Passage, Question
+from diffattn.data.excerpts import shortened
+from diffattn.data.forms import Reading
 from diffattn.data.overlap import question_marks
 from diffattn.data.prompts import NO_ANSWER, as_chat
 from diffattn.data.readers import read_records
+from diffattn.data.records import Passage, Question
 from diffattn.errors import DataError
 from diffattn.stages.evaluate.settings import Measure, Outcome, Settings, Task
 from diffattn.stages.evaluate.subject import Subject
@@ -115,7 +118,11 @@ class QA(Task):
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         self.prompt = settings.prompt
-        self._rng, self._pool = random.Random(settings.seed), DistractorPool(settings.seed)
+        documents = settings.reading.documents if settings.qa else None
+        # Pages are cut so that the most passages fill about the longest length, at three characters a token.
+        self._chars = 3 * max(settings.lengths) // (max(settings.distractors) + 2)
+        self._rng = random.Random(settings.seed)
+        self._pool = DistractorPool(settings.seed, documents.pieces(self._chars) if documents else ())
         wanted = len(settings.distractors) * len(POSITIONS) * settings.samples
         chosen = heapq.nsmallest(wanted, self._unseen(settings, wanted), key=lambda row: self._rng.random())
         if not any(row.answers for row in chosen) and not self.overlap:
@@ -150,7 +157,9 @@ class QA(Task):
 
         def distinct() -> Iterator[Question]:
             enough, seen = min(max(2 * wanted, 4 * max(settings.distractors), 100), 20_000), set()
-            for row in _read(settings.qa) if settings.qa else generated_ships(enough, self._rng):
+            for row in (
+                _read(settings.qa, settings.reading, self._chars) if settings.qa else generated_ships(enough, self._rng)
+            ):
                 self._pool.offer(row)
                 if (key := hash(repr(row))) not in seen:
                     seen.add(key)
@@ -213,8 +222,15 @@ def _distractors(row: Question) -> int:
     return sum(not passage.gold for passage in row.passages)
 
 
-def _read(source: str) -> Iterator[Question]:
-    for where, record in read_records(source, "test"):
+def _read(source: str, reading: Reading, page_chars: int) -> Iterator[Question]:
+    account = reading.documents.account if reading.documents else Account()
+    for where, record in read_records(source, "test", reading, account):
         if not isinstance(record, Question):
-            raise DataError(f"{where}: --qa takes SQuAD JSON, or rows with question, context and answers.")
-        yield record
+            raise DataError(f"{where}: --qa takes rows with a question, passages and answers. See --columns.")
+        if not record.passages[0].page:
+            yield record
+        elif cut := shortened(record, page_chars):
+            yield cut
+        else:
+            account.note("a row is left out, because nothing shows which part of its long page it needs")
+    account.log(source)

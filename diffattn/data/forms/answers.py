@@ -1,0 +1,74 @@
+"""The good answers among those that a row gives."""
+
+import re
+from typing import Any
+
+from diffattn.data.forms import names
+from diffattn.data.forms.cells import Cell, decoded, required
+from diffattn.data.forms.fields import Fields, LeftOut, as_list, as_text, truth
+
+_NO_ANSWER = "No Answer Present."  # in MS MARCO
+
+
+def answers_of(row: Fields, passages: str = "") -> list[str]:
+    """Those of a question, the one to teach first. There are none if it cannot be answered from `passages`."""
+    if truth(row.take("is_impossible")) or truth(row.take("answerable")) is False:
+        return []
+    key = row.key(*names.ANSWERS, *names.REPLY) or "answers"
+    found = _good(row, key, row.take(key), passages)
+    found += _good(row, "answers", row.take("answer_aliases"), passages) if found else []
+    return [answer.strip() for answer in found if answer.strip() != _NO_ANSWER]
+
+
+def reply_of(row: Fields) -> str:
+    key = row.key(*names.REPLY) or "completion"
+    first, *others = _good(row, key, row.take(key), "") or [""]
+    if others:
+        row.account.note(f"only the first good answer in `{key}` is taught", minor=True)
+    return first
+
+
+def _good(row: Fields, key: str, value: Any, passages: str) -> list[str]:
+    if key == "answers":
+        value = required(value, key)
+    elif key == "answer" and isinstance(value, Cell) and _lists_answers(decoded(value)):
+        value = decoded(value)
+    if isinstance(value, list) and key not in names.ANSWERS and not all(isinstance(item, dict) for item in value):
+        value = value if len(value) == 1 else as_text(value, key)  # which refuses it
+    rejected: list[Fields] = []
+
+    def walk(value: Any) -> list[str]:
+        if isinstance(value, list):
+            return [answer for item in value for answer in walk(item)]
+        if not isinstance(value, dict):
+            return [_spelled(value, text, passages)] if (text := as_text(value, key)) else []
+        if isinstance(value.get("text"), list):
+            return walk(as_list(value, key))
+        answer = row.inner(value, key)
+        if answer.values.keys().isdisjoint(("text", "answer")):
+            raise ValueError(f"`{key}` holds an object without `text`. To teach JSON, put it as text in `answer`.")
+        if answer.bad_mark():
+            rejected.append(answer)
+            answer.forget()
+            return []
+        return walk(answer.take("text", "answer"))
+
+    good = walk(value)
+    if rejected and not good:
+        raise LeftOut("all its answers are marked as bad")
+    if rejected:
+        row.account.note("an answer that is marked as bad is not used", minor=True)
+    return good
+
+
+def _lists_answers(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(item, str) or _lists_answers(item) for item in value)
+    return isinstance(value, dict) and "text" in value
+
+
+def _spelled(value: Any, text: str, passages: str) -> str:
+    """One empty cell makes pandas write 1990 as 1990.0. The passages show which of the two is meant."""
+    if not re.fullmatch(r"-?\d+\.0", written := str(value)):
+        return text
+    return written if written in passages else written[:-2] if written[:-2] in passages else text

@@ -1,0 +1,71 @@
+"""Multiple-choice rows."""
+
+import re
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any
+
+from diffattn.data.forms import names
+from diffattn.data.forms.cells import required
+from diffattn.data.forms.fields import Fields, LeftOut, as_list, as_text
+
+_COLUMN = re.compile(r"(?:option|choice|answer|op|ans)_?([a-j]|\d)|([a-j])")
+_KEY = ("answerkey", "answer_key", *names.ANSWERS, *names.REPLY, "answer_index", "answer_idx", "label", "correct")
+
+
+@dataclass(frozen=True)
+class Choices:
+    texts: list[str]
+    labels: list[str]  # as the row names them, if it does
+
+    @classmethod
+    def of(cls, row: Fields) -> "Choices | None":
+        if name := row.key(*names.CHOICES):
+            given = required(row.take(name), name)
+            if isinstance(given, dict) and not any(isinstance(value, list) for value in given.values()):
+                pairs = list(given.items())
+            else:
+                items = [row.inner(item, name) if isinstance(item, dict) else item for item in as_list(given, name)]
+                pairs = [
+                    (i.text("label", "key"), i.text("text", "value")) if isinstance(i, Fields) else ("", i)
+                    for i in items
+                ]
+        else:
+            columns = {key: found[1] or found[2] for key in row.values if (found := _COLUMN.fullmatch(key))}
+            is_lettered = {"a", "b"} <= set(columns.values())
+            is_numbered = {"1", "2"} <= set(columns.values()) and not any(key.startswith("ans") for key in columns)
+            pairs = [(columns[key], row.text(key)) for key in columns] if is_lettered or is_numbered else []
+        pairs = [(str(label).upper(), text) for label, choice in pairs if (text := as_text(choice, "choices").strip())]
+        if len(pairs) > len(ascii_uppercase):
+            raise ValueError(f"a question may have at most {len(ascii_uppercase)} choices.")
+        return cls([text for _, text in pairs], [label for label, _ in pairs if label]) if pairs else None
+
+    @property
+    def lines(self) -> list[str]:
+        return [f"{label}. {text}" for label, text in zip(self.labels or ascii_uppercase, self.texts, strict=False)]
+
+    def after(self, question: str) -> str:
+        is_listed = all(line in question for line in self.lines)
+        return question if is_listed else "\n".join([question, *self.lines])
+
+    def answers(self, row: Fields) -> list[str]:
+        """The right choice with its label, and without. A row that gives the choice's own text teaches just that."""
+        given: Any = row.take(*_KEY)
+        given = given[0] if isinstance(given, list) and len(given) == 1 else given
+        if not (answer := as_text(given, "answer").strip()):
+            raise LeftOut("it has choices and no answer")
+        labels, label = self.labels or list(ascii_uppercase[: len(self.texts)]), answer.strip("().").upper()
+        is_index = label.isdecimal() and len(label) < 4 and not any(map(str.isdecimal, labels))
+        if answer in self.texts and (isinstance(given, str) or int(label if is_index else 99) >= len(labels)):
+            if is_index and int(label) < len(labels) and self.texts[int(label)] != answer:
+                raise ValueError(f"the answer {answer} may be a choice or the number of one. Give its letter.")
+            if label not in labels:
+                return [answer, self.lines[self.texts.index(answer)]]
+        if is_index:
+            if int(label) >= len(labels):
+                raise ValueError(f"the answer is {answer}, but choices are counted from 0. Give its letter.")
+            row.account.note("an answer that is a number counts the choices from 0")
+        elif label not in labels:
+            return [answer]  # a reply in the row's own words
+        index = int(label) if is_index else labels.index(label)
+        return [self.lines[index], self.texts[index]]

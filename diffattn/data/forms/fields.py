@@ -1,0 +1,137 @@
+"""The fields of a row, which know whether they have been read."""
+
+import datetime
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from diffattn.data.account import Account
+from diffattn.data.files import MAX_ROW_CHARS
+from diffattn.data.forms import names
+from diffattn.data.forms.cells import decoded, is_printed_object, required
+
+_TRUTH = {
+    **dict.fromkeys("true yes y good correct accepted chosen desirable wahr vrai verdadero".split(), True),
+    **dict.fromkeys("false no n bad incorrect wrong rejected undesirable falsch faux falso".split(), False),
+}
+_BOOKKEEPING = re.compile(r"(.*_)?(ids?|idx|index|uid|uuid|url|score|start)|unnamed.*|version|title|__\w+__")
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+
+
+class LeftOut(Exception):
+    """The row teaches nothing, for the reason given."""
+
+
+@lru_cache(maxsize=4096)
+def normal_key(key: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(key).strip().strip("\ufeff\"'").strip().lower())
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return (
+        value is None or (isinstance(value, list | dict) and not value) or (isinstance(value, float) and value != value)
+    )
+
+
+def truth(value: Any) -> bool | None:
+    """What a flag or a weight says, however it is spelled. `None` if it says neither."""
+    if isinstance(value := decoded(value), list):
+        return False if False in map(truth, value) else None
+    try:
+        return None if is_empty(value) else float(value.replace(",", ".") if isinstance(value, str) else value) > 0
+    except (ValueError, TypeError, OverflowError):
+        return _TRUTH.get(str(value).strip().lower())
+
+
+def as_text(value: Any, name: str) -> str:
+    if is_empty(value):
+        return ""
+    if not isinstance(value, str | int | float | Decimal | datetime.date | datetime.time):
+        raise ValueError(f"`{name}` must be text, not {value!r:.50}.")
+    if is_printed_object(value):
+        raise ValueError(f"`{name}` holds {value:.50}, which was a list or an object. To teach it as text, use JSONL.")
+    # One empty cell turns a column of whole numbers into floats.
+    text = str(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value)
+    if len(text) > MAX_ROW_CHARS:
+        raise ValueError(f"a row may have at most {MAX_ROW_CHARS:,} characters. Split it into several rows.")
+    if _HALF_A_PAIR.search(text):
+        raise ValueError(f"`{name}` holds half of a surrogate pair, so a character was cut in two. Remove it.")
+    return text.replace("\r\n", "\n")
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    """Also takes an object of lists of one length, which is how `datasets` stores a list of objects."""
+    value = required(value, name)
+    if isinstance(value, dict):
+        columns = {key: cells for key, cells in value.items() if not is_empty(cells)}
+        if all(isinstance(cells, list) for cells in columns.values()) and len(set(map(len, columns.values()))) <= 1:
+            return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    if not (isinstance(value, list) or is_empty(value)):
+        raise ValueError(f"`{name}` must be a list, not {value!r:.50}.")
+    return [] if is_empty(value) else value
+
+
+class Fields:
+    def __init__(self, value: Any, account: Account, path: str = "") -> None:
+        if not isinstance(value := decoded(value), dict):
+            raise ValueError(f"{f'each of `{path[:-1]}`' if path else 'a row'} must be an object, not {value!r:.50}.")
+        self.account, self.path, self.values = account, path, dict[str, Any]()
+        for key, item in value.items():
+            if not is_empty(self.values.get(name := normal_key(key))) and not is_empty(item):
+                raise ValueError(f"two fields are named {name!r}. Remove or rename one.")
+            self.values[name] = self.values.get(name, item) if is_empty(item) else item
+        self._read, self._inner = set[str](), list[Fields]()
+
+    def key(self, *keys: str) -> str | None:
+        """The first of these that is filled."""
+        return next((key for key in keys if key in self.values and not is_empty(self.values[key])), None)
+
+    def peek(self, *keys: str) -> Any:
+        return self.values.get(self.key(*keys) or "-")
+
+    def take(self, *keys: str) -> Any:
+        self._read.add(self.key(*keys) or "-")
+        return self.peek(*keys)
+
+    def text(self, *keys: str) -> str:
+        return as_text(self.take(*keys), self.key(*keys) or keys[0])
+
+    def inner(self, value: Any, name: str) -> "Fields":
+        self._inner.append(Fields(value, self.account, f"{self.path}{name}."))
+        return self._inner[-1]
+
+    def objects(self, *keys: str) -> list["Fields"]:
+        name = self.key(*keys) or keys[0]
+        return [self.inner(item, name) for item in as_list(self.take(*keys), name)]
+
+    def bad_mark(self, but: tuple[str, ...] = ()) -> str | None:
+        """The field that marks this as bad, if there is one."""
+        for key in (*names.GOOD, *names.BAD):
+            if key in self.values and key not in (*self._read, *but) and (said := truth(self.values[key])) is not None:
+                if said == (key in names.BAD):
+                    return key
+                if str(self.values[key]).strip().lower() in (
+                    "0",
+                    "1",
+                    "0.0",
+                    "1.0",
+                    *_TRUTH,
+                ):  # other weights are unused
+                    self._read.add(key)
+        return None
+
+    def forget(self) -> None:
+        """Count all of it as read, when it is left out whole and a note says so."""
+        self._read, self._inner = set(self.values), []
+
+    def unread(self) -> Iterator[tuple[str, Any, bool]]:
+        """Each filled field that was not read: its name, its value, and whether it is mere bookkeeping."""
+        for key, value in self.values.items():
+            if key not in self._read and not is_empty(value):
+                yield self.path + key, value, bool(_BOOKKEEPING.fullmatch(key))
+        for inner in self._inner:
+            yield from inner.unread()

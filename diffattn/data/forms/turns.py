@@ -1,0 +1,121 @@
+"""Reads the turns of a chat."""
+
+from typing import Any
+
+from diffattn.data.forms import names, tools
+from diffattn.data.forms.cells import decoded
+from diffattn.data.forms.fields import Fields, as_list, as_text, normal_key
+from diffattn.data.records import Chat
+
+Turns = list[dict[str, Any]]
+
+MAX_TURNS = 20_000
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("system", "developer"), "system"),
+}
+_CONTENT = ("content", "value", "text", "parts", "refusal")
+_BAD = "marked_bad"
+
+
+def is_turns(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(turn, dict) and not {"role", "from"}.isdisjoint(turn) for turn in value)
+    )
+
+
+def read_turns(row: Fields, value: Any, name: str) -> Turns:
+    if len(listed := as_list(value, name)) > MAX_TURNS:
+        raise ValueError(f"a chat may have at most {MAX_TURNS:,} turns. Split it into several rows.")
+    if not listed:
+        raise ValueError(f"`{name}` has no turns.")
+    return [turn for item in listed for turn in _turns(row.inner(item, name))]
+
+
+def as_chat(row: Fields, turns: Turns, first_supervised: int = 0) -> Chat:
+    """Complete a chat from the fields that stand beside its turns."""
+    if turns[0]["role"] != "system" and row.key(*names.SYSTEM):
+        turns = [{"role": "system", "content": row.text(*names.SYSTEM)}, *turns]
+        first_supervised += bool(first_supervised)
+    # Beside the turns, `reasoning` is more often a remark about the row than the model's own thought.
+    if turns[-1]["role"] == "assistant" and "reasoning_content" not in turns[-1] and row.key(*names.THOUGHT[:2]):
+        turns[-1]["reasoning_content"] = row.text(*names.THOUGHT[:2])
+    tools.link_results(turns)
+    if bad := frozenset(index for index, turn in enumerate(turns) if turn.pop(_BAD, False)):
+        row.account.note("a turn that is marked as bad stays in its chat, and is not taught", minor=True)
+    return Chat(turns, tools.definitions(row), first_supervised, bad)
+
+
+def _turns(turn: Fields) -> Turns:
+    """That is one turn, unless it holds the results of tools among its parts."""
+    given = turn.take("role", "from")
+    if not isinstance(given, str) or (role := _ROLES.get(normal_key(given))) is None:
+        raise ValueError(f"a turn has the role {given!r:.50}. Use system, user, assistant or tool.")
+    if turn.values.keys().isdisjoint((*_CONTENT, "tool_calls", "function_call")):
+        raise ValueError("a turn has no `content`.")
+    content, texts, thoughts, calls, results = turn.take(*_CONTENT), [], [], [], []
+    is_bad = _is_bad(turn)
+    if role == "call":
+        role, calls = "assistant", _spoken_calls(turn, content, texts)
+    elif role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
+        texts.append(tools.as_json(content))
+    else:
+        for part in content if isinstance(content, list) else [content]:
+            if not isinstance(part, dict):
+                texts.append(
+                    as_text(part, "content") or (part if isinstance(part, str) and part is not content else "")
+                )
+                continue
+            kind = (part := turn.inner(part, "content")).take("type") or "text"
+            is_bad |= _is_bad(part)
+            if kind in ("thinking", "reasoning"):
+                thoughts.append(part.text(*names.THOUGHT, *_CONTENT))
+            elif kind in ("tool_use", "tool_call", "function_call"):
+                calls += tools.calls_in(part, part.take("value"), "value") or [tools.call(part)]
+            elif kind == "tool_result":
+                result = {"role": "tool", "content": part.take("content"), "tool_call_id": part.take("tool_use_id")}
+                results += _turns(part.inner(result, "content"))
+            elif kind in ("text", "input_text", "output_text", "refusal") and not part.values.keys().isdisjoint(
+                _CONTENT
+            ):
+                texts.append(
+                    part.text(*_CONTENT) or next((v for k in _CONTENT if isinstance(v := part.values.get(k), str)), "")
+                )
+            else:
+                raise ValueError(
+                    f"a turn has a part of the type {kind!r:.50} without text. Only text can be trained on."
+                )
+    message: dict[str, Any] = {"role": role, "content": "".join(texts)}
+    if role == "assistant":
+        calls += tools.calls_in(turn, turn.take("tool_calls", "function_call"), "tool_calls")
+        thought = "".join(thoughts) or turn.text(*names.THOUGHT, "thought")
+        message |= {"tool_calls": calls, "reasoning_content": thought, _BAD: is_bad}
+    elif calls or thoughts or turn.key("tool_calls", "function_call"):
+        raise ValueError(f"a turn of the {role} holds a thought or a tool call, which only the assistant can have.")
+    message |= {key: turn.text(key) for key in ("tool_call_id", "name")}
+    message = {key: value for key, value in message.items() if value or key == "content"}
+    return results if results and not texts else [*results, message]
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _is_bad(fields: Fields) -> bool:
+    return (mark := fields.bad_mark()) is not None and fields.take(mark) is not None
+
+
+def _spoken_calls(turn: Fields, content: Any, texts: list[str]) -> list[dict[str, Any]]:
+    """ShareGPT gives calls as the JSON text of a turn, which may begin with a thought."""
+    if isinstance(content, str):
+        thought, end, content = content.rpartition("</think>")
+        texts.append(thought + end)
+        content = decoded(content.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
+    if not isinstance(content, dict | list):
+        raise ValueError(f"a call must be JSON with `name` and `arguments`, not {content!r:.50}.")
+    return tools.calls_in(turn, content, "value")

@@ -1,0 +1,118 @@
+"""The rows of CSV and TSV files, and of workbooks."""
+
+import csv
+import datetime
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from diffattn.data.account import Account
+from diffattn.data.files import MAX_ROW_CHARS, lines_of, open_bytes, too_large
+from diffattn.data.forms import EXPECTED_FIELDS, Reading
+from diffattn.data.forms.cells import Cell
+from diffattn.data.forms.fields import normal_key
+from diffattn.errors import DataError
+
+Rows = Iterator[tuple[str, Any]]
+
+_LINES_ABOVE_HEADER = 50
+_ABOVE_HEADER = "what stands above the header is not used"
+
+
+def table_rows(stream: TextIO, path: Path, reading: Reading, account: Account) -> Rows:
+    lines = lines_of(stream, path)
+    top = list(islice(lines, _LINES_ABOVE_HEADER))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    skipped, delimiter = _find_header(top, path, reading)
+    if any(line.strip(f"\n {delimiter}") and not line.startswith("sep=") for line in top[:skipped]):
+        account.enter(f"{path}, line 1")
+        account.note(_ABOVE_HEADER, minor=True)
+    yield from _under_header(_records(chain(top[skipped:], lines), delimiter, path, skipped, account), delimiter)
+
+
+def _find_header(lines: list[str], path: Path, reading: Reading) -> tuple[int, str]:
+    """The first line that names known columns under some separator, and that separator. Titles may stand above it."""
+    usual = "," if ".csv" in path.name.lower() else "\t"
+    for number, line in enumerate(lines):
+        splits = {delimiter: next(csv.reader([line], delimiter=delimiter)) for delimiter in usual + ",\t;|"}
+        if known := [delimiter for delimiter, names in splits.items() if reading.is_header(names)]:
+            return number, max(known, key=lambda delimiter: len(splits[delimiter]))
+    first = next((line.strip() for line in lines if line.strip()), "")
+    raise DataError(f"{path}, line 1: found no header that names the columns in {first!r:.200}. {EXPECTED_FIELDS}")
+
+
+def _records(lines: Iterable[str], delimiter: str, path: Path, skipped: int, account: Account) -> Rows:
+    own: list[str] = []  # the lines of the current record
+    reader = csv.reader((own.append(line) or line for line in lines), delimiter=delimiter, strict=True)  # type: ignore[func-returns-value]
+    where = f"{path}, line {skipped + 1}"
+    try:
+        for cells in reader:
+            if len(own) > 1 and len(cells) > 1 and all(_is_row(line, delimiter, len(cells)) for line in own):
+                account.enter(where)
+                account.note('a quoted cell holds lines that look like rows. If its " is a stray one, write it as ""')
+            yield where, cells
+            own.clear()
+            where = f"{path}, line {skipped + reader.line_num + 1}"
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(where) from None
+        raise DataError(
+            f'{where}: broken quoting ({error}). Quote the whole cell, and write each " in it as "".'
+        ) from None
+
+
+def _is_row(line: str, delimiter: str, width: int) -> bool:
+    """In prose, a comma is followed by a space."""
+    return not line.strip() or sum(not cell.startswith(" ") for cell in line.split(delimiter)) == width
+
+
+def _under_header(records: Rows, delimiter: str | None) -> Rows:
+    where, cells = next(records)
+    header = [normal_key(cell) for cell in cells]
+    if twice := next((name for name, count in Counter(header).items() if name and count > 1), None):
+        raise DataError(f"{where}: two columns are named {twice!r}. Remove or rename one.")
+    names = [name or f"unnamed_{number}" for number, name in enumerate(header, 1)]
+    for where, cells in records:
+        if not any(cell.strip(" \t\x1a") for cell in cells) or [normal_key(cell[:200]) for cell in cells] == header:
+            continue  # an empty row, or the header again where files were joined
+        if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
+            raise DataError(
+                f"{where}: {len(cells)} cells under {len(header)} columns. "
+                f"Quote each cell that holds {delimiter!r} or a line break."
+            )
+        yield where, dict(zip(names, map(Cell, cells), strict=False))
+
+
+def workbook_rows(path: Path, reading: Reading, account: Account) -> Rows:
+    """The rows of each visible sheet that has a header."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    found = False
+    try:
+        with open_bytes(path) as stream, CalamineWorkbook.from_filelike(stream) as book:
+            for sheet in book.sheets_metadata:
+                name, rows = f"{path}, sheet {sheet.name}", book.get_sheet_by_name(sheet.name).to_python(False)
+                top = ([_shown(cell) for cell in row] for row in rows[:_LINES_ABOVE_HEADER])
+                start = next((number for number, cells in enumerate(top) if reading.is_header(cells)), None)
+                if sheet.visible != SheetVisibleEnum.Visible or start is None:
+                    if rows:
+                        account.leave_out(name, "it is hidden, or no header names its columns")
+                    continue
+                found = True
+                if any(any(row) for row in rows[:start]):
+                    account.enter(f"{name}, row 1")
+                    account.note(_ABOVE_HEADER, minor=True)
+                numbered = enumerate(rows[start:], start + 1)
+                yield from _under_header(((f"{name}, row {n}", list(map(_shown, row))) for n, row in numbered), None)
+    except CalamineError as error:
+        raise DataError(f"Cannot read {path} as a workbook: {error}") from error
+    if not found:
+        raise DataError(f"{path}: no sheet has a header that names the columns. {EXPECTED_FIELDS}")
+
+
+def _shown(cell: Any) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.15g}"  # the digits that a spreadsheet keeps
+    return str(cell.date() if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() else cell)
