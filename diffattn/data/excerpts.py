@@ -49,9 +49,7 @@ def _excerpt(text: str, row: Question, chars: int) -> str | None:
     if len(text) <= chars:
         return text
     answer = row.answers[0] if row.answers else ""
-    words = {
-        word for word in re.findall(r"\w+", f"{row.question} {answer}".lower()) if len(word) > 3 or not word.isalpha()
-    }
+    words = set(re.findall(r"\w+", f"{row.question} {answer}".lower()))
     lower = text.lower()
     weights = {word: 1 / count for word in sorted(words) if (count := lower.count(word))}
     rarest = sorted(weights, key=weights.__getitem__, reverse=True)[:3]

@@ -30,6 +30,7 @@ COMPRESSIONS = (".gz", ".zst", ".xz", ".bz2")
 # Of those that fit a file, the first is taken.
 _ENCODINGS = {"utf_8": "UTF-8", "utf_32": "UTF-32", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
 _SAMPLE_BYTES = 1 << 22
+_MOST_CHAOS = 0.2  # almost any bytes decode as Windows-1252, so the result must also look like text
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")  # a NUL, or a byte that did not decode
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\.(md|markdown|txt|text)", re.IGNORECASE)
 _OF_SAVE_TO_DISK = re.compile(r"(dataset_infos?|dataset_dict)\.json|cache-\w+\.arrow")
@@ -113,7 +114,8 @@ def open_text(path: Path, account: Account | None = None) -> Iterator[TextIO]:
         sample = stream.read(_SAMPLE_BYTES)
         if len(sample) == _SAMPLE_BYTES:  # it must not end inside a character
             sample = next(sample[:n] for n in range(len(sample), -1, -4) if sample[n - 2 : n].isascii())
-        fitting = {match.encoding for match in from_bytes(sample, threshold=1, cp_isolation=list(_ENCODINGS))}
+        matches = from_bytes(sample, threshold=1000, cp_isolation=list(_ENCODINGS))
+        fitting = {match.encoding for match in matches if match.encoding != "cp1252" or match.chaos < _MOST_CHAOS}
         encoding = next((name for name in _ENCODINGS if name in fitting), "utf_8")
         if account:
             account.encodings.setdefault(_ENCODINGS[encoding], []).append(str(path))

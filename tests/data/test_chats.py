@@ -147,6 +147,6 @@ def test_nothing_that_is_marked_bad_is_taught(tmp_path, rows):
 
 def test_a_bad_turn_stays_and_a_mark_can_be_switched_off(tmp_path):
     assert "On the moon." in Lesson(tmp_path, chat(ASK, BAD | {"weight": 0}, ASK, ANSWER)).examples[0]
-    with pytest.raises(DataError, match="no rows to use.*--columns label="):
+    with pytest.raises(DataError, match=r"no rows to use.*--columns label="):
         Lesson(tmp_path, [BAD_ROW | {"label": 0}])
     assert Lesson(tmp_path, [BAD_ROW | {"label": 0}], columns="label=").taught == ["On the moon."]

@@ -1,4 +1,4 @@
-"""Each field of a random row holds a unique marker. It ends in the example or in the report, and is taught only if good."""
+"""A unique marker in each field of a random row ends in the example or in the report, and is taught only if good."""
 
 import json
 import random

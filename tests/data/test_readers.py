@@ -122,7 +122,11 @@ def test_a_folder_lists_each_file_that_it_leaves_out(tmp_path):
         (folder / name).write_text(json.dumps({"text": name}))
     lesson = Lesson(tmp_path, folder)
     assert lesson.taught == ["license.jsonl", "state.jsonl"]
-    assert sorted(sum(lesson.report.account.left_out.values(), [])) == [".hidden.jsonl", "LICENSE.txt", "notes.docx"]
+    assert sorted(name for names in lesson.report.account.left_out.values() for name in names) == [
+        ".hidden.jsonl",
+        "LICENSE.txt",
+        "notes.docx",
+    ]
 
 
 def test_what_datasets_writes(tmp_path):

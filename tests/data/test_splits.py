@@ -51,9 +51,8 @@ def test_splits_are_those_that_datasets_finds(tmp_path, names):
     ],
 )
 def test_what_is_left_out_is_named(tmp_path, names, purpose, chosen):
-    assert [
-        file.name for file in data_files(folder_of(tmp_path / "test", *names), purpose, account := Account())
-    ] == chosen
+    account = Account()
+    assert [file.name for file in data_files(folder_of(tmp_path / "test", *names), purpose, account)] == chosen
     assert all((name in str(account.lines("data"))) == (name not in chosen) for name in names)
 
 

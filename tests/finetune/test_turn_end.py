@@ -27,7 +27,7 @@ def test_the_templates_end_token_becomes_a_stop_token(source, tune):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_untrained_end_token_is_trained(tmp_path, tune, arguments, out, tied):
-    model = tiny.random_model("llama", tie_word_embeddings=tied)
+    model = tiny.random_model("llama", tie_word_embeddings=tied, pad_token_id=None)
     trained = tiny.save(model, tmp_path / "trained")
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         table.weight.data[END] = 0

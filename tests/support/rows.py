@@ -24,7 +24,8 @@ def writing(turn="{{ m.content }}", before="", turns="messages", opening=""):
 
 
 def calling(arguments):
-    return f"{{{{ m.content }}}}{{% for c in m.tool_calls or [] %}}<call>{{{{ c.function.name }}}} {arguments}</call>{{% endfor %}}"
+    call = "<call>{{ c.function.name }} " + arguments + "</call>"
+    return "{{ m.content }}{% for c in m.tool_calls or [] %}" + call + "{% endfor %}"
 
 
 TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -66,6 +67,9 @@ class Lesson:
             "data", records, encoder, settings, folder / f"corpus{next(_NUMBERS)}", 0, account=account
         )
         runs = [encoder.decode_runs(example) for example in corpus.train.examples()]
-        self.report, self.notes = corpus.report, "\n".join(line for _, line in account.lines("data"))
+        self.report, self.notes = (
+            corpus.report,
+            "\n".join(line for _, line in account.lines("data")).replace(str(folder), ""),
+        )
         self.examples = ["".join(f"⟦{text}⟧" if taught else text for text, taught in example) for example in runs]
         self.taught = [text.removesuffix("<|im_end|>") for example in runs for text, taught in example if taught]

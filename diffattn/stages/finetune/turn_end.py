@@ -1,4 +1,4 @@
-"""Sees to it that a tuned model can end its turn: the template's end token must be trained, and must stop generation."""
+"""A tuned model must end its turn. So the template's end token must be trained, and must stop generation."""
 
 import logging
 from dataclasses import replace
