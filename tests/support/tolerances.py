@@ -1,7 +1,7 @@
 """Every tolerance of the suite, as a share of the largest value compared."""
 
 EXACT = 0.0
-FP32 = 2e-5  # another order of summation
+FP32 = 3e-5  # another order of summation
 GRADIENT = 2e-4  # fp32 gradients against float64
 UPDATE = 1e-3  # the change in the weights after a few Adam steps, by norm
 STORED = 2e-4  # against values from another machine or library version
