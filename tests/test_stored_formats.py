@@ -143,7 +143,7 @@ def test_a_recorded_recipe_opens_though_it_spells_out_settings_that_its_run_did_
     Path("again.yaml").write_text(yaml.safe_dump(recipe))
     for options in ({"recipe": "again.yaml"}, recipe):
         found = diffattn.finetune("source", "out", data="data", dry_run=True, **options).recipe
-        assert found == recipe | {"sync_each_batch": False}  # a later setting takes its default
+        assert found == recipe | {"sync_each_batch": False, "attn_implementation": "packed_sdpa"}  # later defaults
 
 
 def test_runs_of_format_2_go_on(runs):

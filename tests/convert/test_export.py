@@ -134,4 +134,5 @@ def test_rounding_is_measured_and_warned_of_as_lambda_nears_one(tmp_path):
     assert result.rounding_after > 10 * result.rounding_before
     assert "--dtype" in result.warnings[0]
     cured = diffattn.export(steep, tmp_path / "folded", to="stock", dtype="float32", overwrite=True)
-    assert cured.warnings == [] and load(cured.output, dtype="auto").dtype == torch.float32
+    assert ["vLLM" in warning for warning in cured.warnings] == [True]
+    assert load(cured.output, dtype="auto").dtype == torch.float32

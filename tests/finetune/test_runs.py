@@ -254,11 +254,12 @@ def test_running_out_of_memory_names_the_flags(arguments, out, monkeypatch):
 
 def test_out_of_memory_later_names_the_settings_that_let_the_run_go_on(arguments, tune, out, monkeypatch):
     at_step(monkeypatch, 4, lambda trainer: torch.empty(1 << 50))
-    going_on, _, starting_again = cli_error(*arguments(out, *LONGER)).partition("If that fails")
+    flags = LONGER[:-2]  # dropout's masks depend on the size of a micro-batch
+    going_on, _, starting_again = cli_error(*arguments(out, *flags)).partition("If that fails")
     assert "gradient_checkpointing=true" in going_on and "--resume" in going_on and "--seq-len" not in going_on
     assert "--overwrite" in starting_again and "--seq-len" in starting_again
-    cli(*arguments(out, *LONGER, "--resume", "--micro-batch-size", 1, "--set", "gradient_checkpointing=true"))
-    assert_same_update(out, tune("unbroken", *LONGER), arguments(out)[1])
+    cli(*arguments(out, *flags, "--resume", "--micro-batch-size", 1, "--set", "gradient_checkpointing=true"))
+    assert_same_update(out, tune("unbroken", *flags), arguments(out)[1])
 
 
 def fill_disk(*args, **kwargs):
