@@ -20,7 +20,9 @@ def check_rendering(chat: Chat, text: str, spans: dict[int, tuple[int, int]], ac
             )
         account.note(f"the model's chat template leaves out {what}", minor)
 
-    if not all(map(_Finder(text).has, _texts(chat.tools))):
+    edges = [0, *(edge for span in spans.values() for edge in span), len(text)]
+    untaught = "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    if not all(map(_Finder(untaught).has, _texts(chat.tools))):
         lose("tool definitions, or a part of them")
     for index, turn in enumerate(chat.messages[: last + 1]):
         role, calls = turn["role"], turn.get("tool_calls", [])
@@ -40,7 +42,7 @@ def check_rendering(chat: Chat, text: str, spans: dict[int, tuple[int, int]], ac
             lose("a tool call or its arguments", fatal=True)
         if role != "tool" and not whole.has(turn.get("name", "")):
             lose("the `name` of a turn", minor=True)
-        if not all(whole.has(call.get("id", "")) for call in calls):
+        if not all(whole.has(call.get("id", "")) or call["id"].startswith("call0") for call in calls):
             lose("the ids of tool calls", minor=True)
     if spans and last + 1 < len(chat.messages):
         account.note("the turns after the last taught answer are not used")

@@ -85,7 +85,7 @@ def test_a_thought_is_taught_or_its_loss_is_reported(tmp_path, answer):
     ("template", "rows", "note"),
     [
         ("no system", chat({"role": "system", "content": "Be brief."}, ASK, ANSWER), "leaves out the system text"),
-        ("plain", chat(ASK, ANSWER, tools=[{"name": "find"}]), "leaves out tool definitions"),
+        ("no system", chat(ASK, *CALLS["object"], ANSWER, tools=[{"name": "find"}]), "leaves out tool definitions"),
         ("opens a thought", chat(ASK, ANSWER), "generation will begin with '<think>'"),
     ],
 )

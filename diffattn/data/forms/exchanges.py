@@ -45,6 +45,8 @@ def asked(row: Fields, choices: Choices | None = None) -> Turns:
         return read_turns(row, row.take(*names.PROMPT), "prompt")
     if not (passages := passage_texts(row)) and not row.values.keys().isdisjoint(names.PASSAGES):
         row.account.note("the context is empty, so the prompt has none")
+    elif not passages and not choices and row.key(*names.QUESTION):
+        row.account.note("the question has no passages, and is taught closed-book", minor=True)
     prompt = row.text("prompt")
     parts = [row.text("instruction"), prompt, *passages, row.text(*names.QUESTION), row.text("input")]
     # A ready-made `prompt` often holds the other fields already.
