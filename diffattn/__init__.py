@@ -23,6 +23,7 @@ from diffattn.hub_configs.stale_weights import commit_without_stale_weights as _
 from diffattn.modeling_diff import modeling_diff as _modeling
 from diffattn.modeling_diff.diff_config import architecture_alias as _alias
 from diffattn.modeling_diff.diff_model import DiffPreTrained as _DiffPreTrained
+from diffattn.stages.collapse import collapse
 from diffattn.stages.convert.conversion import convert
 from diffattn.stages.convert.exporting import export
 from diffattn.stages.convert.in_memory import convert_model
@@ -52,6 +53,7 @@ __all__ = [
     "TrainingError",
     "VerificationError",
     "__version__",
+    "collapse",
     "convert",
     "convert_model",
     "evaluate",

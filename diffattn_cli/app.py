@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from diffattn_cli.console import say_pushed
-from diffattn_cli.convert import families, show_conversion, show_export, show_summary
+from diffattn_cli.convert import families, show_collapse, show_conversion, show_export, show_summary
 from diffattn_cli.evaluate import show_evaluation
 from diffattn_cli.finetune import preset, show_training
 from diffattn_cli.flags import command
@@ -19,6 +19,7 @@ app.command()(command(commands.Convert, show_conversion))
 app.command()(command(commands.Finetune, show_training))
 app.command()(command(commands.Evaluate, show_evaluation))
 app.command()(command(commands.Export, show_export))
+app.command()(command(commands.Collapse, show_collapse))
 app.command()(command(commands.Push, say_pushed))
 app.command()(command(commands.Inspect, show_summary))
 app.command()(families)

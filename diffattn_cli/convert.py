@@ -1,4 +1,4 @@
-"""What `convert`, `export`, `inspect` and `families` print."""
+"""What `convert`, `export`, `collapse`, `inspect` and `families` print."""
 
 import json
 import logging
@@ -36,6 +36,28 @@ def show_export(result: Any) -> None:
     say_pushed(result.commit_url)
     for warning in result.warnings:
         logging.getLogger("diffattn").warning("%s", warning)
+
+
+def show_collapse(result: Any) -> None:
+    before, after = result.before, result.after
+    source_parameters, source_cache = before.parameters - before.added_parameters, before.plain_cache_bytes_per_token
+    say(f"Wrote {result.output}")
+    say_table(
+        {
+            "layers kept": ", ".join(map(str, result.kept)) or f"none, so this is a plain {after.family}",
+            "KL": f"{result.kl:.2g} nats a token, on {result.tokens:,} tokens that had no part in the fit",
+            "same top token": f"{result.agreement:.1%}",
+            "parameters": " to ".join(
+                f"{s.parameters:,} ({s.parameters / source_parameters:.2f}×)" for s in (before, after)
+            ),
+            "cache per token": " to ".join(
+                f"{s.cache_bytes_per_token:,} bytes ({s.cache_bytes_per_token / source_cache:.2f}×)"
+                for s in (before, after)
+            ),
+        }
+    )
+    say("Factors are over the source. Unlike an export, this model only approximates the one that it was made from.")
+    say_pushed(result.commit_url)
 
 
 def show_summary(summary: Any, *, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:

@@ -163,6 +163,20 @@ class Export(ReadsModel, WritesModel):
 
 
 @declared
+class Collapse(ReadsRows, ReadsModel, WritesModel):
+    """Give plain attention back to the layers that do not need two maps. This is an approximation."""
+
+    model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
+    output: PathLike = required("The folder to write.")
+    _: KW_ONLY
+    data: PathLike | Rows | None = setting(None, "Data like that which the model will meet. General text by default.")
+    max_kl: float = setting(0.01, "The most that the predictions may move, as mean KL in nats a token.")
+    all: bool = setting(False, "Collapse every layer, whatever the KL.")
+    tokens: int | None = setting(None, "The tokens to fit, choose and report on: 32,768, or 8,192 on a CPU.")
+    seq_len: int | None = setting(None, "Tokens in a sequence: 2048, or 512 on a CPU, or the model's context.")
+
+
+@declared
 class Push:
     """Upload a model to the Hugging Face Hub, in one commit."""
 

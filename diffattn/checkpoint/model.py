@@ -38,6 +38,13 @@ class Checkpoint:
     config: Any
     download: bool = True  # False: read a Hub repo's headers in place
 
+    @staticmethod
+    def computed(parent: "Checkpoint", raw_config: dict[str, Any], tensors: Tensors) -> "Checkpoint":
+        """A model that is made from `parent`, and is not written yet."""
+        model = Checkpoint(parent.location, raw_config, config_from_dict(raw_config))
+        model.tensors = tensors
+        return model
+
     @property
     def name(self) -> str:
         return self.origin.name

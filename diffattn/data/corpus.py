@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import tempfile
 from collections import Counter
@@ -23,6 +24,8 @@ from diffattn.data.overlap import HASH_TYPE, Marks, TrainedOn, chat_marks, quest
 from diffattn.data.packing import Packs, PackWriter
 from diffattn.data.records import Chat, Passage, Question, Record, Text, contains_answer
 from diffattn.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.05
 _PREVIEWS = 3
@@ -68,6 +71,35 @@ class DataReport:
     shortened: int = 0  # questions whose gold passages were cut to the part with the answer
     account: Account = field(default_factory=Account)  # all else that was not used as it stands
     has_turns: bool = False
+
+    def log(self, settings: Any) -> None:
+        """`settings` are those of a corpus, or a settings."""
+        seq_len = settings.seq_len
+        logger.info(
+            "%s: %s rows gave %s examples (%s held out) with %s tokens, %s of them supervised.",
+            self.source,
+            *(f"{n:,}" for n in (self.rows, self.examples, self.held_out, self.tokens, self.supervised_tokens)),
+        )
+        self.account.log(self.source)
+        if self.overlap:
+            logger.warning(
+                "%s: %d held-out examples overlap the training data, and are left out of the held-out loss.",
+                *(self.source, self.overlap),
+            )
+        if self.short_of_distractors:
+            logger.warning(
+                "%s: %d questions got fewer than %d distractors, because the other rows have too few passages to lend.",
+                *(self.source, self.short_of_distractors, settings.distractors),
+            )
+        if self.shortened:
+            logger.info("%s: %d rows had their passages cut to the part with the answer.", self.source, self.shortened)
+        if self.cut:
+            logger.info("%s: %d rows lost distractors to fit %d tokens.", self.source, self.cut, seq_len)
+        if self.first_dropped:
+            logger.warning(
+                "Dropped %d rows longer than %d tokens (see --seq-len) and %d with nothing to learn from. The first: %s.",
+                *(self.too_long, seq_len, self.nothing_to_learn, self.first_dropped),
+            )
 
 
 @dataclass(frozen=True)

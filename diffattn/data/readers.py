@@ -32,6 +32,10 @@ class InMemory:
         return self.name
 
 
+def as_source(given: Any, name: str) -> str | InMemory:
+    return os.fspath(given) if isinstance(given, str | os.PathLike) else InMemory(name, given)
+
+
 def read_records(
     source: str | InMemory,
     purpose: Purpose | None = None,

@@ -152,6 +152,18 @@ def _describe(step: dict[str, Any]) -> str:
         case {"command": "finetune", "steps": int(steps)}:
             data = "generated retrieval examples" if step.get("generated_data") else "its author's data"
             return f"Fine-tuned for {steps} steps on {data}.{_held_out(step)}"
+        case {"command": "collapse", "kept": list(kept), "kl": float(kl), "agreement": float(same)}:
+            layers = f"Layers {_text(', '.join(map(str, kept)))} stay" if kept else "No layer stays"
+            costs = {"parameters": "parameters", "cache_bytes_per_token": "bytes of cache a token"}
+            return (
+                f"Collapsed to one attention map, which is an approximation. {layers} differential. On "
+                f"{_text(step.get('tokens'))} tokens, the KL from the model before is {kl:.2g} nats a token, and the top "
+                f"token agrees at {same:.1%}."
+            ) + "".join(
+                f" From {pair[0]:,} to {pair[1]:,} {words}."
+                for key, words in costs.items()
+                if isinstance(pair := step.get(key), list) and [type(number) for number in pair] == [int, int]
+            )
         case {"command": "merge"}:
             repo_id: Any = step.get("repo_id")
             return f"Merged with {_link(repo_id) if is_repo_id(repo_id) else 'a local adapter or training checkpoint'}."

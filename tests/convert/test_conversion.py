@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 from transformers import DynamicCache, PreTrainedModel
 
 import diffattn
+from diffattn.checkpoint import streaming
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.tensors import StoredTensor
 from diffattn.modeling_diff.diff_mix import VARIANTS
-from diffattn.stages.convert import conversion, inspection, streaming
+from diffattn.stages.convert import conversion, inspection
 from tests.support import configs
 from tests.support.configs import FIRST
 from tests.support.processes import cli, cli_error

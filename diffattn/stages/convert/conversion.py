@@ -8,6 +8,8 @@ from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.projections import new_tensors
+from diffattn.checkpoint.streaming import run_streamed
 from diffattn.checkpoint.tensors import total_bytes
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.families import Layout
@@ -19,8 +21,6 @@ from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
 from diffattn.modeling_diff.modeling_diff import stock_names
 from diffattn.sources import open_model
 from diffattn.stages.convert.inspection import Summary, summarize
-from diffattn.stages.convert.projections import new_tensors
-from diffattn.stages.convert.streaming import run_streamed
 from diffattn.stages.convert.verification import probe_inputs, require_same, require_same_tokens
 from diffattn_settings.commands import Convert, Converting
 

@@ -8,6 +8,7 @@ import torch
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.streaming import Trace, run_streamed
 from diffattn.checkpoint.tensors import dtype_name, total_bytes
 from diffattn.errors import CheckpointError, SettingsError, VerificationError
 from diffattn.hub_configs.upload import finish_push, prepare_push
@@ -17,7 +18,6 @@ from diffattn.sources import open_model
 from diffattn.stages.convert.engines import engine_warnings, respell
 from diffattn.stages.convert.folding import Fold, fold_to_diffllama, fold_to_stock
 from diffattn.stages.convert.inspection import Summary, summarize
-from diffattn.stages.convert.streaming import Trace, run_streamed
 from diffattn.stages.convert.verification import probe_inputs, require_same, require_same_tokens
 from diffattn_settings.commands import Export
 

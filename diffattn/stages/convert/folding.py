@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.projections import first_group, load_mix, second_group
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, Tensors
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_config import paper_lambda_init
 from diffattn.modeling_diff.diff_mix import PaperMix, is_added
 from diffattn.modeling_diff.modeling_diff import stock_names
-from diffattn.stages.convert.projections import first_group, load_mix, second_group
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from diffattn.checkpoint.model import config_from_dict, require_supported
+from diffattn.checkpoint.projections import new_tensors
 from diffattn.checkpoint.skeleton import build_skeleton
 from diffattn.checkpoint.tensors import ComputedTensor
 from diffattn.compat import become
@@ -18,7 +19,6 @@ from diffattn.families import Layout
 from diffattn.interface import takes
 from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.stages.convert.conversion import differential_config
-from diffattn.stages.convert.projections import new_tensors
 from diffattn.stages.convert.verification import LOGIT_TOLERANCE
 from diffattn_settings.commands import ConvertModel
 

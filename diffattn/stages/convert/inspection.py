@@ -9,12 +9,12 @@ import torch
 from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.mxfp4 import unpacked
+from diffattn.checkpoint.projections import first_group, load_mix, second_group
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, StoredTensor, dtype_name, total_bytes
 from diffattn.errors import SettingsError
 from diffattn.interface import takes
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
 from diffattn.sources import open_model
-from diffattn.stages.convert.projections import first_group, load_mix, second_group
 from diffattn_settings.commands import Inspect
 
 # Of each matrix, this much is read to measure how far the groups are apart.

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.streaming import Trace
 from diffattn.errors import VerificationError
-from diffattn.stages.convert.streaming import Trace
 
 # In fp32, relative to the largest value compared. In an export of SmolLM2, another order of summation moves a layer's
 # output at the last token by 1e-6, and the logits of a few ill-conditioned tokens by 5e-5.

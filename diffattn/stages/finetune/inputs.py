@@ -118,7 +118,7 @@ def log_inputs(inputs: Inputs, recipe: Recipe, enough: int = FEWEST_HELD_OUT) ->
     if inputs.reports[0].source == GENERATED:
         logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
     for report in inputs.reports:
-        _log(report, recipe)
+        report.log(recipe)
     has_eval_data = len(inputs.reports) > len(inputs.train)
     distinct = len({tuple(example.ids) for example in islice(inputs.held_out_examples(), 1000)})
     if distinct < enough and (recipe.held_out_examples or has_eval_data):
@@ -132,33 +132,4 @@ def log_inputs(inputs: Inputs, recipe: Recipe, enough: int = FEWEST_HELD_OUT) ->
             "There are %d distinct held-out examples, which is too few samples to tell whether training helped. "
             "It takes at least %d. %s.",
             *(distinct, enough, cure),
-        )
-
-
-def _log(report: DataReport, recipe: Recipe) -> None:
-    seq_len = recipe.seq_len
-    logger.info(
-        "%s: %s rows gave %s examples (%s held out) with %s tokens, %s of them supervised.",
-        report.source,
-        *(f"{n:,}" for n in (report.rows, report.examples, report.held_out, report.tokens, report.supervised_tokens)),
-    )
-    report.account.log(report.source)
-    if report.overlap:
-        logger.warning(
-            "%s: %d held-out examples overlap the training data, and are left out of the held-out loss.",
-            *(report.source, report.overlap),
-        )
-    if report.short_of_distractors:
-        logger.warning(
-            "%s: %d questions got fewer than %d distractors, because the other rows have too few passages to lend.",
-            *(report.source, report.short_of_distractors, recipe.distractors),
-        )
-    if report.shortened:
-        logger.info("%s: %d rows had their passages cut to the part with the answer.", report.source, report.shortened)
-    if report.cut:
-        logger.info("%s: %d rows lost distractors to fit %d tokens.", report.source, report.cut, seq_len)
-    if report.first_dropped:
-        logger.warning(
-            "Dropped %d rows longer than %d tokens (see --seq-len) and %d with nothing to learn from. The first: %s.",
-            *(report.too_long, seq_len, report.nothing_to_learn, report.first_dropped),
         )

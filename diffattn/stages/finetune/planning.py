@@ -1,7 +1,6 @@
 """Checks a fine-tuning run and prepares its data, before any weight is loaded."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.run_state import RunState
 from diffattn.data.forms import Reading
-from diffattn.data.readers import InMemory
+from diffattn.data.readers import as_source
 from diffattn.errors import CheckpointError
 from diffattn.hardware import Hardware
 from diffattn.stages.finetune.defaults import complete
@@ -55,16 +54,12 @@ class TrainingPlan:
 
 def data_of(options: Training) -> tuple[list[Source], Source | None]:
     """The sources of the training data, and that of the held-out data. A list of dicts is one source."""
-
-    def source(given: Any, name: str) -> Source:
-        return os.fspath(given) if isinstance(given, str | os.PathLike) else InMemory(name, given)
-
     data, held_out = [] if options.data is None else options.data, options.eval_data
     if isinstance(data, list | tuple | set) and not any(map(_is_row, data)):
-        sources = [source(given, f"data[{index}]") for index, given in enumerate(data)]
+        sources = [as_source(given, f"data[{index}]") for index, given in enumerate(data)]
     else:
-        sources = [source(data, "data")]
-    return sources, None if held_out is None else source(held_out, "eval_data")
+        sources = [as_source(data, "data")]
+    return sources, None if held_out is None else as_source(held_out, "eval_data")
 
 
 def _is_row(item: Any) -> bool:

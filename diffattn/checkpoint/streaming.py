@@ -1,7 +1,8 @@
 """Runs a model that does not fit in memory: each layer's weights are read just before it runs, and dropped after."""
 
 import ctypes
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,25 +28,25 @@ def _return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-@torch.no_grad()
-def run_streamed(
-    config: Any, tensors: Tensors, inputs: dict[str, torch.Tensor], dtype: torch.dtype = torch.float32
-) -> Trace:
-    """Run a model with one layer in memory at a time. Its own `forward` runs, with its real masks and RoPE."""
+@contextmanager
+def streamed(
+    config: Any, tensors: Tensors, activity: str, dtype: torch.dtype = torch.float32, device: Any = "cpu"
+) -> Iterator[Layout]:
+    """A model for one call, with one layer in memory at a time. Its own `forward` runs, with its masks and RoPE."""
     layout = Layout(model := build_skeleton(config, dtype))
     tensors, layers, parts = layout.with_tied_head(unpacked(tensors)), layout.layers, layout.parts
     embedding = layout.embedding.removesuffix(".weight")
-    states: list[torch.Tensor] = []
-    progress = tqdm(total=len(layers), desc="Verifying", unit="layer", disable=None, leave=False)
+    progress = tqdm(total=len(layers), desc=activity, unit="layer", disable=None, leave=False)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
 
     def load(part: str, module: torch.nn.Module, args: Any) -> None:
         if any(tensor.is_meta for tensor in module.state_dict().values()):
-            load_into(model, {name: t.load() for name, t in tensors.items() if name.startswith(part + ".")})
+            state = {name: tensor.load() for name, tensor in tensors.items() if name.startswith(part + ".")}
+            load_into(model, state, str(device))
 
     def drop(part: str, module: torch.nn.Module, args: Any, output: Any) -> None:
-        if part in layers:
-            states.append((output[0] if isinstance(output, tuple) else output)[0, -1].float().clone())
-            progress.update()
+        progress.update(part in layers)
         module.to("meta")
         _return_freed_memory()
 
@@ -59,4 +60,19 @@ def run_streamed(
         lambda *_: drop(embedding, table, None, None), prepend=True
     )
     with progress:
-        return Trace(model(**inputs, use_cache=False, return_dict=True).logits[0].float(), states)
+        yield layout
+
+
+@torch.no_grad()
+def run_streamed(
+    config: Any, tensors: Tensors, inputs: dict[str, torch.Tensor], dtype: torch.dtype = torch.float32
+) -> Trace:
+    states: list[torch.Tensor] = []
+
+    def note(module: torch.nn.Module, args: Any, output: Any) -> None:
+        states.append((output[0] if isinstance(output, tuple) else output)[0, -1].float().clone())
+
+    with streamed(config, tensors, "Verifying", dtype) as layout:
+        for layer in layout.layers:
+            layout.model.get_submodule(layer).register_forward_hook(note)
+        return Trace(layout.model(**inputs, use_cache=False, return_dict=True).logits[0].float(), states)

@@ -1,0 +1,1 @@
+"""Replaces differential layers by plain ones that compute nearly the same."""
