@@ -20,9 +20,11 @@ from diffattn.errors import (
     VerificationError,
 )
 from diffattn.hub_configs.stale_weights import commit_without_stale_weights as _commit
+from diffattn.maps import attention_maps
 from diffattn.modeling_diff import modeling_diff as _modeling
 from diffattn.modeling_diff.diff_config import architecture_alias as _alias
 from diffattn.modeling_diff.diff_model import DiffPreTrained as _DiffPreTrained
+from diffattn.scaling import second_map
 from diffattn.stages.collapse import collapse
 from diffattn.stages.convert.conversion import convert
 from diffattn.stages.convert.exporting import export
@@ -32,6 +34,7 @@ from diffattn.stages.evaluate.pipeline import evaluate
 from diffattn.stages.finetune.pipeline import finetune
 from diffattn.stages.push import push
 from diffattn.stages.retrofit import retrofit
+from diffattn.stages.view.pipeline import view
 from diffattn.version import __version__
 
 _families.register()
@@ -53,6 +56,7 @@ __all__ = [
     "TrainingError",
     "VerificationError",
     "__version__",
+    "attention_maps",
     "collapse",
     "convert",
     "convert_model",
@@ -62,6 +66,8 @@ __all__ = [
     "inspect",
     "push",
     "retrofit",
+    "second_map",
+    "view",
 ]
 __all__.extend(_modeling.CLASSES)
 

@@ -14,8 +14,10 @@ from typing import Any
 from unittest.mock import patch
 
 from transformers import LlamaModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from diffattn.errors import DiffAttnError
+from diffattn.modeling_diff.diff_attention import BACKEND, View
 
 # Transformers renamed the argument. Before that, `cache` meant something else, so only one name may be used.
 CACHE_ARGUMENT = "cache" if "cache" in signature(LlamaModel.forward).parameters else "past_key_values"
@@ -129,6 +131,21 @@ def using_backend(model: Any, name: str) -> Iterator[None]:
         yield
     finally:
         text._attn_implementation = usual
+
+
+@contextmanager
+def routed(attention: Any, change: Any) -> Iterator[None]:
+    """Pass what the backend returns to a stock attention module through `change`."""
+    usual, eager = attention.config, import_module(type(attention).__module__).eager_attention_forward
+
+    def attend(*args: Any, **options: Any) -> Any:
+        backend = ALL_ATTENTION_FUNCTIONS.get_interface(private(usual, "_attn_implementation"), eager)
+        output, maps = backend(View(attention, {"config": usual, "attend": inner}), *args, **options)
+        return change(output), maps
+
+    inner = vars(attention).get("attend")  # of an enclosing block
+    with patch.dict(vars(attention), config=View(usual, {"_attn_implementation": BACKEND}), attend=attend):
+        yield
 
 
 def enable_checkpointing(model: Any) -> None:

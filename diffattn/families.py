@@ -14,6 +14,7 @@ from diffattn.modeling_diff.diff_heads import Heads, attention_modules
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.modeling_diff.modeling_diff import INSTALLED, config_class
 
+DIFFLLAMA = "diffllama"
 _QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
 
 
@@ -25,6 +26,21 @@ def register() -> None:
         first = [family.queries, "k_proj"] if family.fused in ("blocks", "heads") else [family.queries, "v_proj"]
         compat.register_with_peft(MODEL_TYPE_PREFIX + name, name, sorted({"q_proj", *first}))
     compat.keep_default_lora_targets(DiffConfig)
+
+
+def description_of(config: Any) -> Family:
+    """Transformers' own differential model has Llama's layout."""
+    return FAMILIES["llama"] if config.model_type == DIFFLLAMA else family_of(config)
+
+
+def diffllama_lambda(attention: Any) -> Tensor:
+    """The λ of a layer of Transformers' own differential model."""
+    q1, k1, q2, k2 = (getattr(attention, f"lambda_{name}").float() for name in ("q1", "k1", "q2", "k2"))
+    return (q1 @ k1).exp() - (q2 @ k2).exp() + attention.lambda_init
+
+
+def is_diffllama_attention(module: Any) -> bool:
+    return hasattr(module, "lambda_q1")
 
 
 def variants_of(family: Family) -> list[str]:
@@ -45,7 +61,7 @@ def overflows_fp16(config: Any) -> bool:
 
 def finish_logits(config: Any, logits: Tensor) -> Tensor:
     """Apply what the family does to the output of its head."""
-    if (rule := family_of(config).logits) is None or (value := getattr(config.get_text_config(), rule[1])) is None:
+    if (rule := description_of(config).logits) is None or (value := getattr(config.get_text_config(), rule[1])) is None:
         return logits
     if rule[0] == "cap":
         return value * (logits / value).tanh()
@@ -60,8 +76,7 @@ class Layout:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        # An export to `diffllama` has Llama's layout.
-        self.family = FAMILIES["llama"] if model.config.model_type == "diffllama" else family_of(model.config)
+        self.family = description_of(model.config)
         self._attention = {module.layer_idx: name for name, module in attention_modules(model, self.family).items()}
         names = {module: name for name, module in model.named_modules()}
         self.embedding = names[model.get_input_embeddings()] + ".weight"

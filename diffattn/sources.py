@@ -1,41 +1,38 @@
 """Opens whatever a command is given as a model: a checkpoint, an adapter, or a checkpoint of a training run."""
 
-import copy
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from threading import get_ident
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from transformers import GenerationConfig
-from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from diffattn.checkpoint.computed import Computed
 from diffattn.checkpoint.fingerprints import fingerprint
 from diffattn.checkpoint.json_files import read_object
+from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, CONFIG_FILE, Location, locate
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, read_checkpoint
-from diffattn.checkpoint.mxfp4 import unpacked
 from diffattn.checkpoint.ownership import TRAINER_STATE
 from diffattn.checkpoint.record import RECORD_FILE, read_record
 from diffattn.checkpoint.side_files import has_vocabulary, load_tokenizer, vocabulary_files
-from diffattn.checkpoint.tensors import LazyTensor
-from diffattn.errors import CheckpointError
+from diffattn.errors import CheckpointError, SettingsError
 from diffattn.merging.adapters import merge_adapter
 from diffattn.merging.trained import merged_tensors, trained_tensors
+from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn_settings.recipe import RecipeSettings
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Merged(Checkpoint):
-    """A base model with an adapter or a training checkpoint in it. Its tensors are computed as they are read."""
+class Merged(Computed):
+    """A base model with an adapter or a training checkpoint in it."""
 
-    base: Checkpoint
     trained: Location
 
     @property
@@ -63,35 +60,6 @@ class Merged(Checkpoint):
         kept = {name: paths[name] for name in paths.keys() - vocabulary_files(paths)}
         return kept | {name: self.trained.folder / name for name in vocabulary_files(self.trained.files)}
 
-    def from_pretrained(self, **options: Any) -> Any:
-        config = copy.deepcopy(self.config)
-        vars(config).pop("quantization_config", None)  # MXFP4, which is unpacked here
-        if "quantization_config" in vars(self.config):
-            del options["quantization_config"]
-        state = {name: _Slice(tensor, get_ident()) for name, tensor in unpacked(self.tensors).items()}
-        if is_deepspeed_zero3_enabled():  # its loader takes only real tensors
-            state = {name: tensor[...] for name, tensor in state.items()}  # type: ignore[misc]
-        if (self.location.folder / "generation_config.json").is_file():
-            options["generation_config"] = GenerationConfig.from_pretrained(self.location.folder)
-        with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
-            return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
-
-
-@dataclass(frozen=True)
-class _Slice:
-    """What Transformers' loader takes for a tensor in a file."""
-
-    tensor: LazyTensor
-    thread: int
-
-    def get_shape(self) -> list[int]:
-        return list(self.tensor.shape)
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        if get_ident() != self.thread:  # a merge builds modules without weights, which affects all threads
-            raise CheckpointError("This version of Transformers loads in threads. Merge with `merge_and_unload` first.")
-        return self.tensor.load()[index].clone()  # training must not change what the merge has cached
-
 
 def open_model(
     model: Any, revision: str | None = None, *, download: bool = True, any_family: bool = False
@@ -100,9 +68,51 @@ def open_model(
     if not isinstance(model, str | os.PathLike):
         raise CheckpointError(
             f"This command takes a folder or a Hub id, not a {type(model).__name__}. Save the model with "
-            "`save_pretrained`. Only `convert_model`, `inspect` and `evaluate` take a loaded one."
+            "`save_pretrained`. Only `convert_model`, `inspect`, `evaluate` and `view` take a loaded one."
         )
     return _open(locate(model, revision), download, any_family, [])
+
+
+def listed(models: Any) -> list[Any]:
+    return [models] if isinstance(models, str | os.PathLike | torch.nn.Module) else list(models)
+
+
+def open_several(given: Sequence[Any], tokenizer: Any = None) -> list[Checkpoint]:
+    """Open causal models of any family, loaded ones too. One that is named twice is opened once."""
+    distinct: dict[Any, Any] = {}
+    for model in (model for model in given if model is not None):
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        distinct.setdefault(os.path.realpath(name) if name and os.path.exists(name) else name or id(model), model)
+    if not distinct:
+        raise SettingsError("Give at least one model.")
+    models = [
+        open_model(model, any_family=True) if isinstance(key, str) else Loaded.of(model)
+        for key, model in distinct.items()
+    ]
+    for model in models:
+        if tokenizer is not None and (isinstance(model, Loaded) or model.tokenizer is None):
+            is_path = isinstance(tokenizer, str | os.PathLike)
+            model.tokenizer = load_tokenizer(locate(tokenizer), model.config) if is_path else tokenizer
+        if not (model.family in FAMILIES or type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+            raise CheckpointError(f"{model.name} must be a causal language model.")
+        if model.tokenizer is None:
+            raise CheckpointError(f"{model.name} has no tokenizer files. Give a tokenizer with --tokenizer.")
+    return models
+
+
+def short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """Name each folder by the shortest end of its path that is unique, since results get shared."""
+
+    def path_of(model: Checkpoint, number: int) -> tuple[str, ...]:
+        if isinstance(model, Loaded):
+            return (f"model {number}", type(model.model).__name__)
+        return (model.name,) if model.origin.repo_id else model.origin.folder.absolute().parts
+
+    parts = [path_of(model, number) for number, model in enumerate(checkpoints, 1)]
+    for depth in range(1, max(map(len, parts)) + 1):
+        if len(set(names := ["/".join(path[-depth:]) for path in parts])) == len(parts):
+            return names
+    raise SettingsError("One model is named twice, as a folder and as its adapter/. Leave one out.")
 
 
 def _open(location: Location, download: bool, any_family: bool, above: list[Path]) -> Checkpoint:

@@ -1,13 +1,16 @@
 """The two programs: `diffattn`, and `convert-to-diff`, which is `diffattn convert`."""
 
+import runpy
+import sys
 from importlib import metadata
 from typing import Annotated
+from unittest import mock
 
 import typer
 
-from diffattn_cli.console import say_pushed
+from diffattn_cli.console import library, say_pushed
 from diffattn_cli.convert import families, show_collapse, show_conversion, show_export, show_summary
-from diffattn_cli.evaluate import show_evaluation
+from diffattn_cli.evaluate import show_evaluation, show_view
 from diffattn_cli.finetune import preset, show_training
 from diffattn_cli.flags import command
 from diffattn_cli.retrofit import show_retrofit
@@ -18,10 +21,20 @@ app.command()(command(commands.Retrofit, show_retrofit))
 app.command()(command(commands.Convert, show_conversion))
 app.command()(command(commands.Finetune, show_training))
 app.command()(command(commands.Evaluate, show_evaluation))
+app.command()(command(commands.View, show_view))
 app.command()(command(commands.Export, show_export))
 app.command()(command(commands.Collapse, show_collapse))
 app.command()(command(commands.Push, say_pushed))
 app.command()(command(commands.Inspect, show_summary))
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(context: typer.Context) -> None:
+    """Start Transformers' OpenAI-compatible server on a model. It takes the flags of `transformers serve`."""
+    with library(), mock.patch.object(sys, "argv", ["", *context.args]):
+        runpy.run_module("diffattn_cli.server", run_name="__main__", alter_sys=True)
+
+
 app.command()(families)
 app.command()(preset)
 

@@ -1,4 +1,4 @@
-"""What `evaluate` prints."""
+"""What `evaluate` and `view` print."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ def show_evaluation(result: Any) -> None:
     say()
     for line in (*result.verdicts, *results["notes"]):
         say(line)
+    say(result.next_step)
     say(f"Wrote {result.report}")
 
 
@@ -28,3 +29,7 @@ def _say_columns(rows: list[list[str]]) -> None:
     for row in rows:
         cells = (c.rjust(w) if 0 < i < 5 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
         say("  ".join(cells).rstrip())
+
+
+def show_view(result: Any) -> None:
+    say(f"Wrote {result.page}, with the attention of {len(result.queries)} of {result.tokens:,} tokens.")

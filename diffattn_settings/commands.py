@@ -77,9 +77,10 @@ class Measuring(ReadsRows):
     qa: PathLike | None = setting(
         None, "Questions with passages and answers, for `qa`. Generated questions by default."
     )
+    as_is: bool = setting(False, "Ask each row of `--qa` once, with its own passages in their order.")
     lengths: str | Sequence[int] | None = setting(None, "Context lengths in tokens, as in `1024,4096`.")
     samples: int | None = setting(None, "The examples in each cell of a task. By default 20, or 4 on a CPU.")
-    ablation: bool = setting(True, "Also measure each differential model with its second map off.")
+    ablation: bool = setting(True, "Also measure each differential model collapsed, and with its second map off.")
 
 
 @declared
@@ -174,6 +175,23 @@ class Collapse(ReadsRows, ReadsModel, WritesModel):
     all: bool = setting(False, "Collapse every layer, whatever the KL.")
     tokens: int | None = setting(None, "The tokens to fit, choose and report on: 32,768, or 8,192 on a CPU.")
     seq_len: int | None = setting(None, "Tokens in a sequence: 2048, or 512 on a CPU, or the model's context.")
+
+
+@declared
+class View(WritesFolder):
+    """Write a page that shows where each head looks in a text."""
+
+    models: PathLike | Loaded | Sequence[PathLike | Loaded] = required(
+        "Hub ids or folders of causal models with one tokenizer.", "MODEL...", several=True
+    )
+    text: PathLike = required("The text itself, or a file that holds it.", "TEXT|FILE", flag=True)
+    out: PathLike = required("The folder for `maps.html`.", "DIR", flag=True)
+    _: KW_ONLY
+    queries: str | Sequence[int] | None = setting(
+        None, "The tokens whose attention is kept, as in `10,40-45` or `-1`. By default the last ones that fit 16 MB."
+    )
+    chat: bool = setting(False, "Put the text in the chat template, as a question that is about to be answered.")
+    tokenizer: PathLike | Loaded | None = setting(None, "For the models that are loaded already or have no tokenizer.")
 
 
 @declared

@@ -20,9 +20,9 @@ from diffattn.checkpoint.side_files import load_tokenizer, side_files
 from diffattn.checkpoint.skeleton import build_skeleton, load_into
 from diffattn.checkpoint.tensors import Tensors
 from diffattn.errors import CheckpointError
-from diffattn.families import Layout, auto_class
+from diffattn.families import DIFFLLAMA, Layout, auto_class, description_of
 from diffattn.modeling_diff.diff_config import DiffConfig
-from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, family_of, source_type
+from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, source_type
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
 
 _WEIGHT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -37,13 +37,6 @@ class Checkpoint:
     raw_config: dict[str, Any]  # as in the file, so that a copy keeps its spelling
     config: Any
     download: bool = True  # False: read a Hub repo's headers in place
-
-    @staticmethod
-    def computed(parent: "Checkpoint", raw_config: dict[str, Any], tensors: Tensors) -> "Checkpoint":
-        """A model that is made from `parent`, and is not written yet."""
-        model = Checkpoint(parent.location, raw_config, config_from_dict(raw_config))
-        model.tensors = tensors
-        return model
 
     @property
     def name(self) -> str:
@@ -69,6 +62,11 @@ class Checkpoint:
     @property
     def is_differential(self) -> bool:
         return isinstance(self.config, DiffConfig)
+
+    @property
+    def is_diffllama(self) -> bool:
+        """Whether it is Transformers' own differential architecture."""
+        return self.config.model_type == DIFFLLAMA
 
     @property
     def variant(self) -> str | None:
@@ -173,7 +171,7 @@ class Checkpoint:
 
     def stored_tensors(self) -> Tensors:
         """The same as `tensors` for a known family. For any other, it is whatever the model's files hold."""
-        known_layout = self.family in FAMILIES and not _is_quantized(self.raw_config)
+        known_layout = self.family in (*FAMILIES, DIFFLLAMA) and not _is_quantized(self.raw_config)
         return self.tensors if known_layout else self._stored
 
     @cached_property
@@ -228,13 +226,13 @@ def require_supported(raw: dict[str, Any], name: str, any_family: bool = False) 
     """Returns the config."""
     model_type = raw.get("model_type")
     known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    if not known or not (any_family or str(model_type).removeprefix(MODEL_TYPE_PREFIX) in FAMILIES):
+    if not known or not (any_family or str(model_type).removeprefix(MODEL_TYPE_PREFIX) in (*FAMILIES, DIFFLLAMA)):
         raise CheckpointError(
             f"{name} has `model_type` {model_type!r}, which is not supported. `diffattn families` lists those that are."
         )
     try:
         config = config_from_dict(raw)
-        any_family or family_of(config)  # which refuses a wrapper of an unknown model
+        any_family or description_of(config)  # which refuses a wrapper of an unknown model
     except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
         reason = " ".join(str(error).split())
         raise CheckpointError(f"The {CONFIG_FILE} of {name} is invalid: {reason}") from error

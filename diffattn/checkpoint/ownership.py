@@ -92,7 +92,7 @@ def _progress_files(folder: Path) -> str:
     match run_command(folder), _settings(folder).get("tasks"):
         case "evaluate", list(tasks):
             parts = "|".join(re.escape(str(part)) for part in ("costs", *tasks))
-            return rf"run\.json|\d{{1,3}}-({parts})(-off)?\.(json|partial)"
+            return rf"run\.json|\d{{1,3}}-({parts})(-off|-collapsed)?\.(json|partial)"
         case "retrofit", _:
             return r"run\.json"
     return r"run\.json|log\.jsonl|\.partial/.*"

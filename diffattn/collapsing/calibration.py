@@ -17,9 +17,10 @@ from diffattn.data.generated import generated_questions
 from diffattn.data.packing import IGNORED, Packs, PackWriter, collate
 from diffattn.data.records import Text
 from diffattn.errors import DataError
+from diffattn.hardware import Hardware
 from diffattn_settings.recipe import DEFAULT_PROMPT
 
-MOST_EXAMPLES = 2000
+FEWEST_EXAMPLES, MOST_EXAMPLES = 3, 2000
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class Calibration:
         general = _general(Encoder(model.tokenizer), seq_len)
         given = islice(general, 8 + tokens // 50) if examples is None else islice(examples, MOST_EXAMPLES)
         distinct = list({tuple(example.ids): example for example in given}.values())
-        if len(distinct) < 3:
-            raise DataError(f"Collapsing takes at least 3 different examples, and the data has {len(distinct)}.")
+        if len(distinct) < FEWEST_EXAMPLES:
+            raise DataError(f"Collapsing takes {FEWEST_EXAMPLES} different examples, and the data has {len(distinct)}.")
         random.Random(0).shuffle(distinct)
 
         def packed(part: Iterable[Example], budget: int) -> list[Any]:
@@ -71,6 +72,10 @@ class Calibration:
         choosing, reporting = (packed(distinct[start::4], tokens // 4) for start in (0, 1))
         fitting = packed(distinct[2::4] + distinct[3::4], tokens // 3) + packed(general, tokens // 6)
         return cls(Rows.of(fitting + choosing), Rows.of(choosing), Rows.of(reporting))
+
+
+def default_tokens() -> int:
+    return 8192 if Hardware.detect().on_cpu else 32768
 
 
 def _general(encoder: Encoder, seq_len: int) -> Iterator[Example]:

@@ -28,7 +28,7 @@ from diffattn.errors import DataError
 logger = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.05
-_PREVIEWS = 3
+_PREVIEWS, _MOST_QUESTIONS = 3, 1000
 _USUAL_CHARS, _MOST_CHARS = 3, 40  # of a token
 _SHORTEST_EXCERPT = 20
 
@@ -107,6 +107,7 @@ class Corpus:
     folder: Path
     settings: CorpusSettings
     report: DataReport
+    questions: list[Question] = field(default_factory=list)  # the held-out ones, which `held_out` fills in
 
     @property
     def train(self) -> Packs:
@@ -124,10 +125,12 @@ class Corpus:
             PackWriter(path, self.settings.seq_len, self.settings.pack) as packs,
         ):
             examples = ((example, Marks(**marks)) for example, marks in map(json.loads, lines))
-            for example, is_trained_on in trained_on.sift(examples):
+            for (example, question), is_trained_on in trained_on.sift(examples):
                 self.report.overlap += is_trained_on
                 if not is_trained_on:
                     packs.add(Example(**example))
+                    if question and len(self.questions) < _MOST_QUESTIONS:
+                        self.questions.append(_question(question))
         return Packs(path)
 
 
@@ -176,9 +179,9 @@ def build_corpus(
             (folder / "held_out.jsonl").open("w", encoding="utf-8") as rest,
         ):
             for side, unit, stored_marks in replay():
-                example = builder.finish(unit, pools[side], side)
+                example, question = builder.finish(unit, pools[side], side)
                 if side or only_scored:
-                    rest.write(json.dumps([vars(example), stored_marks]) + "\n")
+                    rest.write(json.dumps([[vars(example), question and asdict(question)], stored_marks]) + "\n")
                 else:
                     train.add(example)
                     hashes.write(np.array(stored_marks["leaves"], HASH_TYPE).tobytes())
@@ -270,15 +273,15 @@ class _Builder:
             chars = chars * 3 // 4
         return row, iter([whole or encode(row)])
 
-    def finish(self, unit: dict[str, Any], pool: DistractorPool, held_out: bool) -> Example:
+    def finish(self, unit: dict[str, Any], pool: DistractorPool, held_out: bool) -> tuple[Example, Question | None]:
         report, settings = self.report, self.settings
         if "question" in unit:
             row = pool.add_to(_question(unit), settings.distractors) if settings.distractors else _question(unit)
-            example, cut = self.encoder.question(row, settings.prompt, settings.seq_len)
-            report.cut += cut
+            example, fitted = self.encoder.question(row, settings.prompt, settings.seq_len)
+            report.cut += fitted != row
             report.short_of_distractors += len(row.passages) < len(unit["passages"]) + settings.distractors
         else:
-            example = Example(**unit)
+            example, fitted = Example(**unit), None
         report.examples += 1
         report.held_out += held_out
         report.tokens += len(example.ids)
@@ -286,7 +289,7 @@ class _Builder:
         self._digest.update(json.dumps([held_out, example.ids, example.supervised]).encode())
         if len(report.previews) < _PREVIEWS:
             report.previews.append(self.encoder.decode_runs(example))
-        return example
+        return example, fitted
 
     def close(self) -> None:
         report = self.report

@@ -125,8 +125,8 @@ class Encoder:
 
     def question(
         self, row: Question, prompt: str, seq_len: int, account: Account | None = None
-    ) -> tuple[Example, bool]:
-        """Encode a question, dropping distractors until it fits. Also returns whether any were dropped."""
+    ) -> tuple[Example, Question]:
+        """Encode a question, dropping distractors until it fits. Also returns the question as it is then."""
         example = self.chat(as_chat(row, prompt), account)
         kept = dict(enumerate(row.passages))
         spare = deque(index for index, passage in kept.items() if not passage.gold)
@@ -136,7 +136,7 @@ class Encoder:
                 # From either side in turn, so that the gold passage keeps its relative place.
                 excess -= len(self.tokens(kept.pop(spare.pop() if len(kept) % 2 else spare.popleft()).text + "\n\n"))
             example = self.chat(as_chat(replace(row, passages=list(kept.values())), prompt))
-        return example, len(kept) < len(row.passages)
+        return example, replace(row, passages=list(kept.values()))
 
     def prompt(self, messages: list[dict[str, Any]]) -> list[int]:
         """The ids from which the model generates the next answer."""

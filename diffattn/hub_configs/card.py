@@ -37,9 +37,38 @@ def model_card(parent_folder: Path, config: Any, record: dict[str, Any]) -> str:
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
         f"model = {auto}.from_pretrained(name{trust})",
     ]
+    snippet += _asking(record)
     data = {"base_model": _source(record), "library_name": "transformers"}
     data |= {"pipeline_tag": "image-text-to-text"} if "Image" in auto else {}
     return _card(parent_folder, variant, record, data, "This model", snippet)
+
+
+def _asking(record: dict[str, Any]) -> list[str]:
+    """Code that asks the model as it was asked in its latest training."""
+    step = next((step for step in reversed(record.get("steps", [])) if step.get("command") == "finetune"), {})
+    match step:
+        case {"asked": "questions", "recipe": {"prompt": str(prompt)}}:
+            lines = [
+                f"prompt = {prompt!r}",
+                'content = prompt.replace("{context}", "YOUR PASSAGES").replace("{question}", "YOUR QUESTION")',
+            ]
+        case {"asked": "chats"}:
+            lines = ['content = "YOUR MESSAGE"']
+        case _:
+            return []
+    if step.get("own_template"):
+        lines += [
+            'chat = [{"role": "user", "content": content}]',
+            'inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")',
+        ]
+    else:
+        lines.append('inputs = tokenizer(f"User: {content}\\nAssistant:", return_tensors="pt")')
+    return [
+        "\n# Ask it as it was asked in training.",
+        *lines,
+        'reply = model.generate(**inputs, max_new_tokens=64)[0, inputs["input_ids"].shape[1] :]',
+        "print(tokenizer.decode(reply, skip_special_tokens=True))",
+    ]
 
 
 def adapter_card(model_folder: Path, variant: str | None, record: dict[str, Any], base: str) -> str:

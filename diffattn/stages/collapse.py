@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from diffattn.checkpoint.computed import Computed
 from diffattn.checkpoint.loading import is_out_of_memory
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.tensors import total_bytes
-from diffattn.collapsing.calibration import MOST_EXAMPLES, Calibration
+from diffattn.collapsing.calibration import MOST_EXAMPLES, Calibration, default_tokens
 from diffattn.collapsing.choosing import most_layers
 from diffattn.collapsing.layers import Fitted
 from diffattn.data.account import Account
@@ -84,7 +85,7 @@ def run_collapse(model: Checkpoint, options: Collapse, target: Output) -> Collap
     in_attention = {name: tensor for name, tensor in model.tensors.items() if model.layout.in_attention(name)}
     target.require_space(total_bytes(model.tensors) + total_bytes(in_attention))
     examples = _examples(model, options, seq_len, scratch)
-    calibration = Calibration.of(model, examples, options.tokens or (8192 if on_cpu else 32768), seq_len, scratch)
+    calibration = Calibration.of(model, examples, options.tokens or default_tokens(), seq_len, scratch)
     fitted = Fitted(model, calibration, scratch)
     collapsed = sorted(fitted.errors) if options.all else most_layers(fitted, calibration.choosing, options.max_kl)
     if not collapsed:
@@ -93,7 +94,7 @@ def run_collapse(model: Checkpoint, options: Collapse, target: Output) -> Collap
     if not math.isfinite(found.kl):
         raise VerificationError(f"The logits of {model.name} or of its collapse are not finite.")
 
-    planned = Checkpoint.computed(model, raw_config, tensors)
+    planned = Computed.of(model, raw_config, tensors)
     before, after, tokens = summarize(model), summarize(planned), int(calibration.reporting.real.sum())
     costs = {key: [getattr(before, key), getattr(after, key)] for key in ("parameters", "cache_bytes_per_token")}
     details = {"kept": after.differential_layers, "kl": found.kl, "agreement": found.agreement, "tokens": tokens}

@@ -12,6 +12,7 @@ from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.ownership import checkpoint_folders, delete, holds_result, written_files
 from diffattn.checkpoint.run_state import RunState, as_asked
 from diffattn.checkpoint.tensors import total_bytes
+from diffattn.collapsing.calibration import MOST_EXAMPLES
 from diffattn.errors import OutputError, SettingsError
 from diffattn.hardware import Hardware
 from diffattn.hub_configs.upload import finish_push, prepare_push
@@ -86,9 +87,9 @@ def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState, ranks: 
     asks_questions = any(task.name == "qa" for task in plan_evaluation([source], measuring).tasks)
 
     inputs = ranks.first(lambda: training.read_data(home.output.scratch(), prompt_is_used_later=asks_questions))
-    evaluation = plan_evaluation(
-        [source], measuring, inputs.trained_on, HeldOut(inputs.held_out_examples(), inputs.overlap)
-    )
+    held_out = HeldOut(inputs.held_out_examples(), inputs.overlap)
+    evaluation = plan_evaluation([source], measuring, inputs.trained_on, held_out, inputs.held_out_questions)
+    evaluation = replace(evaluation, training_examples=inputs.some_training_examples(MOST_EXAMPLES))
     log_inputs(inputs, training.recipe, evaluation.fewest_units)
     evaluation.announce()
     job = replace(
@@ -119,7 +120,7 @@ def run_retrofit(plan: RetrofitPlan, home: RunState, ranks: Ranks) -> RetrofitRe
         _train(job, Output(folder / "model"), ranks)
         if "control" in plan.jobs:  # in format 1 a control was LoRA, whatever the recipe
             _train(plan.jobs["control"], Output(folder / "control"), ranks, format_1 and job.recipe.trains != "lora")
-        evaluation = _evaluate(plan, folder, ranks)
+        evaluation = _evaluate(plan, folder, home.output.path, ranks)
         ranks.first(lambda: _note_in_card(evaluation, read_result(job, folder / "model")))
     results = {stage: read_result(stage_job, home.output.path / stage) for stage, stage_job in plan.jobs.items()}
     evaluation = replace(evaluation, report=home.output.path / evaluation.report.relative_to(folder))
@@ -228,13 +229,15 @@ def _train(job: Job, stage: Output, ranks: Ranks, may_replace: bool = False) -> 
             run_training(job, home, ranks.first(find_begun), ranks)
 
 
-def _evaluate(plan: RetrofitPlan, folder: Path, ranks: Ranks) -> EvaluationResult:
+def _evaluate(plan: RetrofitPlan, folder: Path, final: Path, ranks: Ranks) -> EvaluationResult:
+    """The stages are in `folder`, and will be in `final` when the command ends."""
     models, pairs = {"source": plan.conversion.source, "retrofit": open_checkpoint(folder / "model")}, []
     if "control" in plan.jobs:
         models["control"], pairs = open_checkpoint(folder / "control"), [("retrofit", "control")]
     report = RunState(Output(folder / "report"), "evaluate")
     is_new = not report.own_runs()
-    return run_evaluation(plan.evaluation, models, report.output, is_new, ranks, pairs, restart_if_changed=True)
+    folders = {"retrofit": str(final / "model"), "control": str(final / "control")}
+    return run_evaluation(plan.evaluation, models, report.output, is_new, ranks, pairs, True, folders)
 
 
 def _note_in_card(evaluation: EvaluationResult, model: FinetuneResult) -> None:

@@ -98,7 +98,8 @@ def test_an_overlong_question_loses_only_distractors():
     encoder = Encoder(tiny.tokenizer())
     row = Question("Who?", [Passage("GOLD" if i == 5 else f"noise{i}", i == 5) for i in range(12)], ["Ann"])
     for seq_len in range(20, 130):
-        example, cut = encoder.question(row, "{context} {question}", seq_len)
+        example, fitted = encoder.question(row, "{context} {question}", seq_len)
+        cut = fitted != row
         text = encoder.tokenizer.decode(example.ids)
         assert "GOLD" in text and "Who?" in text and text.endswith("Ann" + END)
         assert len(example.ids) <= seq_len or "noise" not in text

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import diffattn
+from diffattn import probe
 from diffattn.compat import CACHE_ARGUMENT
 from diffattn.data import generated
 from diffattn.data.encoding import Encoder, Example
 from diffattn.modeling_diff.diff_mix import VARIANTS
-from diffattn.stages.evaluate import probe
 from diffattn.stages.evaluate.settings import Settings
 from diffattn.stages.evaluate.subject import Subject
 from diffattn.stages.evaluate.tasks.attention import Attention, last_query_maps, sentence_of_each_token
@@ -133,9 +133,9 @@ def test_evaluation_shares_no_template_with_the_generated_training_data(encoder)
 def test_the_probe_changes_no_logit(zoo, family, monkeypatch):
     monkeypatch.setattr(probe, "BLOCK", 4)
     model = load(zoo.perturbed(family, "shared"))
-    with probe.probing(model) as probed:
+    with probe.probing(model, queries=[0]) as probed:
         found = logits(model, use_cache=False)
-    assert len(probed.last_rows) == 3
+    assert len(probed.rows) == 3
     assert_same(found, logits(model))
 
 
@@ -214,7 +214,7 @@ def test_the_ablation_takes_away_exactly_the_second_map(zoo, encoder):
     model = load(zoo.perturbed())
     for layer in model.model.layers:
         layer.self_attn.diff_mix.gain.fill_(1)
-    with Subject(model, encoder).second_map_off():
+    with diffattn.second_map(model, 0):
         assert_same(logits(model), logits(load(zoo.source("llama"))))
     assert_differs(logits(model), logits(load(zoo.source("llama"))))
 

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import torch
 
@@ -12,6 +13,7 @@ from diffattn.checkpoint.mxfp4 import unpacked
 from diffattn.checkpoint.projections import first_group, load_mix, second_group
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, StoredTensor, dtype_name, total_bytes
 from diffattn.errors import SettingsError
+from diffattn.families import DIFFLLAMA, diffllama_lambda
 from diffattn.interface import takes
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
 from diffattn.sources import open_model
@@ -51,6 +53,9 @@ def inspect(options: Inspect) -> Summary:
         raise SettingsError("`revision` applies to a Hub id, and this model is loaded already.")
     checkpoint = open_model(options.model, options.revision, download=False) if is_path else Loaded.of(options.model)
     summary = summarize(checkpoint)
+    if checkpoint.is_diffllama:
+        layers = [_summarize_diffllama(checkpoint, layer) for layer in checkpoint.layout.attending]
+        return replace(summary, variant=DIFFLLAMA, differential_layers=checkpoint.layout.attending, layers=layers)
     return replace(summary, layers=[_summarize_layer(checkpoint, layer) for layer in summary.differential_layers])
 
 
@@ -86,6 +91,25 @@ def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
     w1, w2 = (torch.cat([_sample(group[name], blocks).flatten() for name in names]) for group in (first, second))
     lam = None if mix.by_token else mix.lam().mean().item()
     return LayerSummary(layer, lam, ((w2 - w1).norm() / w1.norm()).item())
+
+
+def _summarize_diffllama(checkpoint: Checkpoint, layer: int) -> LayerSummary:
+    """Its two groups are the halves of its heads."""
+    layout, prefix = checkpoint.layout, checkpoint.layout.attention(layer) + "."
+    vectors = {
+        name.removeprefix(prefix): t.load()
+        for name, t in checkpoint.tensors.items()
+        if name.startswith(prefix + "lambda")
+    }
+    lam = diffllama_lambda(SimpleNamespace(lambda_init=layout.module(layer).lambda_init, **vectors))
+    matrices = [checkpoint.tensors[f"{prefix}{name}.weight"] for name in layout.projections[:2]]
+    w1, w2 = (
+        torch.cat(
+            [_sample(m.rows(half * m.shape[0] // 2, (half + 1) * m.shape[0] // 2), 1).flatten() for m in matrices]
+        )
+        for half in (0, 1)
+    )
+    return LayerSummary(layer, lam.item(), ((w2 - w1).norm() / w1.norm()).item())
 
 
 def _sample(matrix: LazyTensor, blocks: int) -> torch.Tensor:

@@ -6,8 +6,11 @@ from functools import partial
 from statistics import fmean, median
 from typing import Any
 
+from accelerate.utils import align_module_device
+
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.training_log import LOG_FILE, read_lambdas
+from diffattn.families import diffllama_lambda, is_diffllama_attention
 from diffattn.stages.evaluate.subject import Subject
 
 _DECODED = 8
@@ -28,6 +31,9 @@ def describe(subject: Subject, checkpoint: Checkpoint, length: int) -> dict[str,
             mix.combine = partial(noting, mix, mix.combine)  # type: ignore[method-assign]
             patches.callback(delattr, mix, "combine")
         _, cache = subject.extend(ids[:2])
+    for module in filter(is_diffllama_attention, model.modules()):
+        with align_module_device(module):
+            lambdas[module.layer_idx] = diffllama_lambda(module).item()
     held = [
         t
         for layer in getattr(cache, "layers", [])

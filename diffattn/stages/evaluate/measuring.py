@@ -1,25 +1,33 @@
 """Runs the tasks, one model at a time. Several ranks divide the tasks among them."""
 
 import logging
+import math
+import tempfile
 import time
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from functools import cache, partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from diffattn.checkpoint.computed import Computed
 from diffattn.checkpoint.inference import on_own_device
 from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.loading import free_memory, is_out_of_memory
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.collapsing.calibration import FEWEST_EXAMPLES, Calibration, default_tokens
+from diffattn.collapsing.layers import Fitted
 from diffattn.errors import SettingsError
 from diffattn.hardware import Hardware
+from diffattn.probe import NotProbeable
 from diffattn.ranks import Ranks
+from diffattn.scaling import second_map
 from diffattn.stages.evaluate.costs import describe
 from diffattn.stages.evaluate.planning import EvaluationPlan
-from diffattn.stages.evaluate.probe import NotProbeable
-from diffattn.stages.evaluate.results import Arm
+from diffattn.stages.evaluate.results import COLLAPSED, OFF, Arm
 from diffattn.stages.evaluate.scores import Scores
 from diffattn.stages.evaluate.settings import Outcome, Task
 from diffattn.stages.evaluate.subject import Subject
@@ -36,14 +44,18 @@ def measure(
     workers = ranks.count if ranks.count > 1 and all(_fits_one_device(model, plan) for model in models) else 1
     if workers < ranks.count:
         logger.info("A model does not fit one device, so the first process evaluates alone, on all of its GPUs.")
-    parts: list[Part] = [(arm, task) for arm in arms for task in plan.tasks if task.ablated or not arm.ablated]
-    costs: list[Part] = [(arm, None) for arm in arms if not arm.ablated]  # all on one device, to be comparable
-    own = (parts[ranks.index :: workers] if ranks.index < workers else []) + (costs if ranks.index == 0 else [])
+    parts: list[Part] = [(arm, task) for arm in arms for task in plan.tasks if task.ablated or not arm.form]
+    costs: list[Part] = [(arm, None) for arm in arms if arm.form != OFF]
+    # Costs are timed on one device, to be comparable. A model is collapsed only once.
+    on_first = [part for part in parts if part[0].form == COLLAPSED] + costs
+    divided = [part for part in parts if part[0].form != COLLAPSED]
+    own = (divided[ranks.index :: workers] if ranks.index < workers else []) + (on_first if ranks.index == 0 else [])
 
     def work() -> dict[tuple[str, str], Any]:
         found: dict[tuple[str, str], Any] = {}
-        for index, model in enumerate(models):
-            found |= _measure_model(plan, model, [part for part in own if part[0].model == index], scores, workers)
+        for (index, model), collapsed in product(enumerate(models), (False, True)):
+            its = [(arm, task) for arm, task in own if (arm.model, arm.form == COLLAPSED) == (index, collapsed)]
+            found |= _measure_model(plan, model, its, scores, workers)
             free_memory()
         return found
 
@@ -65,6 +77,19 @@ def _fits_one_device(model: Checkpoint, plan: EvaluationPlan) -> bool:
     return weights * (0.6 if plan.load_in_4bit else plan.dtype.itemsize) < 0.75 * Hardware.detect().memory
 
 
+def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:
+    """The model with one map in every layer, and what the report says of that. No example that is scored is fitted."""
+    length = min(plan.settings.lengths)
+    tokens = min(4 * plan.settings.samples * length, default_tokens())
+    has_enough = len({tuple(example.ids) for example in plan.training_examples}) >= FEWEST_EXAMPLES
+    calibration = Calibration.of(model, plan.training_examples if has_enough else None, tokens, length, scratch)
+    fitted = Fitted(model, calibration, scratch)
+    (found,) = fitted.measure([list(fitted.errors)], calibration.reporting)
+    by_layer = [(layer, math.sqrt(error)) for layer, error in fitted.errors.items()]
+    details = {"kl": found.kl, "agreement": found.agreement, "error_by_layer": by_layer, "lambda_over_training": []}
+    return Computed.of(model, *fitted.checkpoint(list(fitted.errors))), details
+
+
 @torch.no_grad()
 def _measure_model(
     plan: EvaluationPlan, checkpoint: Checkpoint, parts: list[Part], scores: Scores, workers: int
@@ -73,18 +98,25 @@ def _measure_model(
     borrowing = ExitStack()
 
     @cache
+    def collapse() -> tuple[Checkpoint, dict[str, Any]]:
+        return _collapsed(checkpoint, plan, Path(tempfile.mkdtemp(dir=scores.output.scratch())))
+
+    @cache
     def subject() -> Subject:
         if isinstance(checkpoint, Loaded):
             return borrowing.enter_context(Subject.borrowed(checkpoint, plan.batch_size))
         loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.output.scratch())
-        return Subject.load(checkpoint, *loading, **(on_own_device(workers) if workers > 1 else {}))
+        loaded = collapse()[0] if parts[0][0].form == COLLAPSED else checkpoint
+        return Subject.load(loaded, *loading, **(on_own_device(workers) if workers > 1 else {}))
 
     def run(arm: Arm, task: Task | None) -> dict[str, Any]:
+        if task is None and arm.form == COLLAPSED:
+            return describe(subject(), collapse()[0], min(plan.settings.lengths)) | collapse()[1]
         if task is None:
             return describe(subject(), checkpoint, min(plan.settings.lengths))
         started = time.perf_counter()
         try:
-            with subject().second_map_off() if arm.ablated else nullcontext():
+            with second_map(subject().model, 0) if arm.form == OFF else nullcontext():
                 outcome = task.run(subject())
         except NotProbeable as reason:
             outcome = Outcome(note=f"Not measured: {reason}.")
@@ -93,7 +125,7 @@ def _measure_model(
 
     try:
         return {
-            (arm.name, _name(task)): scores.kept(arm.model, _name(task), arm.ablated, partial(run, arm, task))
+            (arm.name, _name(task)): scores.kept(arm.model, _name(task), arm.form, partial(run, arm, task))
             for arm, task in parts
         }
     except RuntimeError as error:

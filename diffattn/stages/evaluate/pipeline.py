@@ -1,10 +1,9 @@
 """Evaluation from end to end: plan, measure one model at a time, compare, report."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,22 +15,24 @@ from diffattn.checkpoint.inference import precision_of
 from diffattn.checkpoint.json_files import write_object
 from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.loading import library_versions
-from diffattn.checkpoint.location import CONFIG_FILE, locate
+from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.ownership import run_command
 from diffattn.checkpoint.run_state import as_asked
-from diffattn.checkpoint.side_files import load_tokenizer
 from diffattn.errors import OutputError, SettingsError
 from diffattn.hardware import Hardware
 from diffattn.interface import takes
 from diffattn.ranks import Ranks
-from diffattn.sources import open_model
+from diffattn.sources import listed, open_several, short_names
+from diffattn.stages.evaluate.advice import advise
+from diffattn.stages.evaluate.answers import answers_csv
 from diffattn.stages.evaluate.measuring import measure
 from diffattn.stages.evaluate.planning import EvaluationPlan, plan_evaluation
 from diffattn.stages.evaluate.report import render_report
-from diffattn.stages.evaluate.results import Arm, assemble, finite_or_null
+from diffattn.stages.evaluate.results import COLLAPSED, OFF, Arm, assemble, finite_or_null
 from diffattn.stages.evaluate.scores import Scores
+from diffattn.stages.evaluate.tasks.qa import QA
 from diffattn_settings.commands import Evaluate
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class EvaluationResult:
     report: Path
     verdicts: list[str]  # a sentence for each comparison
     results: dict[str, Any]  # as in results.json
+    next_step: str = ""  # which model to ship, with the command
 
 
 @takes(Evaluate)
@@ -50,7 +52,9 @@ def evaluate(options: Evaluate) -> EvaluationResult:
 
     The same call again goes on after an interruption.
     """
-    models = _open_models(options)
+    models = open_several([options.baseline, *listed(options.models)], options.tokenizer)
+    if options.load_in_4bit and (held := next((model for model in models if isinstance(model, Loaded)), None)):
+        raise SettingsError(f"load_in_4bit applies to folders and Hub ids, and {held.name} is measured as it is.")
     plan = plan_evaluation(models, options)
     plan.settings.reading.check_all_was_used()
     _check_report_folder(target := Output.at(options.out), options.overwrite)
@@ -58,45 +62,8 @@ def evaluate(options: Evaluate) -> EvaluationResult:
         for name in filter(partial(getattr, options), ("distractors", "prompt")):
             logger.warning("--%s has no effect without the qa task.", name)
     plan.announce()
-    named, ranks = dict(zip(_short_names(models), models, strict=True)), Ranks.join() if options.all_ranks else Ranks()
+    named, ranks = dict(zip(short_names(models), models, strict=True)), Ranks.join() if options.all_ranks else Ranks()
     return run_evaluation(plan, named, target, options.overwrite, ranks)
-
-
-def _open_models(options: Evaluate) -> list[Checkpoint]:
-    """Open the models, with the baseline first. One that is named twice is opened once."""
-    given = [options.models] if isinstance(options.models, str | os.PathLike | torch.nn.Module) else options.models
-    distinct: dict[Any, Any] = {}
-    for model in (model for model in [options.baseline, *given] if model is not None):
-        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        distinct.setdefault(os.path.realpath(name) if name and os.path.exists(name) else name or id(model), model)
-    if not distinct:
-        raise SettingsError("Give at least one model.")
-    models = [
-        open_model(model, any_family=True) if isinstance(key, str) else Loaded.of(model)
-        for key, model in distinct.items()
-    ]
-    for model in models:
-        if options.load_in_4bit and isinstance(model, Loaded):
-            raise SettingsError(f"load_in_4bit applies to folders and Hub ids, and {model.name} is measured as it is.")
-        if options.tokenizer is not None and (isinstance(model, Loaded) or model.tokenizer is None):
-            is_path = isinstance(options.tokenizer, str | os.PathLike)
-            model.tokenizer = load_tokenizer(locate(options.tokenizer), model.config) if is_path else options.tokenizer
-    return models
-
-
-def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
-    """Name each folder by the shortest end of its path that is unique, since results get shared."""
-
-    def path_of(model: Checkpoint, number: int) -> tuple[str, ...]:
-        if isinstance(model, Loaded):
-            return (f"model {number}", type(model.model).__name__)
-        return (model.name,) if model.origin.repo_id else model.origin.folder.absolute().parts
-
-    parts = [path_of(model, number) for number, model in enumerate(checkpoints, 1)]
-    for depth in range(1, max(map(len, parts)) + 1):
-        if len(set(names := ["/".join(path[-depth:]) for path in parts])) == len(parts):
-            return names
-    raise SettingsError("One model is named twice, as a folder and as its adapter/. Leave one out.")
 
 
 def _check_report_folder(target: Output, overwrite: bool) -> None:
@@ -113,8 +80,12 @@ def run_evaluation(
     ranks: Ranks,
     extra_pairs: Sequence[tuple[str, str]] = (),
     restart_if_changed: bool = False,
+    folders: dict[str, str] | None = None,
 ) -> EvaluationResult:
-    """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report."""
+    """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report.
+
+    `folders` has the models that will be moved, by name.
+    """
     home = Scores(target)
 
     @contextmanager
@@ -145,12 +116,18 @@ def run_evaluation(
         with into.staged({}, keep_run=True) as folder:
             write_object(folder / "results.json", results)
             (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
+            if results["questions"]:
+                (folder / "answers.csv").write_text(answers_csv(results), "utf-8-sig", "replace", newline="")
 
     with ranks.first_enters(target.locked), ranks.first_enters(partial(running, plan)) as (scores, dtype):
         results = _results(replace(plan, dtype=dtype), models, scores, extra_pairs, ranks)
+        places = {name: model.name for name, model in models.items()} | (folders or {})
+        # Results get shared, so they name a folder only by the end of its path.
+        ends = {name: name for name in models} | {name: Path(path).name for name, path in (folders or {}).items()}
+        results["advice"] = asdict(advise(results, ends))
         ranks.first(lambda: write(scores.output, results))
     verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
-    return EvaluationResult(target.path / "report.html", verdicts, results)
+    return EvaluationResult(target.path / "report.html", verdicts, results, advise(results, places).in_words)
 
 
 def _results(
@@ -162,18 +139,25 @@ def _results(
 ) -> dict[str, Any]:
     arms: list[Arm] = []
     for index, (name, checkpoint) in enumerate(models.items()):
-        arms.append(Arm(name, index, False, arms[0].name if index else None))
-        if plan.ablation and checkpoint.is_differential and any(task.ablated for task in plan.tasks):
-            arms.append(Arm(f"{name}, second map off", index, True, name))
+        arms.append(Arm(name, index, "", arms[0].name if index else None))
+        if plan.ablation and any(task.ablated for task in plan.tasks):
+            if checkpoint.is_differential or checkpoint.is_diffllama:
+                arms.append(Arm(f"{name}, second map off", index, OFF, name))
+            if checkpoint.is_differential and not isinstance(checkpoint, Loaded):
+                arms.append(Arm(f"{name}, collapsed", index, COLLAPSED, name))
     outcomes = measure(plan, list(models.values()), arms, scores, ranks)
+    checkpoints = list(models.values())
     descriptions = {
-        name: outcomes[name].pop("costs") | {"precision": precision_of(checkpoint, plan.dtype, plan.load_in_4bit)}
-        for name, checkpoint in models.items()
+        arm.name: outcomes[arm.name].pop("costs")
+        | {"precision": precision_of(checkpoints[arm.model], plan.dtype, plan.load_in_4bit)}
+        | {"tuned": checkpoints[arm.model].last_finetune is not None}
+        for arm in arms
+        if arm.form != OFF
     }
 
     by_precision: dict[str, list[str]] = {}
-    for name, description in descriptions.items():
-        by_precision.setdefault(description["precision"], []).append(name)
+    for name in models:
+        by_precision.setdefault(descriptions[name]["precision"], []).append(name)
     precisions = [f"Scored in {precision}: {', '.join(names)}." for precision, names in by_precision.items()]
     context = {
         "settings": plan.record(),
@@ -182,6 +166,8 @@ def _results(
         "notes": [*precisions, *plan.notes, *scores.doubts()],
         "device": Hardware.detect().name,
         "versions": library_versions(),
-        "models": descriptions,
+        "models": {name: descriptions.pop(name) for name in models},
+        "collapsed": descriptions,
+        "questions": next((task.questions() for task in plan.tasks if isinstance(task, QA)), []),
     }
     return finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context)

@@ -9,18 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from diffattn.checkpoint.inference import scoring_dtype
 from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.tensors import dtype_name
-from diffattn.data.encoding import Encoder
+from diffattn.data.encoding import Encoder, Example
 from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn, has_all_hashes
-from diffattn.errors import CheckpointError, SettingsError
+from diffattn.data.records import Question
+from diffattn.errors import SettingsError
 from diffattn.hardware import Hardware
-from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.stages.evaluate.comparison import fewest_units, interval_level
 from diffattn.stages.evaluate.settings import Settings, Task
 from diffattn.stages.evaluate.tasks.attention import Attention
@@ -49,6 +48,7 @@ class EvaluationPlan:
     ablation: bool
     notes: list[str]  # where the examples are not what was asked for
     overlap: dict[str, int]  # by task, the examples that were left out because a model was trained on them
+    training_examples: Sequence[Example] = ()  # to fit a collapsed model on; without them, general text serves
 
     @property
     def fewest_units(self) -> int:
@@ -71,10 +71,11 @@ class EvaluationPlan:
     def record(self) -> dict[str, Any]:
         """Everything that decides the scores. Files are listed without their paths, since results get shared."""
         files = {key: Path(path).name for key in ("text", "qa") if (path := getattr(self.settings, key))}
-        inner = ("trained_on", "reading")  # the examples' fingerprints cover these
+        inner = ("trained_on", "reading", "questions")  # the examples' fingerprints cover these
         given = {f.name: getattr(self.settings, f.name) for f in fields(self.settings) if f.name not in inner}
+        held_out = {"qa": "held out from the training data"} if self.settings.questions else {}
         loading = {"dtype": dtype_name(self.dtype), "load_in_4bit": self.load_in_4bit}
-        return given | files | loading | {"tasks": [t.name for t in self.tasks], "ablation": self.ablation}
+        return given | files | loading | {"tasks": [t.name for t in self.tasks], "ablation": self.ablation} | held_out
 
     def fingerprints(self) -> dict[str, str]:
         return {task.name: hashlib.sha256(repr(task.examples).encode()).hexdigest() for task in self.tasks}
@@ -85,10 +86,11 @@ def plan_evaluation(
     options: Evaluating,
     trained_on: TrainedOn | None = None,
     held_out: HeldOut | None = None,
+    questions: Sequence[Question] = (),
 ) -> EvaluationPlan:
     """The first model is the baseline, whose tokenizer sizes the examples.
 
-    `trained_on` and `held_out` come from a training run that is yet to make some of the models.
+    `trained_on`, `held_out` and the held-out `questions` come from a training run that is yet to make some of the models.
     """
     names = _task_names(options)
     for flag, value in (("--samples", options.samples), ("--batch-size", options.batch_size)):
@@ -96,11 +98,6 @@ def plan_evaluation(
             raise SettingsError(f"{flag} must be from 1 to {MAX_SAMPLES:,}.")
     if options.load_in_4bit:
         require_bitsandbytes()
-    for model in models:
-        if not (model.family in FAMILIES or type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING):
-            raise CheckpointError(f"{model.name} must be a causal language model.")
-        if model.tokenizer is None:
-            raise CheckpointError(f"{model.name} has no tokenizer files. Give a tokenizer with --tokenizer.")
 
     settings = _settings(models, options, trained_on or TrainedOn.by(models))
     built = [
@@ -130,6 +127,8 @@ def _task_names(options: Evaluating) -> set[str]:
     for flag, path, readers in (("--qa", options.qa, {"qa"}), ("--text", options.text, on_text)):
         if path is not None and not readers & set(names):
             raise SettingsError(f"No chosen task reads {flag}. Add {' or '.join(sorted(readers))} to --tasks.")
+    if options.as_is and (options.qa is None or options.distractors is not None):
+        raise SettingsError("--as-is asks the rows of --qa as they stand. Give --qa, and leave out --distractors.")
     return set(names)
 
 
@@ -151,6 +150,7 @@ def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: Tra
         qa=None if options.qa is None else os.fspath(options.qa),
         trained_on=trained_on,
         reading=Reading.of(options),
+        as_is=options.as_is,
     )
 
 
@@ -166,10 +166,16 @@ def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task],
             )
     for task in tasks:
         if (needed := task.longest(encoder)) > checkpoint.context:
-            flag = "--distractors" if task.name == "qa" else "--lengths"
+            cure = (
+                "Lower --lengths"
+                if task.name != "qa"
+                else "Shorten the rows"
+                if settings.as_is
+                else "Lower --distractors"
+            )
             raise SettingsError(
                 f"The {task.name} task needs {needed} tokens, and the context of {checkpoint.name} is "
-                f"{checkpoint.context}. Lower {flag}."
+                f"{checkpoint.context}. {cure}."
             )
 
 

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from diffattn.stages.evaluate.advice import advise
+from diffattn.stages.evaluate.answers import answer_rows
 from diffattn.stages.evaluate.results import comparison_rows, number
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -39,13 +42,30 @@ def render_report(results: dict[str, Any]) -> str:
         ),
         "lambda": chart({name: model["lambda_by_layer"] for name, model in models.items()}),
         "training": chart({n: [(e["step"], e["mean"]) for e in m["lambda_over_training"]] for n, m in models.items()}),
+        "two_maps": chart({name: model["error_by_layer"] for name, model in results.get("collapsed", {}).items()}),
         **{
             key: chart({a: _by_layer(d["by_layer_and_head"][key]) for a, d in details("attention").items()})
             for key in ("answer_absolute", "rest_absolute")
         },
     }
     page = environment.get_template("report.html.jinja")
-    return page.render(results=results, details=details, charts=charts, rows=comparison_rows, shade=_shade)
+    advice = results.get("advice") or asdict(advise(results, {name: name for name in models}))
+    lead = None if advice["lead"] is None else results["comparisons"][advice["lead"]]
+    opening = {"advice": advice, "lead": lead, "bars": lead and _bars(results, lead), "answers": answer_rows(results)}
+    return page.render(results=results, details=details, charts=charts, rows=comparison_rows, shade=_shade, **opening)
+
+
+def _bars(results: dict[str, Any], comparison: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each measure of quality as a point and an interval, in percent of the row's width. Better is to the right."""
+    bars = []
+    for (key, found), row in zip(comparison["measures"].items(), comparison_rows(results, comparison), strict=True):
+        if sign := results["measures"][key]["better"]:
+            values = [sign * value for value in (found["difference"], *(found["interval"] or ())) if value is not None]
+            reach = max(map(abs, values), default=0) or 1
+            point, *ends = [round(50 + 46 * value / reach, 1) for value in values] or [None]
+            bar = {"label": row[0], "figures": row[3], "verdict": found["verdict"]}
+            bars.append(bar | {"point": point, "ends": sorted(ends)})
+    return bars
 
 
 def _by_layer(shares: list[list[float | None]]) -> list[tuple[int, float]]:

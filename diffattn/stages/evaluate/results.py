@@ -10,15 +10,16 @@ from diffattn.stages.evaluate.comparison import compare, interval_level, sentenc
 from diffattn.stages.evaluate.settings import Task
 
 RESULTS_FORMAT = 1
+OFF, COLLAPSED = "off", "collapsed"
 
 
 @dataclass(frozen=True)
 class Arm:
-    """A model, or a model with its second map off."""
+    """A model as it is, with its second map off, or collapsed to one map."""
 
     name: str
     model: int
-    ablated: bool
+    form: str  # "", OFF or COLLAPSED
     against: str | None  # the arm that it is compared with
 
 

@@ -14,6 +14,7 @@ from diffattn.checkpoint.output import sync
 from diffattn.checkpoint.ownership import RUN_FILE
 from diffattn.checkpoint.run_state import RunState
 from diffattn.stages.evaluate.planning import EvaluationPlan
+from diffattn.stages.evaluate.results import OFF
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +23,11 @@ logger = logging.getLogger(__name__)
 class Scores(RunState):
     command: str = "evaluate"
 
-    def _file(self, model: int, part: str, ablated: bool) -> Path:
-        return self.path / f"{model}-{part}{'-off' * ablated}.json"
+    def _file(self, model: int, part: str, form: str) -> Path:
+        return self.path / f"{model}-{part}{form and '-'}{form}.json"
 
-    def kept(self, model: int, part: str, ablated: bool, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        path = self._file(model, part, ablated)
+    def kept(self, model: int, part: str, form: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        path = self._file(model, part, form)
         if not path.exists():
             write_object(path.with_suffix(".partial"), compute())
             sync(path.with_suffix(".partial"))
@@ -52,7 +53,7 @@ class Scores(RunState):
             parts = outdated
             if last_modified(model) > began or needs_rounding(model, plan.dtype):  # format 1 did not round
                 parts = {"costs", *(task.name for task in plan.tasks)}
-            files = [self._file(index, part, ablated) for part in parts for ablated in (False, True)]
+            files = [self._file(index, part, form) for part in parts for form in ("", OFF)]
             if dropped := [path for path in files if path.exists()]:
                 logger.warning("%s: %d stored results may be outdated, and are measured again.", name, len(dropped))
             for path in dropped:

@@ -11,7 +11,7 @@ from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.readers import read_records
-from diffattn.data.records import Text
+from diffattn.data.records import Question, Text
 from diffattn.errors import DataError
 from diffattn.stages.evaluate.subject import Subject
 
@@ -30,6 +30,8 @@ class Settings:
     qa: str | None
     trained_on: TrainedOn = field(default_factory=TrainedOn)  # by any of the models; such examples are left out
     reading: Reading = field(default_factory=Reading)
+    as_is: bool = False  # each question is asked once, with its own passages in their order
+    questions: Sequence[Question] = ()  # in place of a file
 
     @cached_property
     def corpus(self) -> str:
@@ -67,7 +69,7 @@ class Outcome:
 class Task:
     name: ClassVar[str]
     measures: ClassVar[dict[str, Measure]]
-    ablated: ClassVar[bool] = False  # also run with the second map off
+    ablated: ClassVar[bool] = False  # also run with the second map off, and collapsed
     counts_tokens: ClassVar[bool] = False  # its scores are per token, and so need one tokenizer for all models
 
     examples: Sequence[Any]  # as text or ids; their `repr` identifies them

@@ -1,7 +1,7 @@
 """A loaded model, and the few ways in which tasks use it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,14 +79,6 @@ class Subject:
     @property
     def mixes(self) -> list[Mix]:
         return [module for module in self.model.modules() if isinstance(module, Mix)]
-
-    @contextmanager
-    def second_map_off(self) -> Iterator[None]:
-        """The first map stands in for the second, so nothing is cancelled and each head keeps its scale."""
-        with ExitStack() as hooks:
-            for mix in self.mixes:
-                hooks.enter_context(mix.register_forward_pre_hook(lambda mix, args: (args[0], args[1], args[1])))
-            yield
 
     def tensor(self, rows: Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(rows, device=self.model.device)

@@ -18,7 +18,7 @@ from diffattn.data.generated import generated_questions
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
 from diffattn.data.readers import InMemory, read_records
-from diffattn.data.records import Record
+from diffattn.data.records import Question, Record
 from diffattn.data.splits import Purpose
 from diffattn.errors import SettingsError
 from diffattn.stages.finetune.recipe import Recipe
@@ -40,9 +40,13 @@ class Inputs:
     trained_on: TrainedOn  # by this run, and by those that made its starting model
     scored: int  # the examples in `held_out`
     end_token: int | None  # which ends the assistant's turn, if the data has turns
+    held_out_questions: list[Question]  # of the user's own
 
     def held_out_examples(self) -> Iterator[Example]:
         return chain.from_iterable(packs.examples() for packs in self.held_out)
+
+    def some_training_examples(self, most: int) -> list[Example]:
+        return [example for packs in self.train for example in islice(packs.examples(), most // len(self.train))]
 
     @property
     def overlap(self) -> int:
@@ -107,6 +111,7 @@ def prepare_inputs(
     held_out = [packs for corpus in corpora if len(packs := corpus.held_out(trained_on))]
     reports = [corpus.report for corpus in corpora]
     candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)
+    questions = [row for corpus in corpora if corpus.report.source != GENERATED for row in corpus.questions]
     end_token = encoder.end_token if any(report.has_turns for report in reports[: len(train)]) else None
     return Inputs(
         train, weights, held_out, reports, trained_on, candidates - sum(r.overlap for r in reports), end_token

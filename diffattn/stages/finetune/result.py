@@ -67,6 +67,12 @@ def write_result(job: Job, run: RunFolder) -> None:
             for report in inputs.reports
         ],
         "data_weights": inputs.weights,
+        "asked": "questions"
+        if any(report.questions for report in inputs.reports)
+        else "chats"
+        if inputs.end_token is not None
+        else None,
+        "own_template": bool(start.tokenizer and start.tokenizer.chat_template),
         "generated_data": inputs.reports[0].source == GENERATED,
     }
     record, tensors = new_record(start, "finetune", details), merged_tensors(start, trained, recipe)

@@ -1,7 +1,6 @@
 """Where the heads look when the model is about to give a needle's value."""
 
 import random
-from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -9,8 +8,7 @@ import torch
 from torch import Tensor
 
 from diffattn.data.encoding import Encoder
-from diffattn.modeling_diff.diff_attention import DiffAttention
-from diffattn.stages.evaluate.probe import NotProbeable, probing
+from diffattn.maps import observe
 from diffattn.stages.evaluate.settings import Measure, Outcome, Settings, Task
 from diffattn.stages.evaluate.subject import Subject
 from diffattn.stages.evaluate.tasks.needles import DEPTHS, Haystack, build_haystack
@@ -18,30 +16,10 @@ from diffattn.stages.evaluate.tasks.needles import DEPTHS, Haystack, build_hayst
 
 def last_query_maps(subject: Subject, ids: list[int]) -> Tensor:
     """[layers, heads, keys]: each head's combined, signed map for the last token, scaled to sum to one."""
-    inputs: dict[Any, Tensor] = {}
-    with ExitStack() as stack:
-        probe = stack.enter_context(probing(subject.model))
-        for mix in subject.mixes:
-            stack.enter_context(
-                mix.register_forward_pre_hook(lambda m, args: inputs.update({m: args[0][:, -1:].clone()}))
-            )
-        subject.model(subject.tensor([ids]), use_cache=False, logits_to_keep=1)
-
-    maps = []
-    for module, rows in probe.last_rows.items():
-        if isinstance(module, DiffAttention):
-            first, second = rows if len(rows) == 2 else (rows[0][0::2], rows[0][1::2])
-            signed = module.diff_mix(inputs[module.diff_mix], first[None, None], second[None, None], maps=True)[0, 0]
-        elif hasattr(module, "lambda_q1"):  # Transformers' diffllama
-            if module.lambda_q1.is_meta:
-                raise NotProbeable("part of it is offloaded")
-            first, second = rows[0].chunk(2)
-            products = (module.lambda_q1 @ module.lambda_k1, module.lambda_q2 @ module.lambda_k2)
-            signed = first - (products[0].exp() - products[1].exp() + module.lambda_init) * second
-        else:
-            signed = rows[0]
-        maps.append((signed / signed.sum(-1, keepdim=True)).cpu())
-    return torch.stack(maps)
+    signed = torch.stack(
+        [maps.signed[0, :, 0] for maps in observe(subject.model, subject.tensor([ids]), None, [len(ids) - 1]).values()]
+    )
+    return signed / signed.sum(-1, keepdim=True)
 
 
 def sentence_of_each_token(example: Haystack, encoder: Encoder) -> tuple[list[int], Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffattn.data.encoding import Encoder
 from diffattn.modeling_diff.diff_mix import Mix
-from diffattn.stages.evaluate.probe import NotProbeable, probing
+from diffattn.probe import NotProbeable, probing
 from diffattn.stages.evaluate.settings import Measure, Outcome, Settings
 from diffattn.stages.evaluate.subject import Subject
 from diffattn.stages.evaluate.tasks.perplexity import OnText, block_losses

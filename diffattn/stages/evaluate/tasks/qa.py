@@ -7,9 +7,9 @@ import string
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 from statistics import fmean
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from diffattn.data.account import Account
 from diffattn.data.distractors import DistractorPool
@@ -25,6 +25,7 @@ from diffattn.stages.evaluate.settings import Measure, Outcome, Settings, Task
 from diffattn.stages.evaluate.subject import Subject
 
 POSITIONS = {"first": 0.0, "middle": 0.5, "last": 1.0}
+MOST_AS_IS = 10_000
 ANSWER_TOKENS = 24  # the least room for a reply
 
 _SYLLABLES = "bel cor dun fal gar hol kir lam mor nes pol ros tav ven wick zan".split()
@@ -90,6 +91,11 @@ def reply_tokens(row: Question, encoder: Encoder) -> int:
     return max(ANSWER_TOKENS, longest + longest // 2 + 4)
 
 
+def request_size(row: Question, prompt: str, encoder: Encoder) -> tuple[int, int]:
+    """The tokens of a question's prompt, and the most of its reply."""
+    return len(encoder.prompt(as_chat(row, prompt).messages[:-1])), reply_tokens(row, encoder)
+
+
 def reply_lines(row: Question) -> int:
     """A base model writes on after its answer, so only as many lines are read as a right answer has."""
     return max((len(_lines(answer)) for answer in row.answers), default=1)
@@ -123,10 +129,27 @@ class QA(Task):
         self._chars = 3 * max(settings.lengths) // (max(settings.distractors) + 2)
         self._rng = random.Random(settings.seed)
         self._pool = DistractorPool(settings.seed, documents.pieces(self._chars) if documents else ())
-        wanted = len(settings.distractors) * len(POSITIONS) * settings.samples
-        chosen = heapq.nsmallest(wanted, self._unseen(settings, wanted), key=lambda row: self._rng.random())
+        wanted = MOST_AS_IS if settings.as_is else len(settings.distractors) * len(POSITIONS) * settings.samples
+        if settings.as_is:
+            chosen = list(islice(rows := self._unseen(settings, wanted), wanted))
+            left = sum(1 for _ in rows)
+        else:
+            chosen = heapq.nsmallest(wanted, self._unseen(settings, wanted), key=lambda row: self._rng.random())
         if not any(row.answers for row in chosen) and not self.overlap:
             raise DataError(f"{settings.qa} has no questions with answers. Put them in a field named `answers`.")
+        self.units = len(chosen)
+        self.more_units = "Raise --samples" if len(chosen) == wanted else "Give --qa more questions"
+        self.outgrows_format_1 = any(reply_tokens(r, encoder) > ANSWER_TOKENS or reply_lines(r) > 1 for r in chosen)
+        if settings.as_is:
+            self.examples = [Asked(number, _place_of_gold(row), row) for number, row in enumerate(chosen)]
+            self.notes = [f"Only the first {wanted:,} questions are asked, and {left:,} are left out."] * bool(left)
+        else:
+            self.examples, self.notes = self._in_cells(chosen, settings)
+        if self.overlap:
+            self.notes = [*self.notes, f"{self.overlap} questions overlap the training data, and are left out."]
+
+    def _in_cells(self, chosen: list[Question], settings: Settings) -> tuple[list[Asked], list[str]]:
+        """The examples for each number of distractors and each place of the gold passage, and notes on them."""
         in_a_cell = min(settings.samples, len(chosen))
         examples: dict[tuple[int, int, str], Asked] = {}
         shortfalls: dict[int, list[int]] = {}
@@ -135,22 +158,24 @@ class QA(Task):
             if (given := _distractors(row)) < count:
                 shortfalls.setdefault(count, []).append(given)
             examples.setdefault((number, given, position), Asked(number, position, row))
-
-        self.examples = list(examples.values())
-        self.units = len(chosen)
-        self.more_units = "Raise --samples" if len(chosen) == wanted else "Give --qa more questions"
-        self.outgrows_format_1 = any(reply_tokens(r, encoder) > ANSWER_TOKENS or reply_lines(r) > 1 for r in chosen)
-        self.notes = [
+        notes = [
             f"{count} distractors were asked for, and {len(given)} contexts got fewer, down to {min(given)}: "
             "the other questions have too few passages without the answer."
             for count, given in shortfalls.items()
         ]
-        if self.overlap:
-            self.notes.append(f"{self.overlap} questions overlap the training data, and are left out.")
         if 0 < in_a_cell < settings.samples:
-            self.notes.append(
+            notes.append(
                 f"There are only {in_a_cell} distinct questions, so a cell has that many and not {settings.samples}."
             )
+        return list(examples.values()), notes
+
+    def questions(self) -> list[dict[str, Any]]:
+        """For the report, in the order of each model's `answers`."""
+        rows = (example.row for example in self.examples)
+        return [
+            {"question": row.question, "answers": row.answers, "passages": [[p.text, p.gold] for p in row.passages]}
+            for row in rows
+        ]
 
     def _unseen(self, settings: Settings, wanted: int) -> Iterator[Question]:
         """The distinct questions that no model was trained on. The others still lend their passages as distractors."""
@@ -158,7 +183,9 @@ class QA(Task):
         def distinct() -> Iterator[Question]:
             enough, seen = min(max(2 * wanted, 4 * max(settings.distractors), 100), 20_000), set()
             for row in (
-                _read(settings.qa, settings.reading, self._chars) if settings.qa else generated_ships(enough, self._rng)
+                _read(settings.qa, settings.reading, self._chars)
+                if settings.qa
+                else settings.questions or generated_ships(enough, self._rng)
             ):
                 self._pool.offer(row)
                 if (key := hash(repr(row))) not in seen:
@@ -216,6 +243,11 @@ class QA(Task):
             "read only for as many lines as the right answer has."
         )
         return Outcome(scores, {"cells": cells, "answers": answers}, note if cut.total() else None)
+
+
+def _place_of_gold(row: Question) -> str:
+    at = next(index for index, passage in enumerate(row.passages) if passage.gold)
+    return "first" if at == 0 else "last" if all(passage.gold for passage in row.passages[at:]) else "middle"
 
 
 def _distractors(row: Question) -> int:
