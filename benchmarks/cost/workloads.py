@@ -74,8 +74,8 @@ def _decoding(model: Any, step: Any, cache: Any, length: int, rewind: Callable[[
 
 
 def decode(model: Any, length: int) -> Work:
-    cache = DynamicCache()
-    return _decoding(model, model, cache, length, lambda: cache.crop(-DECODED))
+    """The cache goes on growing from one timing to the next, as it does in `generate`."""
+    return _decoding(model, model, DynamicCache(), length, lambda: None)
 
 
 def compiled_decode(model: Any, length: int) -> Work:

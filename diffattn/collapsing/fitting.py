@@ -1,7 +1,7 @@
 """Fits one plain attention module to a differential one.
 
-While the two groups are close, O1 + g·(O1 − O2) equals, to first order, one head with Q = Q1 + g·(Q1 − Q2), and likewise
-K. That is only the start: the fit then lowers the error of the module's output on real activations.
+While the two groups are close, O1 + g·(O1 − O2) equals, to first order, one head with Q = Q1 + g·(Q1 − Q2), and
+likewise K. That is only the start: the fit then lowers the error of the output on real activations.
 """
 
 import math

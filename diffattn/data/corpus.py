@@ -97,7 +97,8 @@ class DataReport:
             logger.info("%s: %d rows lost distractors to fit %d tokens.", self.source, self.cut, seq_len)
         if self.first_dropped:
             logger.warning(
-                "Dropped %d rows longer than %d tokens (see --seq-len) and %d with nothing to learn from. The first: %s.",
+                "Dropped %d rows longer than %d tokens (see --seq-len) and %d with nothing to learn from. "
+                "The first: %s.",
                 *(self.too_long, seq_len, self.nothing_to_learn, self.first_dropped),
             )
 

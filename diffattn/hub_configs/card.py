@@ -186,8 +186,8 @@ def _describe(step: dict[str, Any]) -> str:
             costs = {"parameters": "parameters", "cache_bytes_per_token": "bytes of cache a token"}
             return (
                 f"Collapsed to one attention map, which is an approximation. {layers} differential. On "
-                f"{_text(step.get('tokens'))} tokens, the KL from the model before is {kl:.2g} nats a token, and the top "
-                f"token agrees at {same:.1%}."
+                f"{_text(step.get('tokens'))} tokens, the KL from the model before is {kl:.2g} nats a token, and the "
+                f"top token agrees at {same:.1%}."
             ) + "".join(
                 f" From {pair[0]:,} to {pair[1]:,} {words}."
                 for key, words in costs.items()

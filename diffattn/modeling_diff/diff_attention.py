@@ -17,6 +17,7 @@ from transformers import AttentionInterface, Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
+from .diff_cache import appended
 from .diff_heads import Heads, features
 
 # Every copy of this file in a process registers the same function, so it must never change.
@@ -70,7 +71,7 @@ class DiffAttention(nn.Module):
         x = args[0] if args else kwargs["hidden_states"]
         joins = self.splits_keys or self.heads.family.fused == "heads"
         for name, value in list(kwargs.items()):  # the families have three names for the cache
-            if joins and isinstance(value, Cache):
+            if isinstance(value, Cache):
                 kwargs[name], joins = View(value, {"update": partial(self._update_cache, value)}), False
         wants_map = self.heads.family.always_maps or kwargs.get("output_attentions", self.config.output_attentions)
         attend = partial(self.attend, x, joins, wants_map)
@@ -131,8 +132,9 @@ class DiffAttention(nn.Module):
             k = k.transpose(1, 2).reshape(k.shape[0], k.shape[2], -1, 2 * self.heads.size).transpose(1, 2)
         return k, v
 
-    def _update_cache(self, cache: Any, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return cache.update(*self._join(k, v), *args, **kwargs)
+    def _update_cache(self, cache: Any, k: Tensor, v: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        k, v = self._join(k, v)
+        return appended(cache, layer_idx, k, v) or cache.update(k, v, layer_idx, *args, **kwargs)
 
     def attend(
         self, x: Tensor, joins: bool, wants_map: bool, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **options: Any

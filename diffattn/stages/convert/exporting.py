@@ -8,6 +8,7 @@ import torch
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.projections import load_mix
 from diffattn.checkpoint.streaming import Trace, run_streamed
 from diffattn.checkpoint.tensors import dtype_name, total_bytes
 from diffattn.errors import CheckpointError, SettingsError, VerificationError
@@ -90,13 +91,20 @@ def run_export(plan: ExportPlan, target: Output, overwrite: bool) -> ExportResul
     if exported.dtype == torch.float32:
         warnings.append("vLLM rounds an fp32 model to 16 bits unless you serve it with `--dtype float32`.")
     if rounding and rounding[1] > max(_ROUNDING_FACTOR * rounding[0], _ROUNDING_NATS):
-        warnings.append(
-            f"The fold subtracts after rounding, which costs accuracy as λ nears 1: in {exported.dtype} it is "
-            f"{rounding[1]:.3f} nats a token from the exact result, against {rounding[0]:.3f} before. "
-            "Export with --dtype float16 or float32, and do not quantize the attention's output projection."
-        )
+        warnings.append(_rounding_warning(model, exported.dtype, *rounding))
     before, after = rounding or (None, None)
     return ExportResult(target.path, summarize(model), summarize(exported), difference, before, after, warnings, None)
+
+
+def _rounding_warning(model: Checkpoint, dtype: torch.dtype, before: float, after: float) -> str:
+    largest = max(load_mix(model, layer).lam().max().item() for layer in model.layout.differential)
+    factor = (1 + abs(largest)) / max(abs(1 - largest), 1e-3)
+    return (
+        f"In {dtype_name(dtype)} the export is {after:.3f} nats a token from the exact result, against {before:.3f} "
+        f"before. It subtracts heads after rounding them, and the largest λ, {largest:.2f}, multiplies that error by "
+        f"about {factor:.0f}. Export with --dtype {'float16 or ' * (dtype != torch.float16)}float32, and do not quantize "
+        "the attention's output projection."
+    )
 
 
 def _accepted_config(raw_config: dict[str, Any]) -> Any:
@@ -124,6 +132,9 @@ def _verify(model: Checkpoint, fold: Fold, written: Checkpoint) -> tuple[float, 
     difference = require_same(exact, run_streamed(written.config, written.tensors | rounded, inputs))
     if written.dtype.itemsize >= 4:
         return difference, None
+    # Not with the probe's jump in positions. The tokens after it are like no real text, and magnify any rounding.
+    inputs = {"input_ids": inputs["input_ids"]}
+    exact = run_streamed(model.config, model.tensors, inputs)
     before, after = (run_streamed(c.config, c.tensors, inputs, written.dtype) for c in (model, written))
     if not after.logits.isfinite().all():
         raise VerificationError(f"The export overflows in {written.dtype}. Pass --dtype bfloat16 or float32.")

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from diffattn.stages.evaluate.tasks.icl import ICL
 from diffattn.stages.evaluate.tasks.needles import Needles
 from diffattn.stages.evaluate.tasks.numerics import Outliers, Quantization
 from diffattn.stages.evaluate.tasks.perplexity import HeldOut, Perplexity
-from diffattn.stages.evaluate.tasks.qa import QA
+from diffattn.stages.evaluate.tasks.qa import QA, request_size
 from diffattn_settings.commands import Evaluating
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from diffattn_settings.values import check_prompt
@@ -90,7 +90,7 @@ def plan_evaluation(
 ) -> EvaluationPlan:
     """The first model is the baseline, whose tokenizer sizes the examples.
 
-    `trained_on`, `held_out` and the held-out `questions` come from a training run that is yet to make some of the models.
+    `trained_on`, `held_out` and the held-out `questions` come from a run that is yet to make some of the models.
     """
     names = _task_names(options)
     for flag, value in (("--samples", options.samples), ("--batch-size", options.batch_size)):
@@ -100,6 +100,11 @@ def plan_evaluation(
         require_bitsandbytes()
 
     settings = _settings(models, options, trained_on or TrainedOn.by(models))
+    if questions and not options.qa:
+        encoder, room = Encoder(models[0].tokenizer), min(model.context for model in models)
+        fitting = [row for row in questions if sum(request_size(row, settings.prompt, encoder)) <= room]
+        if any(row.answers for row in fitting):
+            settings = replace(settings, questions=fitting, as_is=True)
     built = [
         TASKS[name](settings, Encoder(models[0].tokenizer, rows=models[0].vocabulary))
         for name in TASKS

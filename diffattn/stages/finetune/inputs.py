@@ -114,7 +114,14 @@ def prepare_inputs(
     questions = [row for corpus in corpora if corpus.report.source != GENERATED for row in corpus.questions]
     end_token = encoder.end_token if any(report.has_turns for report in reports[: len(train)]) else None
     return Inputs(
-        train, weights, held_out, reports, trained_on, candidates - sum(r.overlap for r in reports), end_token
+        train,
+        weights,
+        held_out,
+        reports,
+        trained_on,
+        candidates - sum(r.overlap for r in reports),
+        end_token,
+        questions,
     )
 
 

@@ -1,0 +1,85 @@
+"""A real OpenAI client gets the greedy text of `generate` from `diffattn serve`."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn_cli.app import app
+from tests.support import tiny
+from tests.support.launching import free_port
+from tests.support.processes import cli_error
+
+openai = pytest.importorskip("openai")
+pytestmark = pytest.mark.slow
+
+CHATS = [
+    [{"role": "user", "content": text}] for text in ("One?", "Where was Ada born?", "12345", "Say it again, please.")
+]
+
+
+def _serve(arguments):
+    os.setsid()
+    multiprocessing.current_process().daemon = False
+    app(arguments)
+
+
+@contextmanager
+def client_of(folder, *flags):
+    context, port = multiprocessing.get_context("forkserver"), free_port()
+    context.set_forkserver_preload(["tests.support.preloaded"])
+    server = context.Process(target=_serve, args=(["serve", str(folder), "--port", str(port), *flags],))
+    server.start()
+    try:
+        while server.is_alive():
+            with suppress(OSError), socket.create_connection(("localhost", port)):
+                break
+            time.sleep(0.1)
+        yield openai.OpenAI(base_url=f"http://localhost:{port}/v1", api_key="none", max_retries=0, timeout=100)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.join()
+
+
+def greedy(folder):
+    model, tokenizer = tiny.load(folder), tiny.tokenizer()
+    prompts = (tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt") for chat in CHATS)
+    replies = (model.generate(**p, max_new_tokens=8, do_sample=False)[0, p["input_ids"].shape[1] :] for p in prompts)
+    return [tokenizer.decode(reply, skip_special_tokens=True) for reply in replies]
+
+
+def readable(texts):
+    """A random model writes bytes that are no characters, and a stream may hold those back."""
+    return [text.replace("\ufffd", "").strip() for text in texts]
+
+
+@pytest.mark.parametrize(
+    "variant", [name if name == "v2" else pytest.param(name, marks=pytest.mark.sweep) for name in VARIANTS]
+)
+def test_plain_streamed_and_four_at_once(zoo, variant):
+    folder = zoo.perturbed("llama", variant)
+    with client_of(folder, *["--continuous-batching"] * (variant == "split")) as client:
+
+        def ask(chat, **options):
+            return client.chat.completions.create(
+                model=str(folder), messages=chat, max_tokens=8, temperature=0, **options
+            )
+
+        with ThreadPoolExecutor(4) as pool:
+            at_once = [reply.choices[0].message.content for reply in pool.map(ask, CHATS)]
+        streamed = [
+            "".join(c.choices[0].delta.content or "" for c in ask(chat, stream=True) if c.choices) for chat in CHATS
+        ]
+    assert readable(at_once) == readable(streamed) == readable(greedy(folder)) != readable(greedy(zoo.source("llama")))
+
+
+def test_a_missing_model_is_one_message(tmp_path):
+    assert "Name the model" in cli_error("serve")
+    assert str(tmp_path) in cli_error("serve", tmp_path)
