@@ -21,14 +21,16 @@ from diffattn.modeling_diff.modeling_diff import CLASSES
 logger = logging.getLogger("diffattn")
 
 
-class _WithOurClasses(type(transformers)):  # type: ignore[misc]
+_LAZY_MODULE: Any = type(transformers)
+
+
+def _look_up(module: Any, name: str, usual: Any = _LAZY_MODULE.__getattr__) -> Any:
     """The server looks `architectures[0]` up in the `transformers` package."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(diffattn, name) if name.startswith("DiffAttn") else super().__getattr__(name)
+    return getattr(diffattn, name) if name.startswith("DiffAttn") else usual(module, name)
 
 
-transformers.__class__ = _WithOurClasses
+# On the class, because the package replaces its own module object as its parts are imported.
+_LAZY_MODULE.__getattr__ = _look_up
 for _name, (_family, _) in CLASSES.items():  # by this table it tells whether a model takes images
     if _name.endswith("ForConditionalGeneration"):
         MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.update({name: name for name in (_name, architecture_alias(_name))})
@@ -44,8 +46,10 @@ def main() -> None:
             raise diffattn.SettingsError("Name the model to serve, as in `diffattn serve run/model`.")
         name, at, revision = force_model.rpartition("@")
         model = open_checkpoint(*((name, revision) if at else (force_model,)), download=False, any_family=True)
-        if options["continuous_batching"] and (model.is_differential or model.is_diffllama):
-            logger.warning("Continuous batching is off, because its paged cache expects one attention call a layer.")
+        if options["continuous_batching"] and (
+            model.is_diffllama or (model.variant and model.config.variant.splits_keys)
+        ):
+            logger.warning("Continuous batching is off, because its paged cache cannot hold two sets of keys.")
             options["continuous_batching"] = False
         Serve(force_model, **options)
 

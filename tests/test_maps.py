@@ -100,7 +100,8 @@ def test_a_few_queries_take_linear_memory(zoo):
 def pair(zoo, tmp_path_factory):
     """A `paper` model, and the same as Transformers' `diffllama`."""
     root = tmp_path_factory.mktemp("diffllama")
-    ours = tiny.perturb(diffattn.convert(zoo.source("llama"), root / "ours", variant="paper").output, blend=1)
+    source = tiny.save(tiny.random_model("llama", max_position_embeddings=1024), root / "source")
+    ours = tiny.perturb(diffattn.convert(source, root / "ours", variant="paper").output, blend=1)
     return ours, diffattn.export(ours, root / "theirs", to="diffllama").output
 
 
@@ -140,7 +141,7 @@ def test_the_commands_take_transformers_own_diffllama(pair, tmp_path, out):
         )
         assert tuned.loss_after < tuned.loss_before and type(load(tuned.output)) is type(load(pair[1]))
     assert any("lambda_q1" in name for name in changed(tuned.output, pair[1]))
-    results = diffattn.evaluate(tuned.output, out, lengths=[400], samples=1, distractors=[1]).results
+    results = diffattn.evaluate(tuned.output, out, lengths=[512], samples=1, distractors=[1]).results
     assert all(outcome["scores"] for outcome in results["outcomes"]["attention"].values())
     assert len(results["outcomes"]["attention"]) == 7 and "attention, second map off" in results["means"]
     assert "maps.html" in cli("view", pair[1], "--text", "One two.", "--out", tmp_path / "view")

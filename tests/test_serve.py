@@ -60,12 +60,16 @@ def readable(texts):
     return [text.replace("\ufffd", "").strip() for text in texts]
 
 
+BATCHING = ["--continuous-batching", "--cb-num-blocks", "16", "--cb-max-batch-tokens", "64"]
+CASES = [(variant, flags) for variant in VARIANTS for flags in ([], BATCHING)]
+
+
 @pytest.mark.parametrize(
-    "variant", [name if name == "v2" else pytest.param(name, marks=pytest.mark.sweep) for name in VARIANTS]
+    ("variant", "flags"), [pytest.param(*case, marks=[pytest.mark.sweep] * (case != ("v2", []))) for case in CASES]
 )
-def test_plain_streamed_and_four_at_once(zoo, variant):
+def test_plain_streamed_and_four_at_once(zoo, variant, flags):
     folder = zoo.perturbed("llama", variant)
-    with client_of(folder, *["--continuous-batching"] * (variant == "split")) as client:
+    with client_of(folder, *flags) as client:
 
         def ask(chat, **options):
             return client.chat.completions.create(

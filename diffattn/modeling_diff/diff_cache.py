@@ -1,7 +1,7 @@
 """Adds one token to a dynamic cache without copying the cache.
 
-Transformers' `DynamicLayer` joins its tensors anew at every token, which costs more than reading them. Here they are the
-start of larger ones, which have room for the next tokens.
+Transformers' `DynamicLayer` joins its tensors anew at every token, which costs more than reading them. Here they are
+the start of larger ones, which have room for the next tokens.
 """
 
 from dataclasses import dataclass

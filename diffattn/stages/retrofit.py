@@ -84,7 +84,8 @@ def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState, ranks: 
     match = _match(training.recipe, conversion) if options.control else None
     measuring = Evaluating(**values_of(options, Measuring), seed=training.recipe.seed, prompt=training.recipe.prompt)
     # The evaluation is planned once now, so that a mistake in it shows before the data is read.
-    asks_questions = any(task.name == "qa" for task in plan_evaluation([source], measuring).tasks)
+    early = measuring if options.qa else replace(measuring, distractors=[0])  # the questions may come from the data
+    asks_questions = any(task.name == "qa" for task in plan_evaluation([source], early).tasks)
 
     inputs = ranks.first(lambda: training.read_data(home.output.scratch(), prompt_is_used_later=asks_questions))
     held_out = HeldOut(inputs.held_out_examples(), inputs.overlap)

@@ -102,8 +102,8 @@ def _rounding_warning(model: Checkpoint, dtype: torch.dtype, before: float, afte
     return (
         f"In {dtype_name(dtype)} the export is {after:.3f} nats a token from the exact result, against {before:.3f} "
         f"before. It subtracts heads after rounding them, and the largest λ, {largest:.2f}, multiplies that error by "
-        f"about {factor:.0f}. Export with --dtype {'float16 or ' * (dtype != torch.float16)}float32, and do not quantize "
-        "the attention's output projection."
+        f"about {factor:.0f}. Export with --dtype {'float16 or ' * (dtype != torch.float16)}float32, and do not "
+        "quantize the attention's output projection."
     )
 
 

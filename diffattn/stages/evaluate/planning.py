@@ -171,13 +171,8 @@ def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task],
             )
     for task in tasks:
         if (needed := task.longest(encoder)) > checkpoint.context:
-            cure = (
-                "Lower --lengths"
-                if task.name != "qa"
-                else "Shorten the rows"
-                if settings.as_is
-                else "Lower --distractors"
-            )
+            of_questions = "Shorten the rows" if settings.as_is else "Lower --distractors"
+            cure = of_questions if task.name == "qa" else "Lower --lengths"
             raise SettingsError(
                 f"The {task.name} task needs {needed} tokens, and the context of {checkpoint.name} is "
                 f"{checkpoint.context}. {cure}."
