@@ -74,9 +74,7 @@ class Measuring(ReadsRows):
         None, "Some of `perplexity,needles,qa,attention,outliers,quantization,icl`. All by default."
     )
     text: PathLike | None = setting(None, "Plain text for the tasks that read text. A short packaged one by default.")
-    qa: PathLike | None = setting(
-        None, "Questions with passages and answers, for `qa`. Generated questions by default."
-    )
+    qa: PathLike | None = setting(None, "Questions with passages and answers, for `qa`. Generated ones by default.")
     lengths: str | Sequence[int] | None = setting(None, "Context lengths in tokens, as in `1024,4096`.")
     samples: int | None = setting(None, "The examples in each cell of a task. By default 20, or 4 on a CPU.")
     ablation: bool = setting(True, "Also measure each differential model with its second map off.")

@@ -165,7 +165,7 @@ def _first_keys(counts: Counter[str], quota: int) -> set[str]:
 
 
 def _question(unit: dict[str, Any]) -> Question:
-    return replace(Question(**unit), passages=[Passage(**passage) for passage in unit["passages"]])
+    return Question(unit["question"], [Passage(**p) for p in unit["passages"]], unit["answers"], unit["system"])
 
 
 def _key(content: Any) -> str:
@@ -196,7 +196,9 @@ class _Builder:
                 self.report.questions += 1
                 self._answered += bool(record.answers)
                 gold = [passage.text for passage in record.passages if passage.gold]
-                yield _key(gold), asdict(record), question_marks(record, self.settings.prompt)
+                is_final = len(gold) == len(record.passages) and not self.settings.distractors
+                unit = asdict(record) | ({"example": vars(first)} if is_final else {})
+                yield _key(gold), unit, question_marks(record, self.settings.prompt)
                 continue
             else:
                 for example in chain([first], examples):
@@ -240,7 +242,9 @@ class _Builder:
 
     def finish(self, unit: dict[str, Any], pool: DistractorPool, held_out: bool) -> Example:
         report, settings = self.report, self.settings
-        if "question" in unit:
+        if "example" in unit:
+            example = Example(**unit["example"])
+        elif "question" in unit:
             row = pool.add_to(_question(unit), settings.distractors) if settings.distractors else _question(unit)
             example, cut = self.encoder.question(row, settings.prompt, settings.seq_len)
             report.cut += cut

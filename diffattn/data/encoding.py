@@ -13,6 +13,8 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
+import numpy as np
+
 from diffattn.data.account import Account
 from diffattn.data.completeness import check_rendering
 from diffattn.data.prompts import as_chat
@@ -111,13 +113,12 @@ class Encoder:
         if spans:
             text = text[: spans[-1][1]]  # nothing after the last answer is learned
 
-        learned = bytearray(len(text) + 1)  # by character
+        learned = np.zeros(len(text) + 2, np.int32)  # by character, after a zero
         for start, end in spans:
-            learned[start:end] = b"\1" * (end - start)
-        ids, supervised = [], []
-        for token, start, end in tokenize(self.tokenizer, text):
-            ids.append(token)
-            supervised.append(1 in learned[start : max(end, start + 1)])
+            learned[start + 1 : end + 1] = 1
+        tokens, starts, ends = np.fromiter(tokenize(self.tokenizer, text), np.dtype((np.int64, 3))).T
+        before = learned.cumsum(dtype=np.int32)
+        ids, supervised = tokens.tolist(), (before[np.maximum(ends, starts + 1)] > before[starts]).tolist()
         if spans and marks[-1] is None:  # the template ends a turn with plain text, and the model must learn to stop
             ids, supervised = ids + self.eos, supervised + [True] * len(self.eos)
         lead = self.lead

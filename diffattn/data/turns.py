@@ -8,7 +8,6 @@ import re
 from bisect import bisect
 from collections.abc import Callable
 from itertools import accumulate, groupby, zip_longest
-from os.path import commonprefix
 from typing import Any
 
 Messages = list[dict[str, Any]]
@@ -101,5 +100,10 @@ def _replaced(messages: Messages, turns: set[int]) -> Messages:
 
 
 def _changed_part(text: str, other: str) -> tuple[int, int]:
-    start = len(commonprefix([text, other]))
-    return start, len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))
+    start = _common_length(text, other)
+    return start, len(text) - _common_length(text[start:][::-1], other[start:][::-1])
+
+
+def _common_length(text: str, other: str) -> int:
+    """How many characters both begin with. Halving lets Python compare them in bulk."""
+    return bisect(range(1, min(len(text), len(other)) + 1), False, key=lambda length: text[:length] != other[:length])
