@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
@@ -169,4 +170,7 @@ class _Document:
             raise DataError(
                 f"{self._where}: this is not valid JSON ({str(error).rpartition(' at ')[0]:.80})."
             ) from None
+        finally:
+            with suppress(ijson.JSONError):  # it would complain of the rest of a file that is not read to its end
+                parser.close()
         yield from events
