@@ -13,9 +13,9 @@ from torch import Tensor
 
 from diffattn.modeling_diff.diff_mix import is_added
 
-_EPOCHS, _TOKENS_IN_A_STEP = 6, 512
+_EPOCHS, _TOKENS_IN_A_STEP = 3, 512
 _RATE = 0.02  # relative to a tensor's size, and to the root of the error that is to be removed
-_NEGLIGIBLE = 1e-9
+_NEGLIGIBLE = 1e-5  # a squared error that is below the rounding of bf16
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def _fits_one_device(model: Checkpoint, plan: EvaluationPlan) -> bool:
 def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:
     """The model with one map in every layer, and what the report says of that. No example that is scored is fitted."""
     length = min(plan.settings.lengths)
-    tokens = min(4 * plan.settings.samples * length, default_tokens())
+    tokens = min(2 * plan.settings.samples * length, default_tokens())
     has_enough = len({tuple(example.ids) for example in plan.training_examples}) >= FEWEST_EXAMPLES
     calibration = Calibration.of(model, plan.training_examples if has_enough else None, tokens, length, scratch)
     fitted = Fitted(model, calibration, scratch)
