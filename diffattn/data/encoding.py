@@ -175,7 +175,7 @@ class Encoder:
     def _takes_objects(self) -> bool:
         """Most templates take a call's arguments as an object. The others paste them in, and so need JSON text."""
         call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
-        chat = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        chat: Messages = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
         for tools in (None, [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]):
             with suppress(ValueError):
                 return "{'key'" not in self._apply(chat, tools, False)

@@ -95,7 +95,7 @@ class _Document:
             if event[0] != "start_array":
                 yield from _rows_of(where, (yield from self._value(event, "", 0)))
                 continue
-            turns = []  # a list of those is one chat
+            turns: list[Any] = []  # a list of those is one chat
             for number, first in enumerate(self._until("end_array"), 1):
                 place = f"{self._where}, item {number}"
                 row = yield from self._value(first, "", 1)

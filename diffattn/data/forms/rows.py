@@ -200,7 +200,7 @@ def _builder(fields: Fields, filled: set[str], reading: Reading) -> Callable[[Fi
         return _nothing
     if form == "question":
         return lambda fields: question(fields, reading.documents, reading.format_1)
-    return {"chat": chat, "exchange": exchange, "text": _text}[form]
+    return chat if form == "chat" else exchange if form == "exchange" else _text
 
 
 def _text(fields: Fields) -> Text:

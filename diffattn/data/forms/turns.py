@@ -1,5 +1,6 @@
 """Reads the turns of a chat."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from diffattn.data.forms import names, tools
@@ -18,6 +19,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
 }
 _CONTENT = ("content", "value", "text", "parts", "refusal")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _BAD = "marked_bad"
 
 
@@ -51,6 +53,33 @@ def as_chat(row: Fields, turns: Turns, first_supervised: int = 0) -> Chat:
     return Chat(turns, tools.definitions(row), first_supervised, bad)
 
 
+@dataclass
+class _Content:
+    """What one turn holds."""
+
+    is_bad: bool
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: Turns = field(default_factory=list)
+
+    def add(self, part: Fields) -> None:
+        kind = part.take("type") or "text"
+        self.is_bad |= _is_bad(part)
+        if kind in ("thinking", "reasoning"):
+            self.thoughts.append(part.text(*names.THOUGHT, *_CONTENT))
+        elif kind in ("tool_use", "tool_call", "function_call"):
+            self.calls += tools.calls_in(part, part.take("value"), "value") or [tools.call(part)]
+        elif kind == "tool_result":
+            result = {"role": "tool", "content": part.take("content"), "tool_call_id": part.take("tool_use_id")}
+            self.results += _turns(part.inner(result, "content"))
+        elif kind in _TEXT_PARTS and not part.values.keys().isdisjoint(_CONTENT):
+            spacing = (value for key in _CONTENT if isinstance(value := part.values.get(key), str))
+            self.texts.append(part.text(*_CONTENT) or next(spacing, ""))
+        else:
+            raise ValueError(f"a turn has a part of the type {kind!r:.50} without text. Only text can be trained on.")
+
+
 def _turns(turn: Fields) -> Turns:
     """That is one turn, unless it holds the results of tools among its parts."""
     given = turn.take("role", "from")
@@ -58,48 +87,26 @@ def _turns(turn: Fields) -> Turns:
         raise ValueError(f"a turn has the role {given!r:.50}. Use system, user, assistant or tool.")
     if turn.values.keys().isdisjoint((*_CONTENT, "tool_calls", "function_call")):
         raise ValueError("a turn has no `content`.")
-    content, texts, thoughts, calls, results = turn.take(*_CONTENT), [], [], [], []
-    is_bad = _is_bad(turn)
+    value, content = turn.take(*_CONTENT), _Content(_is_bad(turn))
     if role == "call":
-        role, calls = "assistant", _spoken_calls(turn, content, texts)
-    elif role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
-        texts.append(tools.as_json(content))
+        role, content.calls = "assistant", _spoken_calls(turn, value, content.texts)
+    elif role == "tool" and isinstance(value, dict | list) and not _is_parts(value):
+        content.texts.append(tools.as_json(value))
     else:
-        for part in content if isinstance(content, list) else [content]:
-            if not isinstance(part, dict):
-                texts.append(
-                    as_text(part, "content") or (part if isinstance(part, str) and part is not content else "")
-                )
-                continue
-            kind = (part := turn.inner(part, "content")).take("type") or "text"
-            is_bad |= _is_bad(part)
-            if kind in ("thinking", "reasoning"):
-                thoughts.append(part.text(*names.THOUGHT, *_CONTENT))
-            elif kind in ("tool_use", "tool_call", "function_call"):
-                calls += tools.calls_in(part, part.take("value"), "value") or [tools.call(part)]
-            elif kind == "tool_result":
-                result = {"role": "tool", "content": part.take("content"), "tool_call_id": part.take("tool_use_id")}
-                results += _turns(part.inner(result, "content"))
-            elif kind in ("text", "input_text", "output_text", "refusal") and not part.values.keys().isdisjoint(
-                _CONTENT
-            ):
-                texts.append(
-                    part.text(*_CONTENT) or next((v for k in _CONTENT if isinstance(v := part.values.get(k), str)), "")
-                )
+        for part in value if isinstance(value, list) else [value]:
+            if isinstance(part, dict):
+                content.add(turn.inner(part, "content"))
             else:
-                raise ValueError(
-                    f"a turn has a part of the type {kind!r:.50} without text. Only text can be trained on."
-                )
-    message: dict[str, Any] = {"role": role, "content": "".join(texts)}
+                content.texts.append(as_text(part, "content") or (part if isinstance(part, str) else ""))
+    message: dict[str, Any] = {key: turn.text(key) for key in ("tool_call_id", "name")}
     if role == "assistant":
-        calls += tools.calls_in(turn, turn.take("tool_calls", "function_call"), "tool_calls")
-        thought = "".join(thoughts) or turn.text(*names.THOUGHT, "thought")
-        message |= {"tool_calls": calls, "reasoning_content": thought, _BAD: is_bad}
-    elif calls or thoughts or turn.key("tool_calls", "function_call"):
+        calls = content.calls + tools.calls_in(turn, turn.take("tool_calls", "function_call"), "tool_calls")
+        thought = "".join(content.thoughts) or turn.text(*names.THOUGHT, "thought")
+        message |= {"tool_calls": calls, "reasoning_content": thought, _BAD: content.is_bad}
+    elif content.calls or content.thoughts or turn.key("tool_calls", "function_call"):
         raise ValueError(f"a turn of the {role} holds a thought or a tool call, which only the assistant can have.")
-    message |= {key: turn.text(key) for key in ("tool_call_id", "name")}
-    message = {key: value for key, value in message.items() if value or key == "content"}
-    return results if results and not texts else [*results, message]
+    message = {"role": role, "content": "".join(content.texts)} | {key: item for key, item in message.items() if item}
+    return content.results if content.results and not content.texts else [*content.results, message]
 
 
 def _is_parts(content: Any) -> bool:
