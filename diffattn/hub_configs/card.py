@@ -45,7 +45,7 @@ def model_card(parent_folder: Path, config: Any, record: dict[str, Any]) -> str:
 
 def _asking(record: dict[str, Any]) -> list[str]:
     """Code that asks the model as it was asked in its latest training."""
-    step = next((step for step in reversed(record.get("steps", [])) if step.get("command") == "finetune"), {})
+    step: Any = next((step for step in reversed(record.get("steps", [])) if step.get("command") == "finetune"), {})
     match step:
         case {"asked": "questions", "recipe": {"prompt": str(prompt)}}:
             lines = [

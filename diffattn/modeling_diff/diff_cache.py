@@ -29,7 +29,8 @@ def appended(cache: Any, layer_idx: int, k: Tensor, v: Tensor) -> tuple[Tensor, 
     layer: Any = cache.layers[layer_idx]
     if type(layer) is not DynamicLayer or layer.keys is None or layer.keys.ndim != 4 or layer.keys.dtype != k.dtype:
         return None
-    held, room = (layer.keys, layer.values), getattr(layer, "diffattn_room", None)
+    held = (layer.keys, layer.values)
+    room: Any = getattr(layer, "diffattn_room", None)
     length = held[0].shape[2]
     # After cropping, reordering or a shallow copy, someone else may still read what lies beyond the filled part.
     is_ours = room is not None and room.given[0] is held[0] and room.given[1] is held[1]
