@@ -53,6 +53,7 @@ def test_training_from_scratch(example, out):
     assert diffattn.export(out, out.with_name("exported"), to="diffllama").logit_difference < 1e-4
 
 
+@pytest.mark.slow
 def test_the_readme_runs_from_top_to_bottom(zoo, hub, tmp_path, monkeypatch, capsys):
     """With a tiny model in the source's place, and little data."""
     monkeypatch.chdir(tmp_path)
@@ -62,6 +63,7 @@ def test_the_readme_runs_from_top_to_bottom(zoo, hub, tmp_path, monkeypatch, cap
     swaps = {SOURCE: "tiny", "YOUR_NAME/smollm2-diff": "acme/tiny"}
     for command in commands(PAGES[0]):
         quick = ["--tasks", "perplexity"] if command[0] in ("retrofit", "evaluate") else []
+        quick += ["--tokens", 512, "--seq-len", 64] if command[0] == "collapse" else []
         cli(*(swaps.get(word, word) for word in command), *quick)
     assert "model.safetensors" in hub.files("acme/tiny")
     (snippet,), (output,) = blocks(PAGES[0], "python"), blocks(PAGES[0], "text")

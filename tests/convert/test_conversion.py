@@ -51,9 +51,9 @@ def test_no_model_is_loaded_and_no_tensor_read_to_write_the_output(source, out, 
 def test_a_streamed_run_equals_a_whole_one_and_holds_one_layer(zoo, family, monkeypatch):
     resident = []
 
-    def load_into(model, state, real=streaming.load_into):
+    def load_into(model, *args, real=streaming.load_into):
         resident.append(sum(not parameter.is_meta for parameter in model.parameters()))
-        real(model, state)
+        real(model, *args)
 
     monkeypatch.setattr(streaming, "load_into", load_into)
     checkpoint, ids = open_checkpoint(zoo.perturbed(family, "paper")), token_ids(1)

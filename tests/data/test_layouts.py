@@ -187,6 +187,7 @@ def test_a_page_that_is_missing_or_ambiguous(tmp_path, pages):
             Lesson(tmp_path, [ASKED | {"page": name}], documents=pages)
 
 
+@pytest.mark.slow
 def test_the_commands_take_pages(zoo, tmp_path, pages, out):
     (pages / "sheet.csv").write_text(f"question,answer,page\n{Q},shed,keys\nWhere do cats sleep?,rug,cats\n")
     flags = ["--data", pages, "--documents", pages, "--set", "held_out_examples=0", "--dry-run"]

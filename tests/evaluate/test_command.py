@@ -32,12 +32,13 @@ def results(out):
     return json.loads((out / "results.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
     printed = cli("evaluate", *models, "--out", out, *SMALL)
     found = results(out)
-    first, ablation = found["comparisons"]
+    first, ablation, collapsed = found["comparisons"]
     assert {key.split(".")[0] for key in first["measures"]} == set(TASKS)
-    for comparison in (first, ablation):
+    for comparison in (first, ablation, collapsed):
         assert {measure["verdict"] for measure in comparison["measures"].values()} == {TIE, TOO_FEW}
         assert not any(measure["differing"] for measure in comparison["measures"].values())
         assert (

@@ -73,7 +73,7 @@ def convert(options: Convert) -> ConversionResult:
 
 def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
     if source.is_diffllama:
-        raise CheckpointError(f"{source.name} is a diffllama, which is differential already. Use `diffattn finetune`.")
+        raise CheckpointError(f"{source.name} is a 'diffllama', and so differential already. Use `diffattn finetune`.")
     if source.is_differential:
         raise CheckpointError(f"{source.name} is already converted. Give its source, or go on to `diffattn finetune`.")
     tensors, raw = source.tensors, differential_config(source.raw_config, source.layout, options)
