@@ -5,7 +5,7 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
@@ -45,8 +45,16 @@ def format_of(path: Path) -> str | None:
     return FORMATS.get(plain_name(path).suffix.lower())
 
 
-def data_files(path: Path, purpose: Purpose | None = None, account: Account | None = None) -> list[Path]:
-    """The file itself, or a folder's data files at any depth: with `purpose`, those of the split that serves it."""
+def data_files(
+    path: Path,
+    purpose: Purpose | None = None,
+    account: Account | None = None,
+    is_page: Callable[[Path], bool] | None = None,
+) -> list[Path]:
+    """The file itself, or a folder's data files at any depth: with `purpose`, those of the split that serves it.
+
+    A sheet of questions may lie in one folder with its pages, which `is_page` tells apart.
+    """
     if not path.is_dir():
         if format_of(path) is None:
             raise DataError(
@@ -59,7 +67,7 @@ def data_files(path: Path, purpose: Purpose | None = None, account: Account | No
         is_state = file.name == "state.json" and file.with_name("dataset_info.json").exists()
         if is_state or _ABOUT_THE_DATA.fullmatch(file.name) or _OF_SAVE_TO_DISK.fullmatch(file.name):
             account.leave_out(file.relative_to(path), "such a file describes the data")
-        else:
+        elif not (is_page and is_page(file)):
             files.append(file)
     if not files:
         raise DataError(f"{path} holds no data files ({', '.join(FORMATS)}).")

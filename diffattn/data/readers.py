@@ -43,7 +43,7 @@ def read_records(
     if isinstance(source, InMemory):
         rows = chain(_memory_rows(source, purpose))
     elif os.path.exists(path := Path(source).expanduser()):
-        files = reading.without_pages(data_files(path, purpose, account))
+        files = data_files(path, purpose, account, reading.documents.holds if reading.documents else None)
         rows = chain.from_iterable(_file_rows(file, reading, account) for file in files)
     elif format_of(path) is None and not source.startswith(".") and (hub := _HUB_DATA_SET.fullmatch(source)):
         rows = chain(_hub_rows(hub[1], hub[2] or None, hub[3] or "train"))

@@ -125,6 +125,12 @@ def test_an_empty_context_and_an_unknown_column_are_reported(tmp_path):
     assert "`topic` is not used" in lesson.notes
 
 
+def test_fields_that_only_look_like_choices_or_passages(tmp_path):
+    lesson = Lesson(tmp_path, [{"prompt": Q, "completion": "shed", "options": {"temperature": 1}, "a": "x", "b": "y"}])
+    assert lesson.examples == Lesson(tmp_path, [ASKED]).examples and "`options` is not used" in lesson.notes
+    assert Lesson(tmp_path, [{"documents": [{"text": GOLD}, {"text": OTHER}]}]).taught == [GOLD, OTHER]
+
+
 def test_columns(zoo, tmp_path, out):
     (path := tmp_path / "a.csv").write_text(f"Frage,Body,context,Antwort\n{Q},{GOLD},faq,shed\n")
     expected = Lesson(tmp_path, [ASKED | {"context": GOLD}]).examples

@@ -21,7 +21,14 @@ class Choices:
     @classmethod
     def of(cls, row: Fields) -> "Choices | None":
         if name := row.key(*names.CHOICES):
-            given = required(row.take(name), name)
+            given = required(row.peek(name), name)
+            if (
+                name == "options"
+                and isinstance(given, dict)
+                and any(len(key) > 2 for key in given.keys() - {"text", "label"})
+            ):
+                return None  # settings, such as those that a reply was sampled with
+            row.take(name)
             if isinstance(given, dict) and not any(isinstance(value, list) for value in given.values()):
                 pairs = list(given.items())
             else:
@@ -32,7 +39,7 @@ class Choices:
                 ]
         else:
             columns = {key: found[1] or found[2] for key in row.values if (found := _COLUMN.fullmatch(key))}
-            is_lettered = {"a", "b"} <= set(columns.values())
+            is_lettered = {"a", "b"} <= set(columns.values()) and row.values.keys().isdisjoint(("completion", "output"))
             is_numbered = {"1", "2"} <= set(columns.values()) and not any(key.startswith("ans") for key in columns)
             pairs = [(columns[key], row.text(key)) for key in columns] if is_lettered or is_numbered else []
         pairs = [(str(label).upper(), text) for label, choice in pairs if (text := as_text(choice, "choices").strip())]

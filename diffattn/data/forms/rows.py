@@ -62,10 +62,6 @@ class Reading:
                 "No row names a page of --documents. Give each question a `page`, or add --columns page=YOURS."
             )
 
-    def without_pages(self, files: list[Path]) -> list[Path]:
-        """A sheet of questions may lie in one folder with its pages."""
-        return [file for file in files if not (self.documents and self.documents.holds(file))]
-
     def is_header(self, cells: Sequence[str]) -> bool:
         keys = {normal_key(cell[:200]) for cell in cells}
         keys |= {name for name, column in self.columns.items() if keys & {column, column.partition(".")[0]} - {""}}
@@ -168,6 +164,8 @@ def _inner_rows(fields: Fields, filled: set[str]) -> list[Any]:
             context | inner.values for inner in (Fields(q, fields.account) for q in as_list(fields.take("qas"), "qas"))
         ] or [None]
     lists = [key for key in filled if isinstance(value := fields.values[key], list) and may_hold_rows(key, value[0])]
+    if (only := fields.values.keys() & {*names.CONTENT, "text"}) in ({"documents"}, {"passages"}, {"paragraphs"}):
+        lists = [key for key in only & filled if isinstance(fields.values[key], list)]  # with no question in sight
     if len(lists) == 1 and (filled - set(lists)).isdisjoint((*names.CONTENT, "text")):
         return fields.take(*lists)
     return [None] if fields.values.keys() <= {"title", "paragraphs"} and not fields.key("paragraphs") else []
