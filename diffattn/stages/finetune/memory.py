@@ -18,7 +18,9 @@ from diffattn.stages.finetune.sizing import count_trained, parameter_sizes
 
 _RUNTIME = 700_000_000  # Python and the libraries on a CPU, or the context and workspaces on a GPU
 _NF4_BYTES = 0.52  # for a weight and its share of the scales
-_SLACK = 1.1  # what the allocator holds for each byte of activations
+# What the allocator holds for each byte of activations. On a CPU, short-lived tensors leave holes in the heap, and LoRA
+# makes many. Those two factors are from `benchmarks/memory.py` on SmolLM2-135M.
+_SLACK, _CPU_SLACK, _CPU_LORA_SLACK = 1.1, 1.5, 2.1
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ def estimate_memory(model: Checkpoint, recipe: Recipe, hardware: Hardware, match
     stay_whole = hardware.sharding == "FSDP" and accumulates and not recipe.sync_each_batch
     buckets = hardware.ranks > 1 and not hardware.sharding  # DDP's copy of the gradients
     gradients = 4 * trained * (1 if stay_whole else share(2)) * (1 + buckets)
-    activations = _SLACK * _activations(model, recipe)
+    slack = (_CPU_LORA_SLACK if is_lora else _CPU_SLACK) if hardware.on_cpu else _SLACK
+    activations = _activations(model, recipe, slack)
     if not accumulates:  # the gradients then grow only as the activations go
         activations = max(activations - gradients, 0)
     return Memory(weights, gradients + 8 * trained * share(1), activations)
@@ -75,14 +78,14 @@ def _linear_layers(module: Any) -> dict[str, Any]:
     return {name: part for name, part in module.named_modules() if isinstance(part, torch.nn.Linear | Conv1D)}
 
 
-def _activations(model: Checkpoint, recipe: Recipe) -> float:
+def _activations(model: Checkpoint, recipe: Recipe, slack: float) -> float:
     layout, tokens = model.layout, recipe.seq_len * recipe.micro_batch_size
     vocabulary, width = layout.model.get_output_embeddings().weight.shape
     layers = [_saved_by_layer(model, layer, recipe) for layer in range(len(layout.layers))]
     kept = len(layers) * width * recipe.dtype.itemsize + max(layers) if recipe.gradient_checkpointing else sum(layers)
     # The logits of one chunk, their log-softmax, the gradient of each, and as many again for a teacher.
     loss = 16 * min(CHUNK_LOGITS, tokens * vocabulary) * (2 if recipe.kl_weight else 1)
-    return tokens * (kept + max(layers)) + loss + 8 * vocabulary * width * (recipe.trains == "full")
+    return slack * tokens * (kept + max(layers)) + loss + 8 * vocabulary * width * (recipe.trains == "full")
 
 
 def _saved_by_layer(model: Checkpoint, layer: int, recipe: Recipe) -> float:
