@@ -20,7 +20,7 @@ _RUNTIME = 700_000_000  # Python and the libraries on a CPU, or the context and 
 _NF4_BYTES = 0.52  # for a weight and its share of the scales
 # What the allocator holds for each byte of activations. On a CPU, short-lived tensors leave holes in the heap, and LoRA
 # makes many. Those two factors are from `benchmarks/memory.py` on SmolLM2-135M.
-_SLACK, _CPU_SLACK, _CPU_LORA_SLACK = 1.1, 1.5, 2.1
+_SLACK, _CPU_SLACK, _CPU_LORA_SLACK = 1.1, 1.3, 2.1
 
 
 @dataclass(frozen=True)
