@@ -86,7 +86,7 @@ def test_killed_and_rerun_it_agrees_with_one_process(zoo, retrofit, single, tmp_
     assert_size_was_foreseen(out / "model", out / "converted", preset)
 
 
-@presets("zero3")
+@presets()
 def test_the_default_recipe_in_bf16_keeps_lambda_and_rope_exact(zoo, arguments, tune, tmp_path, out, preset):
     flags = ["--batch-size", 4, "--max-steps", 2, "--set", "precision=bf16"]
     ended, printed = on_two_ranks(preset, tmp_path, arguments(out, *flags[:4]))
