@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 import torch
-from accelerate.utils import HfDeepSpeedConfig
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
 from diffattn.families import overflows_fp16
 
