@@ -151,6 +151,9 @@ class DiffAttention(nn.Module):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> list[tuple[Tensor, Tensor | None]]:
         """For each group, its output [B, T, H, d] and, from an eager backend, its map [B, H, T, S]."""
+        is_plain = mask is None and not options.get("dropout") and self.config._attn_implementation == "sdpa"
+        if self.splits_keys and q.shape[2] == 1 and is_plain and q.is_cpu and q.dtype == torch.float32:
+            return [(output, None) for output in _one_token(q, k, v, options.get("scaling"))]
         # One call serves both groups if they share their keys, the family knows grouped heads, and it has no sinks.
         at_once = not self.splits_keys and hasattr(self, "num_key_value_groups") and options.get("s_aux") is None
         if at_once and not options.get("dropout"):
@@ -219,6 +222,17 @@ def _may_stack(q: Tensor, mask: Tensor | None) -> bool:
     if mask is None:
         return q.dtype == torch.float32
     return mask.shape[1] == 1 and (q.dtype == torch.float32 or q.is_cuda)
+
+
+def _one_token(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, ...]:
+    """Both groups' outputs from one pass over K1‖K2 and one over V. On a CPU that takes half of two `sdpa` calls.
+
+    Each query is padded with zeros where the other group's key stands.
+    """
+    batch, groups, _, width = k.shape
+    pairs = q.reshape(batch, groups, -1, 2, 1, width // 2)
+    rows = (pairs * (torch.eye(2)[..., None] * (scale or (width // 2) ** -0.5))).view(batch, groups, -1, width)
+    return ((k @ rows.mT).mT.softmax(-1) @ v).view(batch, 1, -1, 2, v.shape[-1]).unbind(3)
 
 
 def _untwin(heads: Tensor, dim: int) -> tuple[Tensor, ...]:
