@@ -36,6 +36,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
         result = diffattn.view(options.models, text, Path(scratch) / "view")
         (page := browser.new_page()).goto(result.page.as_uri())
+        page.wait_for_timeout(1000)  # for the first drawing, which belongs to loading
         times = [page.evaluate(REDRAW, n) for n in range(30)]
         print(f"{result.tokens:,} tokens, {len(result.queries)} queries: {result.page.stat().st_size / 1e6:.1f} MB")
         print(f"A redraw takes {statistics.median(times):.0f} ms at the median, and {max(times):.0f} ms at most.")

@@ -74,6 +74,7 @@ function makePanel(model, kind, title) {
   return panel;
 }
 
+let drawnAt = -1;
 function draw() {
   const at = queries[query.selectedIndex], from = sink.checked && at ? 1 : 0;
   let top = 1e-9;
@@ -85,6 +86,7 @@ function draw() {
     spans.forEach((span, i) => {
       const wanted = colour((weights?.[i] ?? 0) / top);
       if (colours[i] !== wanted) span.style.backgroundColor = colours[i] = wanted;
+      if (at === drawnAt) return;
       span.classList.toggle("later", i > at);
       span.classList.toggle("query", i === at);
     });
@@ -98,6 +100,7 @@ function draw() {
       + (from ? ` First token: ${percent(weights[0])}.` : "")
       + (lambda === null ? "" : ` Negative in all: ${percent(below)}. λ = ${lambda.toFixed(3)}.`);
   }
+  drawnAt = at;
   for (const cell of cells) cell.element.classList.toggle("query", cell.layer === layer.value && String(cell.head) === head.value);
 }
 
