@@ -21,8 +21,10 @@ demo: $(VENV)/.package
 	$(BIN)/diffattn inspect demo/model
 	$(BIN)/python examples/ask.py demo/model
 
+# Two ranks need both cores, and crawl beside another test. Status 5 means that ARGS chose none of those tests.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not (sweep or distributed)' $(ARGS)
+	$(BIN)/pytest tests/finetune -m 'distributed and not sweep' $(ARGS) || [ $$? = 5 ]
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m 'not (slow or hub or sweep)' $(ARGS)

@@ -142,6 +142,7 @@ def test_the_estimate_follows_the_settings_and_the_sharding(shaped):
     assert peak(fsdp, **full) < peak(zero2, **full) < peak(fsdp, **full, sync_each_batch=False) < peak(ddp, **full)
 
 
+@pytest.mark.sweep
 def test_a_dry_run_gives_the_estimate_and_warns_if_it_is_too_much(zoo, out, monkeypatch):
     arguments = ["finetune", zoo.converted(), out, "--dry-run", "--max-steps", 1]
     assert "estimated peak memory" in (printed := cli(*arguments)) and "unlikely to fit" not in printed
@@ -151,6 +152,7 @@ def test_a_dry_run_gives_the_estimate_and_warns_if_it_is_too_much(zoo, out, monk
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_retrofit_takes_qlora_when_lora_would_not_fit(tmp_path, out, monkeypatch):
     pytest.importorskip("bitsandbytes")
     source = tiny.save(

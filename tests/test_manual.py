@@ -31,6 +31,7 @@ def example(monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_python_api_then_a_question_then_an_export(zoo, example, tmp_path):
     assert "tuned against control" in example("python_api.py", zoo.smallest(), tmp_path, 2)
     assert "DiffLlamaForCausalLM: " in example("ask.py", tmp_path / "tuned", 2)

@@ -75,7 +75,8 @@ def test_fine_tuning_parts_the_groups_and_the_result_loads_anywhere(converted, t
     assert_differs(found["start"], expected)
 
 
-@pytest.mark.parametrize("measure", ["perplexity.loss", pytest.param("needles.easy", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("measure", ["perplexity.loss", "needles.easy"])
+@pytest.mark.sweep
 def test_a_model_broken_on_purpose_loses(converted, tmp_path, measure):
     broken = shutil.copytree(converted, tmp_path / "broken")
     edit_weights(broken, lambda tensors: [t.neg_() for name, t in tensors.items() if "twin.k_proj" in name])

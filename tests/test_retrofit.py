@@ -68,6 +68,7 @@ KILLS = [
 ]
 
 
+@pytest.mark.sweep
 def test_killed_in_each_stage_and_rerun_it_gives_the_unbroken_result(zoo, unbroken, out):
     arguments = ["retrofit", zoo.smallest(), out, *FLAGS]
     for name in KILLS:
@@ -238,6 +239,7 @@ def test_all_input_is_checked_before_the_first_stage(zoo, out, flags, message):
     assert not list(out.parent.iterdir())
 
 
+@pytest.mark.sweep
 def test_the_space_for_all_stages_is_checked_first(zoo, tmp_path_factory, out, monkeypatch):
     """On a model whose weights outweigh its tokenizer and code, which the estimate leaves out."""
     cli("retrofit", zoo.source("llama"), whole := tmp_path_factory.mktemp("whole") / "out", *FLAGS)

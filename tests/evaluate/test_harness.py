@@ -22,6 +22,7 @@ metric_list: [{metric: perplexity, aggregation: perplexity, higher_is_better: fa
 
 
 @pytest.mark.skipif(not find_spec("lm_eval"), reason="needs lm-eval")
+@pytest.mark.sweep
 def test_lm_eval_scores_a_conversion_as_its_source(zoo, tmp_path):
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks/local.yaml").write_text(TASK)

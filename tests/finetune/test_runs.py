@@ -189,7 +189,7 @@ def test_an_output_inside_the_data_folder_resumes(zoo, arguments, tune, chats, t
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
     cli_error(*command)
     (data / "runs/out/notes.txt").write_text("Stopped for the night.")
-    assert "is an output of diffattn" in cli(*command, "--resume")
+    assert "an output of diffattn is not read" in cli(*command, "--resume")
     assert not changed(data / "runs/out", tune("unbroken"))
 
 

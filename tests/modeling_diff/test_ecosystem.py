@@ -89,6 +89,7 @@ def test_resize_token_embeddings(zoo, tmp_path):
     assert_same(after[..., : tiny.VOCABULARY], before)
 
 
+@pytest.mark.sweep
 def test_tensor_parallelism_over_two_ranks(tmp_path):
     cases = [("llama", variant) for variant in VARIANTS] + [("qwen3", "split"), ("phi3", "split"), ("olmo2", "v2")]
     folders = []

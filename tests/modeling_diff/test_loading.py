@@ -106,6 +106,7 @@ def test_without_the_package(zoo, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_two_ranks_load_the_remote_code_at_once(zoo, tmp_path):
     code = """
         import sys, torch, torch.distributed as dist
