@@ -161,7 +161,7 @@ def test_evaluate_measures_it_beside_its_source(tmp_path, family, out):
     perturbed = tiny.perturb(diffattn.convert(plain, tmp_path / "ours", variant=usual_variant(family)).output)
     options = {"tasks": "perplexity,needles,attention,outliers", "lengths": [500], "samples": 1}
     outcomes = diffattn.evaluate([plain, perturbed], out, **options).results["outcomes"]
-    source, ours, ablated = outcomes.values()
+    source, ours, ablated, _ = outcomes.values()
     assert source["perplexity"]["scores"] != ours["perplexity"]["scores"] != ablated["perplexity"]["scores"]
     assert bool(ours["attention"]["scores"]) == bool(source["attention"]["scores"]) == (family != "gpt_oss")
 
