@@ -32,6 +32,7 @@ from diffattn.stages.convert.in_memory import convert_model
 from diffattn.stages.convert.inspection import inspect
 from diffattn.stages.evaluate.pipeline import evaluate
 from diffattn.stages.finetune.pipeline import finetune
+from diffattn.stages.pretrain.pipeline import pretrain
 from diffattn.stages.push import push
 from diffattn.stages.retrofit import retrofit
 from diffattn.stages.view.pipeline import view
@@ -64,6 +65,7 @@ __all__ = [
     "export",
     "finetune",
     "inspect",
+    "pretrain",
     "push",
     "retrofit",
     "second_map",

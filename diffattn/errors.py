@@ -31,3 +31,7 @@ class HubError(DiffAttnError):
 
 class TrainingError(DiffAttnError):
     """Training stopped before its end."""
+
+
+class DivergedError(TrainingError):
+    """The loss stopped being finite."""

@@ -15,6 +15,8 @@ from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.modeling_diff.modeling_diff import INSTALLED, config_class
 
 DIFFLLAMA = "diffllama"
+# The families' names for the width of an MLP. An expert's comes first, since a model with experts may have both.
+MLP_WIDTHS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
 _QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
 
 

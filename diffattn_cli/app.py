@@ -13,6 +13,7 @@ from diffattn_cli.convert import families, show_collapse, show_conversion, show_
 from diffattn_cli.evaluate import show_evaluation, show_view
 from diffattn_cli.finetune import preset, show_training
 from diffattn_cli.flags import command
+from diffattn_cli.pretrain import show_pretraining
 from diffattn_cli.retrofit import show_retrofit
 from diffattn_settings import commands
 
@@ -21,6 +22,7 @@ app.command()(command(commands.Retrofit, show_retrofit))
 app.command()(command(commands.Convert, show_conversion))
 app.command()(command(commands.Finetune, show_training))
 app.command()(command(commands.Evaluate, show_evaluation))
+app.command()(command(commands.Pretrain, show_pretraining))
 app.command()(command(commands.View, show_view))
 app.command()(command(commands.Export, show_export))
 app.command()(command(commands.Collapse, show_collapse))

@@ -36,6 +36,14 @@ def say_table(rows: dict[str, str]) -> None:
         say(f"  {label:<{width}}  {value}")
 
 
+def say_columns(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    say()
+    for row in rows:
+        cells = (c.rjust(w) if 0 < i < 5 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
+        say("  ".join(cells).rstrip())
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if _is_first_rank():

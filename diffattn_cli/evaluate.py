@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffattn_cli.console import say
+from diffattn_cli.console import say, say_columns
 
 
 def show_evaluation(result: Any) -> None:
@@ -11,24 +11,16 @@ def show_evaluation(result: Any) -> None:
     results = result.results
     for comparison in results["comparisons"]:
         header = ["", comparison["against"], comparison["model"], "difference [interval]", "differ", ""]
-        _say_columns([header, *comparison_rows(results, comparison)])
+        say_columns([header, *comparison_rows(results, comparison)])
     if not results["comparisons"]:
         ((name, means),) = results["means"].items()
         measures = results["measures"]
-        _say_columns([["", name], *([measures[k]["label"], number(v, measures[k]["style"])] for k, v in means.items())])
+        say_columns([["", name], *([measures[k]["label"], number(v, measures[k]["style"])] for k, v in means.items())])
     say()
     for line in (*result.verdicts, *results["notes"]):
         say(line)
     say(result.next_step)
     say(f"Wrote {result.report}")
-
-
-def _say_columns(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    say()
-    for row in rows:
-        cells = (c.rjust(w) if 0 < i < 5 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
-        say("  ".join(cells).rstrip())
 
 
 def show_view(result: Any) -> None:

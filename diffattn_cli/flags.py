@@ -25,7 +25,8 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
     always = {found.name: True for found in own if found.metadata.get("on_in_cli")}
     parameters = [_parameter(found, found.default) for found in own if found.name not in always]
     if trains := issubclass(declared, Training):
-        parameters += [_parameter(found, None) for found in fields(RecipeSettings) if found.metadata.get("flag")]
+        flags = (found for found in fields(RecipeSettings) if found.metadata.get("flag"))
+        parameters += [_parameter(found, None) for found in flags if found.name not in {its.name for its in own}]
         parameters.append(_keyword("settings", Annotated[list[str] | None, _SET], None))
     only_here = [parameter for parameter in wanted if parameter.kind is parameter.KEYWORD_ONLY]
 

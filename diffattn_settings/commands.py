@@ -151,6 +151,37 @@ class Retrofit(Converting, Training, Measuring, ReadsModel, WritesModel):
 
 
 @declared
+class Pretrain(Training, Measuring, ReadsModel, WritesModel):
+    """Train from random weights, beside a plain control of equal size. Run it again to go on after an interruption."""
+
+    config: PathLike | Sequence[PathLike] = required(
+        "A size such as `3m` or `830m`, a `config.json`, or a model's folder or Hub id. Several, as in `3m,10m,30m`."
+    )
+    output: PathLike = required("The folder to write, with a folder inside for each model and for the report.")
+    _: KW_ONLY
+    data: PathLike | Rows | Sequence[PathLike | Rows] | None = setting(
+        None, "A file, folder or Hub data set, with an optional `=WEIGHT`. Several are mixed.", several=True
+    )
+    tokens: int | str | None = setting(None, "The tokens that each model trains on, as in `10B`. One pass by default.")
+    variant: str | Sequence[str] | None = setting(
+        None, "Some of `v2,paper,split,shared,diffllama`. By default the config's own, or else `v2`."
+    )
+    control: bool = setting(False, "Also train plain attention, with as many parameters and the same tokens.")
+    seeds: int = setting(1, "How often to train each model. An interval takes at least 2.")
+    lr: float | str | Sequence[float] | None = setting(
+        None, "Peak learning rates, as in `1e-3,3e-3`. Each model keeps its best. By default 0.5 divided by the width."
+    )
+    tokenizer: PathLike | None = setting(
+        None, "A folder or Hub id. By default the config's, or one made from the data."
+    )
+    vocab_size: int | None = setting(None, "The most tokens in a tokenizer that is made from the data: 8,192.")
+    recipe: PathLike | None = setting(None, "A YAML file with settings of the recipe.")
+    dry_run: bool = setting(
+        False, "Show the models with their parameters and FLOPs. It reads no data, and writes nothing."
+    )
+
+
+@declared
 class Export(ReadsModel, WritesModel):
     """Write a converted model as a plain one, for vLLM, llama.cpp and other engines."""
 

@@ -25,6 +25,11 @@ class Location:
     files: frozenset[str]
     commit: str | None = None
 
+    @classmethod
+    def nowhere(cls, name: str) -> "Location":
+        """Of a model that has no files yet."""
+        return cls(name, Path(os.devnull), frozenset())
+
     @property
     def repo_id(self) -> str | None:
         return self.name if self.commit else None

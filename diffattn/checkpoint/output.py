@@ -23,6 +23,7 @@ from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.ownership import (
     CHECKPOINTS_FOLDER,
     REPLACEMENT_FOLDER,
+    STAGED_COMMANDS,
     is_output,
     is_unfinished,
     run_command,
@@ -138,8 +139,8 @@ class Output:
         replacement, staging = self.path / REPLACEMENT_FOLDER, self._beside("tmp")
         names = files_under(replacement)
         for name in names:  # linked and not moved, so that a kill leaves the replacement as it is
-            _link(replacement / name, staging / name)
-        replaced = written_files(self.path, stages=run_command(replacement) == "retrofit")
+            link(replacement / name, staging / name)
+        replaced = written_files(self.path, stages=run_command(replacement) in STAGED_COMMANDS)
         self._replace_with(staging, replaced | {replacement / name for name in names})
 
     def announce_discard(self) -> None:
@@ -183,13 +184,13 @@ class Output:
         wins_on_loading = old.name in ("model.safetensors", "adapter_config.json") and new.parent in models
         if os.path.lexists(new) or wins_on_loading:
             raise OutputError(f"diffattn did not write {old}, and it is in the way of the new result. Move it away.")
-        _link(old, new)
+        link(old, new)
 
     @staticmethod
     def _keep_card(old: Path, new: Path) -> None:
         names = (f"README.earlier{number if number > 1 else ''}.md" for number in count(1))
         name = next(name for name in names if not os.path.lexists(new / name))
-        _link(old / CARD_FILE, new / name)
+        link(old / CARD_FILE, new / name)
         logger.warning("The earlier model card may hold edits of yours, so it is kept as %s.", old / name)
 
     @contextmanager
@@ -224,7 +225,7 @@ def sync(path: Path) -> None:
         os.fsync(stream.fileno())
 
 
-def _link(old: Path, new: Path) -> None:
+def link(old: Path, new: Path) -> None:
     new.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(old, new, follow_symlinks=False)

@@ -17,11 +17,15 @@ CHECKPOINTS_FOLDER = "checkpoints"
 RUN_FILE = f"{CHECKPOINTS_FOLDER}/run.json"
 # Where OUTPUT holds a result already, the next one is built here, as an output folder of its own.
 REPLACEMENT_FOLDER = f"{CHECKPOINTS_FOLDER}/replacement"
-RETROFIT_STAGES = ("converted", "model", "control", "report")
+# These commands write an output folder of its own for each of their stages, and the report last.
+STAGED_COMMANDS, REPORT_STAGE = ("retrofit", "pretrain"), "report"
+STAGE_NAME = re.compile(r"\w[\w.+-]*")
 # A training checkpoint counts as whole while it has this file.
 TRAINER_STATE = "trainer_state.json"
 
-_TEMPORARY = re.compile(r"\.\w+\.diffattn-(lock|(tmp|scratch)/.*)")  # what a killed writer leaves beside its folder
+_TEMPORARY = re.compile(
+    r"\.[\w.+-]+\.diffattn-(lock|(tmp|scratch)/.*)"
+)  # what a killed writer leaves beside its folder
 # The training checkpoints of run format 1 have no list of their files.
 _TRAINERS_FILES = re.compile(
     r"README\.md|adapter_config\.json|(adapter_)?model\.safetensors|trainer_state\.json|training_args\.bin"
@@ -50,9 +54,14 @@ def run_command(folder: Path) -> str | None:
 
 
 def with_stages(folder: Path) -> list[Path]:
-    """A list of `folder` and, if it holds a run of `retrofit`, the folders of that run's stages."""
-    staged = run_command(folder) == "retrofit"
-    names = [name for name in RETROFIT_STAGES if staged and (name != "control" or _settings(folder).get("control"))]
+    """A list of `folder` and, if it holds a run in stages, the folders of those."""
+    match _run(folder):
+        case {"command": "retrofit"}:
+            names = ["converted", "model", *["control"] * bool(_settings(folder).get("control")), REPORT_STAGE]
+        case {"command": "pretrain", "stages": list(listed)}:
+            names = [name for name in map(str, listed) if STAGE_NAME.fullmatch(name)]  # none can reach outside
+        case _:
+            names = []
     return [folder, *(folder / name for name in names)]
 
 
@@ -61,7 +70,7 @@ def holds_result(folder: Path) -> bool:
 
 
 def is_unfinished(folder: Path) -> bool:
-    last = folder / RETROFIT_STAGES[-1] if run_command(folder) == "retrofit" else folder
+    last = folder / REPORT_STAGE if run_command(folder) in STAGED_COMMANDS else folder
     return (folder / RUN_FILE).is_file() and not (last / RECORD_FILE).is_file()
 
 
@@ -93,13 +102,13 @@ def _progress_files(folder: Path) -> str:
         case "evaluate", list(tasks):
             parts = "|".join(re.escape(str(part)) for part in ("costs", *tasks))
             return rf"run\.json|\d{{1,3}}-({parts})(-off|-collapsed)?\.(json|partial)"
-        case "retrofit", _:
+        case command, _ if command in STAGED_COMMANDS:
             return r"run\.json"
     return r"run\.json|log\.jsonl|\.partial/.*"
 
 
 def written_files(folder: Path, stages: bool = True) -> set[Path]:
-    """The files that diffattn wrote in `folder`. With `stages`, that includes those of a `retrofit`'s stages."""
+    """The files that diffattn wrote in `folder`. With `stages`, that includes those of a run's stages."""
     files = _recorded_files(folder)
     for stage in with_stages(folder)[1:] if stages else ():
         files |= written_files(stage)

@@ -144,24 +144,27 @@ def build_corpus(
     most_held_out: int,
     only_scored: bool = False,
     account: Account | None = None,
+    most_tokens: float = math.inf,
 ) -> Corpus:
     """Read `records` once, and write their sequences into `folder`.
 
     Examples are held out by a hash of their content, so that copies land on one side. Questions are hashed by their
     gold passage, and take distractors only from their own side. With `only_scored`, none is for training.
-    `account` is the one that the reader of `records` writes in.
+    `account` is the one that the reader of `records` writes in. Reading stops once there are `most_tokens`.
     """
     folder.mkdir()
     builder = _Builder(DataReport(name, account=account or Account()), encoder, settings)
     with tempfile.TemporaryFile("w+", encoding="utf-8", dir=folder) as spool:
         smallest: Counter[str] = Counter()
-        count = 0
+        count = tokens = 0
         for key, unit, marks in builder.units(records):
             spool.write(json.dumps([key, unit, vars(marks)]) + "\n")
             smallest[key] += 1
             count += 1
             if len(smallest) > 2 * most_held_out + 2:
                 smallest = Counter(dict(sorted(smallest.items())[: most_held_out + 1]))
+            if (tokens := tokens + len(unit.get("example", unit).get("ids", ()))) >= most_tokens:
+                break
         held_out = _first_keys(smallest, min(most_held_out, math.ceil(HELD_OUT_SHARE * count)))
 
         def replay() -> Iterator[tuple[bool, dict[str, Any], dict[str, Any]]]:

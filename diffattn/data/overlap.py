@@ -16,6 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.output import link
 from diffattn.checkpoint.side_files import TRAINED_ON_FILE
 from diffattn.data.prompts import as_chat
 from diffattn.data.records import Chat, Question
@@ -123,6 +124,8 @@ class TrainedOn:
         return TrainedOn([*self.files, *other.files])
 
     def save(self, path: Path) -> None:
+        if len(self.files) == 1:  # as for all the models of one pretraining, where it can be gigabytes
+            return link(self.files[0].resolve(), path)
         with path.open("wb") as target:
             for file in self.files:
                 with file.open("rb") as source:

@@ -143,15 +143,17 @@ def _card(
     metadata = ModelCardData(**_inherited(folder), **data, tags=tags)
     terms = terms_of(metadata)
     source, steps = _source(record), record.get("steps", [])
+    origin = f"{_link(source) if source else 'a local checkpoint'}, whose licence applies"
     parts = [
         *([f"**{terms.credit}**"] if terms and terms.credit else []),
-        f"{subject} was made with diffattn from {_link(source) if source else 'a local checkpoint'}, whose "
-        "licence applies." + (f" {terms.notice}" if terms else ""),
+        f"{subject} was made with diffattn from {'random weights' if _is_pretraining(steps[:1]) else origin}."
+        + (f" {terms.notice}" if terms else ""),
         *([f"It has differential attention (arXiv 2410.05258), variant {_text(variant)}."] if variant else []),
         _fenced("python", "\n".join(snippet)),
     ]
     if steps:
-        parts += ["## History", "\n".join(f"{number}. {_describe(step)}" for number, step in enumerate(steps, 1))]
+        history = (f"{n + 1}. {_describe(step, _is_pretraining(steps[:n]))}" for n, step in enumerate(steps))
+        parts += ["## History", "\n".join(history)]
     if record.get("evaluation"):
         parts += [_RESULTS, "\n".join(_bullets(record["evaluation"]))]
     if recipes := [step["recipe"] for step in steps if "recipe" in step]:
@@ -172,15 +174,21 @@ def _inherited(folder: Path) -> dict[str, Any]:
     return {key: data.get(key) for key in _CARRIED if data.get(key)}
 
 
-def _describe(step: dict[str, Any]) -> str:
+def _is_pretraining(earlier: list[dict[str, Any]]) -> bool:
+    return [step.get("command") for step in earlier] == ["initialize"]
+
+
+def _describe(step: dict[str, Any], is_pretraining: bool) -> str:
     match step:
+        case {"command": "initialize", "seed": int(seed)}:
+            return f"Given random weights, with seed {seed}."
         case {"command": "convert", "variant": variant}:
             return f"Converted to the {_text(variant)} variant."
         case {"command": "export", "model_type": model_type}:
             return f"Exported as a {_text(model_type)} model, which needs no custom code."
         case {"command": "finetune", "steps": int(steps)}:
             data = "generated retrieval examples" if step.get("generated_data") else "its author's data"
-            return f"Fine-tuned for {steps} steps on {data}.{_held_out(step)}"
+            return f"{'Pretrained' if is_pretraining else 'Fine-tuned'} for {steps} steps on {data}.{_held_out(step)}"
         case {"command": "collapse", "kept": list(kept), "kl": float(kl), "agreement": float(same)}:
             layers = f"Layers {_text(', '.join(map(str, kept)))} stay" if kept else "No layer stays"
             costs = {"parameters": "parameters", "cache_bytes_per_token": "bytes of cache a token"}

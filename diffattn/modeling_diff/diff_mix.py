@@ -96,7 +96,11 @@ class TokenMix(Mix):
         self.lambda_weight = _parameter(heads.count, heads.hidden_size)
 
     def reset(self, retrofit: bool) -> None:
-        init.zeros_(self.lambda_weight)
+        bound = self.lambda_weight.shape[-1] ** -0.5  # as for the authors' `nn.Linear`
+        if retrofit:
+            init.zeros_(self.lambda_weight)
+        else:
+            init.uniform_(self.lambda_weight, -bound, bound)
 
     def lam(self, x: Tensor | None = None) -> Tensor:
         if x is None:

@@ -28,11 +28,10 @@ from diffattn.stages.finetune.defaults import needs_4_bits
 from diffattn.stages.finetune.inputs import log_inputs
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.matching import Match
-from diffattn.stages.finetune.pipeline import run_training
+from diffattn.stages.finetune.pipeline import train_stage
 from diffattn.stages.finetune.planning import data_names, plan_training
 from diffattn.stages.finetune.recipe import SETTINGS, Recipe, Request, read_request
-from diffattn.stages.finetune.result import FinetuneResult, is_result_of, read_result
-from diffattn.stages.finetune.run_folder import RunFolder
+from diffattn.stages.finetune.result import FinetuneResult, read_result
 from diffattn.stages.finetune.sizing import count_trained, disk_needed
 from diffattn_settings.commands import Evaluating, Measuring, Retrofit
 from diffattn_settings.declaring import values_of
@@ -118,9 +117,11 @@ def run_retrofit(plan: RetrofitPlan, home: RunState, ranks: Ranks) -> RetrofitRe
         if plan.conversion.converts:
             ranks.first(lambda: _convert(plan.conversion, Output(folder / "converted")))
             job = replace(job, start=open_checkpoint(folder / "converted"))
-        _train(job, Output(folder / "model"), ranks)
+        train_stage(job, Output(folder / "model"), ranks)
         if "control" in plan.jobs:  # in format 1 a control was LoRA, whatever the recipe
-            _train(plan.jobs["control"], Output(folder / "control"), ranks, format_1 and job.recipe.trains != "lora")
+            train_stage(
+                plan.jobs["control"], Output(folder / "control"), ranks, format_1 and job.recipe.trains != "lora"
+            )
         evaluation = _evaluate(plan, folder, home.output.path, ranks)
         ranks.first(lambda: _note_in_card(evaluation, read_result(job, folder / "model")))
     results = {stage: read_result(stage_job, home.output.path / stage) for stage, stage_job in plan.jobs.items()}
@@ -209,25 +210,6 @@ def _convert(plan: ConversionPlan, stage: Output) -> None:
     difference = run_conversion(plan, stage, overwrite=True)
     checked = f" Its logits are within {difference:.2g} of the source's." if plan.verify else ""
     logger.info("Converted %s.%s", plan.source.name, checked)
-
-
-def _train(job: Job, stage: Output, ranks: Ranks, may_replace: bool = False) -> None:
-    home = RunFolder(stage, how_to_go_on="run the same command again")
-
-    def find_begun() -> RunFolder | None:
-        logger.info("Training the %s.", stage.path.name)
-        stage.check(overwrite=True)
-        begun = home.begun(job.call())
-        if not (begun or may_replace) and holds_result(stage.path):
-            raise OutputError(f"{stage.path} holds a model that this run did not train. Move it away.")
-        if may_replace and begun and begun.saved()["settings"]["trains"] == "lora":
-            logger.warning("%s was trained with another recipe than the retrofit, so it is trained again.", stage.path)
-            return None
-        return begun
-
-    with ranks.first_enters(stage.locked):
-        if not ranks.first(lambda: is_result_of(job, stage.path)):
-            run_training(job, home, ranks.first(find_begun), ranks)
 
 
 def _evaluate(plan: RetrofitPlan, folder: Path, final: Path, ranks: Ranks) -> EvaluationResult:

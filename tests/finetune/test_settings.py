@@ -21,6 +21,7 @@ OTHER_VALUES = {
     **{"max_rows": 4, "held_out_examples": 0, "precision": "bf16", "micro_batch_size": 2, "log_every": 1},
     **{"gradient_checkpointing": True, "attn_implementation": "eager", "eval_every": 1, "save_every": 9},
     **{"keep_checkpoints": 1, "report_to": "tracker", "sync_each_batch": True, "token_rows": "2"},
+    **{"adam_beta2": 0.1},
 }
 # These leave the weights as they are, so their effect is looked for where it belongs.
 SEEN_IN = {

@@ -18,7 +18,7 @@ from diffattn.checkpoint.loading import library_versions
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.output import Output
-from diffattn.checkpoint.ownership import run_command
+from diffattn.checkpoint.ownership import STAGED_COMMANDS, run_command
 from diffattn.checkpoint.run_state import as_asked
 from diffattn.errors import OutputError, SettingsError
 from diffattn.hardware import Hardware
@@ -67,7 +67,7 @@ def evaluate(options: Evaluate) -> EvaluationResult:
 
 
 def _check_report_folder(target: Output, overwrite: bool) -> None:
-    if (target.path / CONFIG_FILE).exists() or run_command(target.path) in ("finetune", "retrofit"):
+    if (target.path / CONFIG_FILE).exists() or run_command(target.path) in ("finetune", *STAGED_COMMANDS):
         raise OutputError(f"{target.path} holds a model or its training run. Give the report a folder of its own.")
     target.check(overwrite or Scores(target).any_exists())
 

@@ -92,7 +92,7 @@ def plan_evaluation(
 
     `trained_on`, `held_out` and the held-out `questions` come from a run that is yet to make some of the models.
     """
-    names = _task_names(options)
+    names = task_names(options)
     for flag, value in (("--samples", options.samples), ("--batch-size", options.batch_size)):
         if value is not None and not 1 <= value <= MAX_SAMPLES:
             raise SettingsError(f"{flag} must be from 1 to {MAX_SAMPLES:,}.")
@@ -123,7 +123,7 @@ def plan_evaluation(
     return EvaluationPlan(settings, usable, *loading, options.ablation, notes, overlap)
 
 
-def _task_names(options: Evaluating) -> set[str]:
+def task_names(options: Evaluating) -> set[str]:
     names = list(TASKS) if options.tasks is None else _items(options.tasks)
     for name in names or [""]:
         if name not in TASKS:

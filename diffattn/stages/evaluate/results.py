@@ -87,3 +87,14 @@ def comparison_rows(results: dict[str, Any], comparison: dict[str, Any]) -> list
 
 def number(value: float | None, style: str) -> str:
     return "not finite" if value is None else format(value, style)
+
+
+def short_number(value: float) -> str:
+    """As in 4096, 830M or 5.0e+19."""
+    value = float(f"{value:.3g}") if value >= 1e4 else value
+    if value >= 1e11:
+        return f"{value:.1e}"
+    return next(
+        (f"{value / size:g}{unit}" for unit, size in (("B", 1e9), ("M", 1e6), ("K", 1e3)) if value >= max(size, 1e4)),
+        f"{value:g}",
+    )

@@ -5,6 +5,7 @@ The model in training is not that one: its adapter is not merged, and its weight
 
 import logging
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tqdm.auto import tqdm
 from diffattn.checkpoint.inference import load_for_scoring, on_own_device, precision_of, scoring_dtype, token_losses
 from diffattn.checkpoint.loading import free_memory, is_out_of_memory
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.data.encoding import Example
 from diffattn.stages.finetune.job import Job
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,9 @@ def held_out_losses(job: Job, saved: Checkpoint, scratch: Path) -> dict[str, Any
     losses, placement = [], on_own_device() if job.hardware.ranks > 1 else {}  # the other ranks are waiting
     try:
         for model in (job.start, saved):
-            losses.append(_loss(load_for_scoring(model, dtype, scratch=scratch, **placement), job))
+            loaded = load_for_scoring(model, dtype, scratch=scratch, **placement)
+            losses.append(loss_and_accuracy(loaded, job.inputs.held_out_examples(), job.inputs.scored)[0])
+            del loaded
             free_memory()
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -42,13 +46,14 @@ def held_out_losses(job: Job, saved: Checkpoint, scratch: Path) -> dict[str, Any
 
 
 @torch.no_grad()
-def _loss(model: Any, job: Job) -> float:
-    total, count = 0.0, 0
-    examples = job.inputs.held_out_examples()
-    for example in tqdm(examples, desc="Scoring", total=job.inputs.scored, disable=None, leave=False):
+def loss_and_accuracy(model: Any, examples: Iterable[Example], count: int | None = None) -> tuple[float, float]:
+    """Means over the supervised tokens. The accuracy is how often the top token is the right one."""
+    total, right, tokens = 0.0, 0, 0
+    for example in tqdm(examples, desc="Scoring", total=count, disable=None, leave=False):
         ids, first = torch.tensor(example.ids, device=model.device), example.supervised.index(True)
         logits = model(ids[None], use_cache=False, logits_to_keep=len(ids) - first + 1).logits[0, :-1]
-        losses = token_losses(logits, ids[first:].to(logits.device))
-        total += losses[example.supervised[first:]].sum().item()
-        count += sum(example.supervised)
-    return total / count
+        targets, supervised = ids[first:].to(logits.device), example.supervised[first:]
+        total += token_losses(logits, targets)[supervised].sum().item()
+        right += (logits.argmax(-1) == targets)[supervised].sum().item()
+        tokens += sum(supervised)
+    return total / tokens, right / tokens

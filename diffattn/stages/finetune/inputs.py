@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,12 @@ def prepare_inputs(
     recipe: Recipe,
     folder: Path,
     reading: Reading,
+    most_tokens: float = math.inf,
 ) -> Inputs:
-    """Read and pack all the data. A run of format 1 read every split of a folder, and must go on as it began."""
+    """Read and pack all the data, or as much of each source as a run of `most_tokens` can use.
+
+    A run of format 1 read every split of a folder, and must go on as it began.
+    """
     format_1, documents = reading.format_1, reading.documents
     settings = CorpusSettings(
         recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed, documents, not format_1
@@ -89,17 +93,17 @@ def prepare_inputs(
         rows, place = islice(records, recipe.max_rows), folder / str(len(corpora))
         corpora.append(build_corpus(name, rows, encoder, settings, place, most_held_out, **options))
 
-    def read(source: Source, purpose: Purpose, most_held_out: int) -> None:
+    def read(source: Source, purpose: Purpose, most_held_out: int, wanted: float = math.inf) -> None:
         account = documents.account if documents and not corpora else Account()  # which lists the pages left out
         records = read_records(source, None if format_1 else purpose, reading, account)
-        add(str(source), records, most_held_out, only_scored=purpose != "train", account=account)
+        add(str(source), records, most_held_out, only_scored=purpose != "train", account=account, most_tokens=wanted)
 
     sources, weights = split_weights(data)
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
-    for source in sources:
+    for source, share in zip(sources, [w / sum(weights) for w in weights] if weights else repeat(1), strict=False):
         if format_1 and isinstance(source, str) and os.path.isdir(source):
             logger.warning("This run began by reading all of %s, any test split included, and goes on so.", source)
-        read(source, "train", most_held_out)
+        read(source, "train", most_held_out, share * most_tokens + (most_held_out + recipe.batch_size) * recipe.seq_len)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
         rows = generated_questions(count, recipe.seq_len, recipe.seed)

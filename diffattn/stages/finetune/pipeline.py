@@ -1,12 +1,13 @@
 """Fine-tuning from end to end: check, read the data, train, merge."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 
 from diffattn.checkpoint.loading import free_memory
 from diffattn.checkpoint.output import Output, system_scratch
-from diffattn.checkpoint.ownership import step_of
+from diffattn.checkpoint.ownership import holds_result, step_of
 from diffattn.checkpoint.run_state import as_asked
 from diffattn.errors import OutputError, SettingsError
 from diffattn.hub_configs.upload import finish_push, prepare_push
@@ -22,6 +23,8 @@ from diffattn.stages.finetune.result import FinetuneResult, is_result_of, read_r
 from diffattn.stages.finetune.run_folder import RunFolder
 from diffattn.stages.finetune.sizing import disk_needed
 from diffattn_settings.commands import Finetune
+
+logger = logging.getLogger(__name__)
 
 
 @takes_recipe(Finetune)
@@ -86,3 +89,23 @@ def run_training(job: Job, home: RunFolder, begun: RunFolder | None, ranks: Rank
             free_memory()
         if not is_written:
             ranks.first(lambda: write_result(job, run))
+
+
+def train_stage(job: Job, stage: Output, ranks: Ranks, may_replace: bool = False, label: str = "") -> None:
+    """Train one model of a longer command, unless that is done already."""
+    home = RunFolder(stage, how_to_go_on="run the same command again")
+
+    def find_begun() -> RunFolder | None:
+        logger.info("Training the %s.", label or stage.path.name)
+        stage.check(overwrite=True)
+        begun = home.begun(job.call())
+        if not (begun or may_replace) and holds_result(stage.path):
+            raise OutputError(f"{stage.path} holds a model that this run did not train. Move it away.")
+        if may_replace and begun and begun.saved()["settings"]["trains"] == "lora":
+            logger.warning("%s was trained with another recipe than the retrofit, so it is trained again.", stage.path)
+            return None
+        return begun
+
+    with ranks.first_enters(stage.locked):
+        if not ranks.first(lambda: is_result_of(job, stage.path)):
+            run_training(job, home, ranks.first(find_begun), ranks)

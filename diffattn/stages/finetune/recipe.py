@@ -47,10 +47,10 @@ class Request:
     given: dict[str, Literal["file", "flag", "record"]]
 
 
-def read_request(recipe: str | os.PathLike[str], overrides: dict[str, Any]) -> Request:
+def read_request(recipe: str | os.PathLike[str] | None, overrides: dict[str, Any]) -> Request:
     """`recipe` is a packaged name or a YAML file, which may start from a packaged one with `extends: NAME`."""
-    name = os.fspath(recipe)
-    settings = _read(RECIPES.get(name) or Path(name).expanduser())
+    name = None if recipe is None else os.fspath(recipe)
+    settings = {} if name is None else _read(RECIPES.get(name) or Path(name).expanduser())
     if (base := settings.pop("extends", None)) is not None:
         if str(base) not in RECIPES:
             raise SettingsError(f"`extends` in {name} must be one of {', '.join(RECIPES)}, not {base!r}.")

@@ -16,7 +16,7 @@ from diffattn.checkpoint.tensors import total_bytes
 from diffattn.checkpoint.training_log import LOG_FILE, read_lambdas
 from diffattn.data.corpus import DataReport
 from diffattn.data.overlap import has_all_hashes
-from diffattn.errors import TrainingError
+from diffattn.errors import DivergedError
 from diffattn.merging.trained import merged_tensors, trained_tensors
 from diffattn.model_writer import new_record, write_card, write_model
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
@@ -46,7 +46,7 @@ def write_result(job: Job, run: RunFolder) -> None:
     start, recipe, inputs, saved = job.start, job.recipe, job.inputs, run.checkpoints()[-1]
     history = read_object(saved / TRAINER_STATE)["log_history"]
     if not math.isfinite(next((entry["eval_loss"] for entry in reversed(history) if "eval_loss" in entry), 0)):
-        raise TrainingError(
+        raise DivergedError(
             "The last step left the held-out loss not finite. Start again with --overwrite and a lower --lr."
         )
     trained = trained_tensors(saved, recipe)

@@ -18,7 +18,8 @@ from transformers import Trainer
 from diffattn.checkpoint.training_log import LAMBDA_PREFIX
 from diffattn.compat import TrainerHooks
 from diffattn.data.packing import IGNORED
-from diffattn.errors import TrainingError
+from diffattn.errors import DivergedError, TrainingError
+from diffattn.families import diffllama_lambda, is_diffllama_attention
 from diffattn.merging.trained import is_small
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, Mix
 from diffattn.stages.finetune.objective import Teacher, final_states, summed_loss
@@ -43,6 +44,8 @@ class DiffTrainer(TrainerHooks, Trainer):
         self._lambdas: dict[int, Tensor] = {}
         for mix in self.mixes:  # read during the call, when sharded weights are whole and v2's λ has its tokens
             mix.register_forward_hook(self._note_lambda)
+        for attention in filter(is_diffllama_attention, self.model.modules()):
+            attention.register_forward_hook(self._note_lambda, prepend=True)
         self._fsdp_has_not_run: bool = self.is_fsdp_enabled
         self._step_loss: Any = 0.0
         self._overflows = 0  # in a row
@@ -109,7 +112,7 @@ class DiffTrainer(TrainerHooks, Trainer):
             if self.state.global_step and not self.is_deepspeed_enabled:  # DeepSpeed has updated already
                 self.write_checkpoint(save, rotate=False)
             kept = self.run.checkpoints()
-            raise TrainingError(
+            raise DivergedError(
                 f"The loss or its gradient is not finite at step {self.state.global_step + 1}. "
                 + (f"The state before it is in {kept[-1]}. " if kept else "")
                 + f"Start again with --overwrite and a lower --lr{', or with --set precision=fp32' * in_fp16}."
@@ -118,8 +121,9 @@ class DiffTrainer(TrainerHooks, Trainer):
     # Logs
 
     @torch.no_grad()
-    def _note_lambda(self, mix: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
-        self._lambdas[mix.layer_idx] = mix.lam(args[0]).mean()
+    def _note_lambda(self, module: Any, args: tuple[Tensor, ...], output: Any) -> None:
+        lam = module.lam(args[0]) if isinstance(module, Mix) else diffllama_lambda(module)
+        self._lambdas[module.layer_idx] = lam.mean()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         self._clock = self._clock or (self.state.global_step, time.perf_counter())

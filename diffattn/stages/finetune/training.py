@@ -42,6 +42,7 @@ def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> Tr
         gradient_accumulation_steps=recipe.batch_size // (recipe.micro_batch_size * hardware.ranks),
         accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": recipe.sync_each_batch}},
         learning_rate=recipe.lr,
+        adam_beta2=recipe.adam_beta2,
         lr_scheduler_type=recipe.scheduler,
         max_grad_norm=recipe.max_grad_norm,
         seed=recipe.seed,
