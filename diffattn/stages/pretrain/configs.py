@@ -48,6 +48,11 @@ class Size:
         return self.name in SIZES and self.location is None
 
 
+def initial_spread(width: int) -> float:
+    """The standard deviation of Nguyen and Salazar (2019). The usual 0.02 is far too small for a narrow model."""
+    return round((2 / (5 * width)) ** 0.5, 4)
+
+
 def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -70,6 +75,7 @@ def _read(name: str, revision: str | None) -> Size:
         keys = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
         shape = dict(zip(keys, SIZES[name.lower()], strict=True))
         usual = {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
+        usual["initializer_range"] = initial_spread(shape["hidden_size"])
         return Size(name.lower(), usual | shape | {"max_position_embeddings": 1 << 20}, name.lower())
     if re.fullmatch(r"[\d.]+[kmb]", name.lower()) and not path.exists():
         raise SettingsError(f"There is no size {name}. The sizes are {', '.join(SIZES)}; for another, give a config.")
