@@ -24,7 +24,7 @@ demo: $(VENV)/.package
 # Two ranks need both cores, and crawl beside another test. Status 5 means that ARGS chose none of those tests.
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m 'not (sweep or distributed)' $(ARGS)
-	$(BIN)/pytest tests/finetune -m 'distributed and not sweep' $(ARGS) || [ $$? = 5 ]
+	$(BIN)/pytest tests/finetune tests/pretrain -m 'distributed and not sweep' $(ARGS) || [ $$? = 5 ]
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m 'not (slow or hub or sweep)' $(ARGS)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers.utils import logging
 
+from benchmarks.browser import CHROMIUM, chromium
 from tests.support.hub import Hub, serving
 from tests.support.tiny import ALL, SOME, Zoo
 
@@ -69,3 +70,11 @@ def out(tmp_path):
 def hub(monkeypatch, tmp_path_factory):
     with serving(Hub(), monkeypatch, tmp_path_factory.mktemp("hub-cache")) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if CHROMIUM is None:
+        pytest.skip("needs Chromium on PATH")
+    with chromium() as context:
+        yield context

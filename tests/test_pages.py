@@ -3,40 +3,17 @@
 import csv
 import json
 import re
-from contextlib import contextmanager
 
 import pytest
 
 import diffattn
-from benchmarks.browser import CHROMIUM, chromium
 from diffattn.stages.evaluate.subject import Reply, Subject
 from tests.support import tiny
+from tests.support.browser import WIDTHS, opened
 from tests.support.processes import cli, cli_error
 
 MARKUP = "</script><img src=x onerror=alert(1)> & <!--"
 TEXT = f"Ada was born in {MARKUP} 東京."
-WIDTHS = pytest.mark.parametrize("width", [375, 1280])
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if CHROMIUM is None:
-        pytest.skip("needs Chromium on PATH")
-    with chromium() as context:
-        yield context
-
-
-@contextmanager
-def opened(browser, path, width):
-    page, faults = browser.new_page(), []
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("pageerror", faults.append)
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
-    page.set_viewport_size({"width": width, "height": 800})
-    page.goto(path.as_uri())
-    yield page
-    assert page.evaluate("document.documentElement.scrollWidth") <= width and page.locator("img").count() == 0
-    assert faults == []
 
 
 @pytest.fixture(scope="module")

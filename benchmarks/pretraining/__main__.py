@@ -3,15 +3,21 @@
 python -m benchmarks.pretraining text OUT --books FOLDER
 python -m benchmarks.pretraining recall OUT
 python -m benchmarks.pretraining midway OUT
-python -m benchmarks.pretraining summary OUT
+python -m benchmarks.pretraining summary FOLDER
+
+Each part leaves its figures in OUT/results, and `summary` prints the tables from such a folder.
 """
 
 import argparse
 import gc
+import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from benchmarks.pretraining.protocol import pretrain_on_recall, pretrain_on_text
+from benchmarks.pretraining.summary import tables
+from benchmarks.pretraining.two_maps import collapse_all, convert_midway
 
 
 def main() -> None:
@@ -23,14 +29,25 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("diffattn").setLevel(logging.INFO)
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    part, out = arguments.part, arguments.out
+    if part == "summary":
+        print("\n".join(f"## {name}\n\n{table}" for name, table in tables(out).items()))
+        return
+    if part == "text" and arguments.books is None:
+        parser.error("`text` needs --books")
+    (out / "results").mkdir(parents=True, exist_ok=True)
     gc.freeze()  # or each collection between two models would walk through all the libraries
-    if arguments.part == "text":
-        if arguments.books is None:
-            parser.error("`text` needs --books")
-        pretrain_on_text(arguments.out, arguments.books, arguments.scale)
-    elif arguments.part == "recall":
-        pretrain_on_recall(arguments.out, arguments.scale)
+    found: Any
+    if part == "midway":
+        found = convert_midway(out, arguments.scale)
+    else:
+        if part == "text":
+            results = pretrain_on_text(out, arguments.books, arguments.scale)
+        else:
+            results = pretrain_on_recall(out, arguments.scale)
+        found = {"pretrain": results, "collapsed": collapse_all(out, part)}
+    rounded = json.loads(json.dumps(found), parse_float=lambda text: float(f"{float(text):.6g}"))
+    (out / f"results/{part}.json").write_text(json.dumps(rounded, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,7 @@ import diffattn
 from benchmarks.pretraining import recall
 from diffattn.stages.pretrain.configs import initial_spread
 
-SHARED: dict[str, Any] = {"variant": "paper,v2", "control": True, "seeds": 3, "lr": [3e-3, 6e-3, 1.2e-2]}
-SHARED["save_every"] = 500
+SHARED: dict[str, Any] = {"variant": "paper,v2", "control": True, "seeds": 3, "save_every": 500}
 TEXT_SIZES, TEXT_TOKENS = [(48, 2), (72, 3), (96, 4)], 1_000_000  # width, layers
 TEXT_STEP: dict[str, Any] = {"seq_len": 128, "batch_size": 8}
 RECALL_SIZES, RECALL_EXAMPLES = [(16, 2), (24, 2), (32, 2)], 24_000
@@ -42,14 +41,15 @@ def write_passages(books: Path, folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": passage}) + "\n" for passage in half))
 
 
-def pretrain_on_text(out: Path, books: Path, scale: float) -> None:
+def pretrain_on_text(out: Path, books: Path, scale: float) -> dict[str, Any]:
     (inputs := out / "text-inputs").mkdir(exist_ok=True)
     write_passages(books, inputs)
-    diffattn.pretrain(
+    return diffattn.pretrain(
         write_configs(inputs, TEXT_SIZES, TEXT_STEP["seq_len"], head_size=24, tied=True),
         out / "text",
         data=inputs / "first.jsonl",
         tokens=round(scale * TEXT_TOKENS),
+        lr=[3e-3, 6e-3, 1.2e-2],
         vocab_size=512,
         held_out_examples=256,
         eval_every=max(round(125 * scale), 1),
@@ -57,22 +57,23 @@ def pretrain_on_text(out: Path, books: Path, scale: float) -> None:
         samples=16,
         **TEXT_STEP,
         **SHARED,
-    )
+    ).results
 
 
-def pretrain_on_recall(out: Path, scale: float) -> None:
+def pretrain_on_recall(out: Path, scale: float) -> dict[str, Any]:
     (inputs := out / "recall-inputs").mkdir(exist_ok=True)
     data, tokenizer = recall.write_task(inputs, round(scale * RECALL_EXAMPLES))
-    diffattn.pretrain(
+    return diffattn.pretrain(
         write_configs(inputs, RECALL_SIZES, recall.LONGEST, head_size=8, tied=False),
         out / "recall",
         data=data,
         tokenizer=tokenizer,
         seq_len=recall.LONGEST,
+        lr=[1e-2, 2e-2, 4e-2],
         batch_size=16,
         held_out_examples=400,
         eval_every=max(round(200 * scale), 1),
         tasks="outliers",
         samples=1,
         **SHARED,
-    )
+    ).results

@@ -163,7 +163,7 @@ def test_evaluate_measures_it_beside_its_source(tmp_path, family, out):
     outcomes = diffattn.evaluate([plain, perturbed], out, **options).results["outcomes"]
     source, ours, ablated, _ = outcomes.values()
     assert source["perplexity"]["scores"] != ours["perplexity"]["scores"] != ablated["perplexity"]["scores"]
-    assert bool(ours["attention"]["scores"]) == bool(source["attention"]["scores"]) == (family != "gpt_oss")
+    assert ours["attention"]["scores"] and source["attention"]["scores"]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Chat templates with known faults, and a quick way to see what rows teach."""
 
 import json
+import random
 from dataclasses import replace
 from itertools import count
 
@@ -14,6 +15,7 @@ from tests.support import tiny
 
 SETTINGS = CorpusSettings(4096, "{context}\n{question}", 0, True, 0)
 _NUMBERS = count()
+WORDS = "the a key door shed garden opens hides under behind red old and is in".split()
 
 
 def writing(turn="{{ m.content }}", before="", turns="messages", opening=""):
@@ -73,3 +75,9 @@ class Lesson:
         )
         self.examples = ["".join(f"⟦{text}⟧" if taught else text for text, taught in example) for example in runs]
         self.taught = [text.removesuffix("<|im_end|>") for example in runs for text, taught in example if taught]
+
+
+def write_text(path, words, seed=0):
+    rng = random.Random(seed)
+    path.write_text("\n".join(" ".join(rng.choices(WORDS, k=10)) + "." for _ in range(words // 10)))
+    return path

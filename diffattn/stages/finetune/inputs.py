@@ -100,10 +100,11 @@ def prepare_inputs(
 
     sources, weights = split_weights(data)
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
+    spare = recipe.batch_size + max(most_held_out, min(most_held_out, 2 * FEWEST_HELD_OUT) / HELD_OUT_SHARE)
     for source, share in zip(sources, [w / sum(weights) for w in weights] if weights else repeat(1), strict=False):
         if format_1 and isinstance(source, str) and os.path.isdir(source):
             logger.warning("This run began by reading all of %s, any test split included, and goes on so.", source)
-        read(source, "train", most_held_out, share * most_tokens + (most_held_out + recipe.batch_size) * recipe.seq_len)
+        read(source, "train", most_held_out, share * most_tokens + spare * recipe.seq_len)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
         rows = generated_questions(count, recipe.seq_len, recipe.seed)

@@ -38,7 +38,7 @@ def measure_run(folder: Path, data: Prepared, ranks: int, scratch: Path) -> dict
     free_memory()
     keys = {"validation_loss": "eval_loss", "gradient_norm": "grad_norm"}
     curves = {name: [[entry["step"], entry[key]] for entry in log if key in entry] for name, key in keys.items()}
-    lambdas = [[e["step"], found] for e in log if "eval_loss" in e and (found := lambda_by_layer(e))]
+    lambdas = [[e["step"], {str(n): value for n, value in lambda_by_layer(e).items()}] for e in log if "eval_loss" in e]
     speeds = sorted(entry["tokens_per_second"] for entry in log if "tokens_per_second" in entry)
     found = {"test_loss": loss, "test_accuracy": accuracy, "tokens_per_second": speeds[len(speeds) // 2]}
     return found | curves | {"lambda": lambdas}

@@ -17,7 +17,9 @@ from diffattn.checkpoint.json_files import read_object, write_object
 from diffattn.checkpoint.location import locate
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.side_files import TRAINED_ON_FILE, load_tokenizer, vocabulary_files
+from diffattn.data.account import Account
 from diffattn.data.corpus import DataReport
+from diffattn.data.files import data_files
 from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs, PackWriter
@@ -52,8 +54,8 @@ def glance(options: Training) -> list[Any]:
             digest.update(text.encode())
             if (chars := chars + len(text)) > _CHARS_COMPARED:
                 break
-        files = [path, *path.rglob("[!.]*")] if isinstance(source, str) and os.path.exists(path) else []
-        found.append([digest.hexdigest(), sum(file.stat().st_size for file in files if file.is_file())])
+        files = data_files(path, purpose, Account(), None) if isinstance(source, str) and os.path.exists(path) else []
+        found.append([digest.hexdigest(), sum(file.stat().st_size for file in files)])
     return [found, split_weights(sources)[1]]
 
 

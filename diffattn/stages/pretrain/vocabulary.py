@@ -64,6 +64,7 @@ def vocabulary_settings(tokenizer: Any | None, options: Pretrain, size: Size) ->
     is_own = options.tokenizer is None and size.location and has_vocabulary(size.location)
     if is_own and size.plain["vocab_size"] >= tokens:
         return {}
-    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos", "pad")}
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos")}
+    ids["pad_token_id"] = None  # its row would not be trained, and many tokenizers pad with the end of a text
     rows = [key for key in size.plain if key.startswith("vocab_size")]
     return dict.fromkeys(["vocab_size", *rows], -(-tokens // 64) * 64) | ids
