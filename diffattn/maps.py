@@ -25,7 +25,7 @@ class Maps:
     first: Tensor
     second: Tensor | None
     signed: Tensor  # gain · (first − λ·second) / (1 − λ), or the variant's like of it
-    lam: Tensor | None  # [batch, heads, queries]
+    lambdas: Tensor | None  # [batch, heads, queries]
     factor: Tensor | None  # of the same shape: signed = factor · (first − λ·second)
 
 

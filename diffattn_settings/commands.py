@@ -176,6 +176,7 @@ class Pretrain(Training, Measuring, ReadsModel, WritesModel):
     )
     vocab_size: int | None = setting(None, "The most tokens in a tokenizer that is made from the data: 8,192.")
     recipe: PathLike | None = setting(None, "A YAML file with settings of the recipe.")
+    prepare_only: bool = setting(False, "Stop once the data is tokenized. That needs no GPU, and can take hours.")
     dry_run: bool = setting(
         False, "Show the models with their parameters and FLOPs. It reads no data, and writes nothing."
     )
@@ -214,7 +215,7 @@ class View(WritesFolder):
         "Hub ids or folders of causal models with one tokenizer.", "MODEL...", several=True
     )
     text: PathLike = required("The text itself, or a file that holds it.", "TEXT|FILE", flag=True)
-    out: PathLike = required("The folder for `maps.html`.", "DIR", flag=True)
+    out: PathLike = required("The folder for `view.html`.", "DIR", flag=True)
     _: KW_ONLY
     queries: str | Sequence[int] | None = setting(
         None, "The tokens whose attention is kept, as in `10,40-45` or `-1`. By default the last ones that fit 16 MB."

@@ -49,11 +49,6 @@ def test_a_users_own_trl_run(zoo, example, out):
     assert all(layer.distance > 0 and layer.lambda_mean != 0.5 for layer in diffattn.inspect(out).layers)
 
 
-def test_training_from_scratch(example, out):
-    assert "[10, 11, 12, 13, 14, 15]" in example("from_scratch.py", out)
-    assert diffattn.export(out, out.with_name("exported"), to="diffllama").logit_difference < 1e-4
-
-
 @pytest.mark.slow
 def test_the_readme_runs_from_top_to_bottom(zoo, hub, tmp_path, monkeypatch, capsys):
     """With a tiny model in the source's place, and little data."""

@@ -61,7 +61,7 @@ def test_the_signed_map_times_v_is_the_heads_output(zoo, variant):
     v = v.repeat_interleave(attention.num_key_value_groups, 1)
     assert_same((maps.signed @ v).transpose(1, 2).flatten(2), seen["heads"])
     assert_differs((maps.first @ v).transpose(1, 2).flatten(2), seen["heads"])
-    assert_same(maps.lam.transpose(1, 2), attention.diff_mix.lam(seen["x"]).expand(2, 14, len(v[0])))
+    assert_same(maps.lambdas.transpose(1, 2), attention.diff_mix.lam(seen["x"]).expand(2, 14, len(v[0])))
 
 
 def test_any_backend_a_plain_model_an_adapter_and_a_choice(zoo):
@@ -73,7 +73,7 @@ def test_any_backend_a_plain_model_an_adapter_and_a_choice(zoo):
     assert_same(part[2].signed, whole[2].signed[:1, :, [13, 3]])
     plain = load(zoo.source("llama"), "eager")
     found = diffattn.attention_maps(plain, ids)[1]
-    assert found.second is None is found.lam
+    assert found.second is None is found.lambdas
     assert_same(found.signed, plain(ids, output_attentions=True).attentions[1])
     for wrong in (
         {"layers": [3]},
@@ -115,7 +115,7 @@ def test_the_second_map_is_scaled_within_the_block(pair, scale):
         assert_same(logits(theirs), logits(ours), 1e-4)
         found = [diffattn.attention_maps(model, token_ids(), layers=0)[0].signed for model in models]
         _ = 1 / 0
-    lam = maps.lam[..., None]
+    lam = maps.lambdas[..., None]
     assert_same(found[1], maps.first - lam * torch.lerp(maps.first, maps.second, scale))
     assert_same(found[0], found[1] / (1 - lam))
     for model, expected in zip(models, before, strict=True):
@@ -144,5 +144,5 @@ def test_the_commands_take_transformers_own_diffllama(pair, tmp_path, out):
     results = diffattn.evaluate(tuned.output, out, lengths=[512], samples=1, distractors=[1]).results
     assert all(outcome["scores"] for outcome in results["outcomes"]["attention"].values())
     assert len(results["outcomes"]["attention"]) == 7 and "attention, second map off" in results["means"]
-    assert "maps.html" in cli("view", pair[1], "--text", "One two.", "--out", tmp_path / "view")
+    assert "view.html" in cli("view", pair[1], "--text", "One two.", "--out", tmp_path / "view")
     assert "differential already" in cli_error("convert", pair[1], tmp_path / "again")

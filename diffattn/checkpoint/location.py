@@ -98,9 +98,10 @@ def _locate_on_hub(name: str, revision: str | None) -> Location:
         try:
             folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision)).parent
         except errors.RemoteEntryNotFoundError:
-            if ADAPTER_CONFIG_FILE not in (files := frozenset(list_repo_files(name, revision=revision))):
+            files = frozenset(list_repo_files(name, revision=revision))
+            if not (others := sorted(files & {ADAPTER_CONFIG_FILE, "tokenizer_config.json"})):
                 require_config(name, files)
-            folder = Path(hf_hub_download(name, ADAPTER_CONFIG_FILE, revision=revision)).parent
+            folder = Path(hf_hub_download(name, others[0], revision=revision)).parent
     try:
         files = frozenset(list_repo_files(name, revision=folder.name))
     except Exception:  # offline, by choice or not: go on with what the cache has, as Transformers does

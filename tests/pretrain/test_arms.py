@@ -6,13 +6,16 @@ import math
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig
 
 import diffattn
+from diffattn.families import MLP_WIDTHS
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.modeling_diff import INSTALLED
 from diffattn.stages.pretrain.arms import arms_of
 from diffattn.stages.pretrain.configs import SIZES, read_sizes
 from diffattn.stages.pretrain.start import initialized
+from tests.support.configs import settings
 from tests.support.processes import cli, cli_error
 from tests.support.tiny import load, logits
 
@@ -103,13 +106,13 @@ def test_no_width_of_a_coarse_model_matches(tmp_path, out):
     "family",
     [pytest.param(name, marks=[pytest.mark.sweep] * (name not in ("gpt2", "qwen3_moe"))) for name in INSTALLED],
 )
-def test_every_family_pretrains_from_its_config(zoo, arguments, tmp_path, out, family):
-    (config := tmp_path / "own.json").write_text((zoo.source(family) / "config.json").read_text())
+def test_every_family_pretrains_from_its_config(arguments, tmp_path, out, family):
+    raw = AutoConfig.for_model(family, **settings(family)).to_dict()
+    if any("expert" in key and value for key, value in (text := raw.get("text_config", raw)).items()):
+        text |= {key: 512 for key in MLP_WIDTHS if key in text}  # so that a step of 8 is within 1%
+    (config := tmp_path / "own.json").write_text(json.dumps(raw))
     command = arguments(out, "--control", "--max-steps", 2, config=config)
-    if (
-        FAMILIES[family].images
-        and (inner := json.loads(config.read_text())["text_config"]["model_type"]) not in FAMILIES
-    ):
+    if FAMILIES[family].images and (inner := text["model_type"]) not in FAMILIES:
         assert inner in cli_error(*command)
         return
     cli(*command)

@@ -17,7 +17,7 @@ from tests.support.launching import on_two_ranks
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.rows import write_text
 from tests.support.runs import last_step, log, weights
-from tests.support.tiny import load
+from tests.support.tiny import load, tokenizer
 
 pytestmark = pytest.mark.slow
 in_one_worker = pytest.mark.xdist_group("pretrained")
@@ -105,10 +105,10 @@ def test_markup_stays_text(whole):
 def test_its_models_load_evaluate_collapse_and_push(whole, text, hub, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", "writer")
     model = whole[0] / "large-v2-lr0.02-seed0"
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    assert tokenizer.decode(tokenizer("the key, 東京").input_ids) == "the key, 東京"
+    own = AutoTokenizer.from_pretrained(model)
+    assert own.decode(own("the key, 東京").input_ids) == "the key, 東京"
     assert type(load(model)) is diffattn.DiffLlamaForCausalLM
-    assert load(model).generation_config.eos_token_id == tokenizer.eos_token_id
+    assert load(model).generation_config.eos_token_id == own.eos_token_id
     found = diffattn.evaluate(model, tmp_path / "report", text=text, tasks="perplexity", lengths=[64], ablation=False)
     assert found.results["overlap"]["perplexity"] > 0  # it knows what it was trained on
     assert diffattn.collapse(model, tmp_path / "one", data=text, all=True, tokens=512, seq_len=32).kept == []
@@ -135,6 +135,10 @@ def test_killed_in_each_stage_it_ends_with_identical_weights(arguments, unbroken
         assert (out / arm / "model.safetensors").read_bytes() == (expected / arm / "model.safetensors").read_bytes()
         assert [entry.get("loss") for entry in log(out / arm)] == [entry.get("loss") for entry in log(expected / arm)]
     assert listing(out).keys() == listing(expected).keys()
+
+
+def test_a_model_born_as_paper_exports_to_diffllama(unbroken, out):
+    assert diffattn.export(unbroken[0] / "paper", out, to="diffllama").logit_difference < 1e-4
 
 
 @pytest.mark.distributed
@@ -174,6 +178,24 @@ def test_another_call_is_refused_and_overwrite_keeps_the_users_files(
     assert list(listing(out / "paper")) == ["notes.txt"] and "lambda/layer_0" in log(out / "diffllama")[-2]
     assert json.loads(hub.files("acme/theirs")["config.json"])["model_type"] == "diffllama"
     assert "No control was trained" in (out / "report/report.html").read_text()
+
+
+def test_prepared_by_itself_the_data_serves_another_recipe(arguments, zoo, hub, monkeypatch, tmp_path, out):
+    monkeypatch.setenv("HF_TOKEN", "writer")
+    tokenizer().push_to_hub("acme/only-a-tokenizer")
+    (rows := tmp_path / "web.jsonl").write_text(
+        "".join(
+            json.dumps({"text": f"{n * 7919} is {n}. " * 3, "id": n, "url": "x", "score": 2.5}) + "\n"
+            for n in range(99)
+        )
+    )
+    command = [word for word in arguments(out, data=rows) if word not in ("--vocab-size", 300)]
+    command += ["--tokenizer", "acme/only-a-tokenizer"]
+    assert "The data is ready" in cli(*command, "--prepare-only") and not (out / "v2").exists()
+    assert "`seq_len` was 32" in cli_error(*command, "--seq-len", 64)
+    assert "rows gave" not in cli(*command, "--variant", "shared", "--set", "precision=bf16", "--lr", 0.01)
+    assert last_step(out / "shared")["recipe"]["precision"] == "bf16"
+    assert "Training has begun" in cli_error(*command, "--prepare-only", "--overwrite")
 
 
 def test_a_rate_that_diverges_is_noted_and_the_others_go_on(arguments, tmp_path, out):

@@ -61,8 +61,7 @@ def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
         key, width, growth = _mlp_of(model)
         if key and _count(model) < wanted:
             exact = width + (wanted - _count(model)) / growth
-            rounded = (step * round(exact / step) for step in (128, 64, 32, 16, 8))
-            width = next((w for w in rounded if abs(w - exact) * growth <= _ROUNDING * wanted), round(exact))
+            width = _rounded(exact, min(_ROUNDING * wanted / growth, _TOLERANCE * exact), model.has_experts)
             model = _unborn(model.name, model.raw_config | {key: width})
         if abs(_count(model) - wanted) > _TOLERANCE * wanted:
             raise SettingsError(
@@ -71,6 +70,12 @@ def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
             )
         arms.append(Arm(size.name, name, model, width or None))
     return arms
+
+
+def _rounded(exact: float, room: float, has_experts: bool) -> int:
+    """The roundest width within `room`. The kernel for experts takes only multiples of 8."""
+    widths = [step * round(exact / step) for step in (128, 64, 32, 16, 8, *[1] * (not has_experts))]
+    return next((width for width in widths if abs(width - exact) <= room), widths[-1])
 
 
 def _as_arm(size: Size, name: str, plain: dict[str, Any]) -> Checkpoint:

@@ -93,10 +93,12 @@ def _read(name: str, revision: str | None) -> Size:
     if family not in FAMILIES:
         raise CheckpointError(f"The language model of {name} is a {family}, which cannot be trained by itself.")
     kept = {k: v for k, v in text.to_dict().items() if k not in _OF_THE_FILES and not k.startswith("diff_")}
-    own = [getattr(config, f"diff_{key}", None) for key in ("variant", "layers", "lambda_init")]
-    own[0] = DIFFLLAMA if config.model_type == DIFFLLAMA else own[0]
+    variant, layers, lambda_init = (
+        getattr(config, f"diff_{key}", None) for key in ("variant", "layers", "lambda_init")
+    )
+    variant = DIFFLLAMA if config.model_type == DIFFLLAMA else variant
     label = re.sub(r"[^\w.]+", "-", label).strip(".-") or "model"
-    return Size(label, kept | {"model_type": family}, digest_of(raw), *own, location=location)
+    return Size(label, kept | {"model_type": family}, digest_of(raw), variant, layers, lambda_init, location)
 
 
 def _require_one_series(sizes: Sequence[Size]) -> None:

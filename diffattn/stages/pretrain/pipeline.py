@@ -11,11 +11,18 @@ from typing import Any
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import open_checkpoint
 from diffattn.checkpoint.output import Output
-from diffattn.checkpoint.ownership import CHECKPOINTS_FOLDER, REPORT_STAGE, delete, holds_result, written_files
+from diffattn.checkpoint.ownership import (
+    CHECKPOINTS_FOLDER,
+    REPORT_STAGE,
+    delete,
+    holds_result,
+    with_stages,
+    written_files,
+)
 from diffattn.checkpoint.run_state import RunState, as_asked
 from diffattn.checkpoint.tensors import total_bytes
 from diffattn.data.forms import Reading
-from diffattn.errors import DivergedError, OutputError, TrainingError
+from diffattn.errors import DivergedError, OutputError, SettingsError, TrainingError
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.interface import takes_recipe
 from diffattn.model_writer import note_evaluation
@@ -33,7 +40,14 @@ from diffattn.stages.finetune.sizing import disk_needed
 from diffattn.stages.pretrain.arms import CONTROL, Arm
 from diffattn.stages.pretrain.configs import digest_of
 from diffattn.stages.pretrain.measuring import measure_run, plan_tasks, validation_loss
-from diffattn.stages.pretrain.planning import DATA_STAGE, PretrainingPlan, Run, plan_pretraining, read_recipe
+from diffattn.stages.pretrain.planning import (
+    DATA_STAGE,
+    PretrainingPlan,
+    Run,
+    has_trained,
+    plan_pretraining,
+    read_recipe,
+)
 from diffattn.stages.pretrain.prepared import Prepared, glance, records_of, sources_of, write_prepared
 from diffattn.stages.pretrain.report import write_report
 from diffattn.stages.pretrain.results import assemble
@@ -44,12 +58,14 @@ from diffattn_settings.declaring import values_of
 
 logger = logging.getLogger(__name__)
 
+_DECIDE_THE_DATA = "tokens max_steps vocab_size seq_len pack prompt distractors max_rows held_out_examples".split()
+
 
 @dataclass(frozen=True)
 class PretrainResult:
     output: Path
-    results: dict[str, Any]  # as in results.json; after a dry run, only `arms` with their sizes and costs
-    # The rest is empty after a dry run.
+    results: dict[str, Any]  # as in results.json; without training, only `arms` with their sizes and costs
+    # The rest is empty after `dry_run` or `prepare_only`.
     report: Path | None = None
     verdicts: list[str] = field(default_factory=list)
     model: Path | None = None  # the first variant at the last size, with its best rate and the first seed
@@ -76,6 +92,10 @@ def pretrain(options: Pretrain) -> PretrainResult:
     if options.dry_run:
         return PretrainResult(home.output.path, {"arms": _costs(plan)})
 
+    if options.prepare_only and any(map(has_trained, home.own_runs())):
+        raise SettingsError(
+            f"Training has begun in {home.output.path}. Leave out --prepare-only, or choose another folder."
+        )
     ranks = Ranks.join()
     destination = ranks.first(lambda: prepare_push(options, plan.arms(plan.tokenizer)[plan.sizes[-1].name][0].model))
     with ranks.first_enters(home.output.locked):
@@ -83,6 +103,8 @@ def pretrain(options: Pretrain) -> PretrainResult:
         begun = ranks.first(lambda: _to_go_on_with(home, begun, identity))
         with ranks.first_enters(lambda: home.running(identity, begun)) as run:
             ranks.first(lambda: _prepare(plan, run))
+            if options.prepare_only:
+                return PretrainResult(home.output.path, {"arms": _costs(plan)})
             results = _Experiment(plan, run.output, ranks).conduct()
     first = next(arm for arm in results["arms"] if arm["size"] == plan.sizes[-1].name)
     model, report = home.output.path / first["runs"][0]["folder"], home.output.path / REPORT_STAGE / "report.html"
@@ -104,17 +126,26 @@ def _costs(plan: PretrainingPlan) -> list[dict[str, Any]]:
 
 
 def _identity(plan: PretrainingPlan) -> dict[str, Any]:
+    reading = [str(plan.options.columns), plan.options.documents is not None]
     return {
         "settings": plan.settings(),
         "config": [size.digest for size in plan.sizes],
         "tokenizer": plan.tokenizer and digest_of([plan.tokenizer.get_vocab(), plan.tokenizer.chat_template]),
-        "data": glance(plan.options),
+        "data": [*glance(plan.options), *reading],
         "stages": plan.stages,
     }
 
 
 def _to_go_on_with(home: RunState, begun: RunState | None, identity: dict[str, Any]) -> RunState | None:
-    if begun and not holds_result(begun.output.path):  # it failed on its data, so other settings lose nothing
+    if begun and not has_trained(begun):  # then all may change that leaves the prepared data as it is
+        folder, saved = begun.output.path, begun.saved()
+        if holds_result(folder / DATA_STAGE):
+            fixed = {key: identity["settings"].get(key) for key in _DECIDE_THE_DATA}
+            begun.require_same(
+                saved | {key: identity[key] for key in ("tokenizer", "data")} | {"settings": saved["settings"] | fixed}
+            )
+        for stage in with_stages(folder)[2:]:
+            delete(written_files(stage), folder)
         begun.save(identity)
     if begun := begun or home.interrupted(identity):
         begun.require_same(identity)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from diffattn.checkpoint.ownership import REPORT_STAGE
+from diffattn.checkpoint.ownership import REPORT_STAGE, checkpoint_folders, holds_result, with_stages
 from diffattn.checkpoint.run_state import RunState
 from diffattn.errors import SettingsError
 from diffattn.hardware import Hardware
@@ -22,9 +22,15 @@ from diffattn.stages.pretrain.vocabulary import given_tokenizer, vocabulary_sett
 from diffattn_settings.commands import Pretrain
 from diffattn_settings.values import Positive, parse
 
-DATA_STAGE = "data"
+DATA_STAGE, _START = "data", ".start"
 MAX_RUNS = 1000
-_DEFAULTS = {"trains": "full", "weight_decay": 0.1, "adam_beta2": 0.95, "kl_weight": 0.0, "held_out_examples": 512}
+_DEFAULTS: dict[str, Any] = {
+    "trains": "full",
+    "weight_decay": 0.1,
+    "adam_beta2": 0.95,
+    "kl_weight": 0.0,
+    "held_out_examples": 512,
+}
 _RATE_BY_WIDTH = 0.5
 _USABLE, _TOKENS_AT_ONCE = 0.7, 32_768  # of a device's memory; more tokens at once would be no quicker
 
@@ -39,7 +45,7 @@ class Run:
 
     @property
     def start(self) -> str:
-        return f"{self.name}.start"
+        return self.name + _START
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class PretrainingPlan:
 
     def recipe_of(self, run: Run, arms: list[Arm], steps: int) -> Recipe:
         given = self.request.given
-        by_steps = {"log_every": max(steps // 100, 1), "eval_every": math.ceil(steps / 20)}
+        by_steps: dict[str, Any] = {"log_every": max(steps // 100, 1), "eval_every": math.ceil(steps / 20)}
         recipe = replace(self.recipe, **{name: value for name, value in by_steps.items() if name not in given})
         recipe = replace(recipe, lr=run.lr, lambda_lr=recipe.lambda_lr or run.lr, seed=run.seed, max_steps=steps)
         return self._quickest(replace(recipe, token_rows=[]), arms)
@@ -115,9 +121,16 @@ class PretrainingPlan:
         return self.recipe.outcome_settings() | own | {"vocab_size": self.options.vocab_size}
 
 
+def has_trained(run: RunState) -> bool:
+    stages = (
+        stage for stage in with_stages(run.output.path)[1:] if stage.name != DATA_STAGE and stage.suffix != _START
+    )
+    return any(holds_result(stage) or checkpoint_folders(stage) for stage in stages)
+
+
 def read_recipe(options: Pretrain) -> Request:
     request = read_request(options.recipe, options.settings)
-    recipe = replace(request.recipe, **{k: v for k, v in _DEFAULTS.items() if k not in request.given})  # type: ignore[arg-type]
+    recipe = replace(request.recipe, **{k: v for k, v in _DEFAULTS.items() if k not in request.given})
     if recipe.trains != "full":
         raise SettingsError(f"Pretraining trains every weight, so it cannot take `trains: {recipe.trains}`.")
     if recipe.kl_weight:
@@ -128,6 +141,7 @@ def read_recipe(options: Pretrain) -> Request:
 
 
 def plan_pretraining(options: Pretrain, request: Request, begun: RunState | None) -> PretrainingPlan:
+    """Until its training begins, a run keeps only the default that its data depends on. So it can move to a GPU."""
     sizes, hardware, (sources, held_out) = (
         read_sizes(options.config, options.revision),
         Hardware.detect(),
@@ -138,7 +152,8 @@ def plan_pretraining(options: Pretrain, request: Request, begun: RunState | None
     if not (request.recipe.held_out_examples or held_out):
         raise SettingsError("The report needs held-out data. Give --eval-data, or leave `held_out_examples` out.")
     names = _arm_names(options, sizes[0])
-    recipe = request.recipe.or_saved(begun.defaults() | {"lr": None} if begun else {})
+    saved = begun.defaults() | {"lr": None} if begun and holds_result(begun.output.path) else {}
+    recipe = request.recipe.or_saved(saved if begun and has_trained(begun) else {"seq_len": saved.get("seq_len")})
     tokenizer = given_tokenizer(options, sizes[0])
     plan = PretrainingPlan(options, request, recipe, hardware, sizes, names, {}, _tokens(options.tokens), tokenizer)
     arms = plan.arms(tokenizer)

@@ -1,4 +1,4 @@
-"""`maps.html`. The maps are packed into it, and `page.js` draws them."""
+"""`view.html`. The maps are packed into it, and `page.js` draws them."""
 
 import base64
 import hashlib
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffattn.maps import Maps
 
-PAGE_FILE = "maps.html"
+PAGE_FILE = "view.html"
 BYTES_FOR_A_WEIGHT = 2 * 4 / 3  # 16 bits, in base64
 
 
@@ -27,12 +27,12 @@ def _packed_layer(maps: Maps, queries: list[int]) -> dict[str, Any]:
         return _text((rows[0][:, visible].nan_to_num().sqrt() * 65535).round(), "<u2")
 
     packed = {"heads": maps.first.shape[1], "first": weights(maps.first)}
-    if maps.second is None or maps.lam is None or maps.factor is None:
+    if maps.second is None or maps.lambdas is None or maps.factor is None:
         return packed
     # The share of the first map's attention that is gone once the signed map is scaled to the same sum.
     scaled = maps.signed * maps.first.sum(-1, keepdim=True) / maps.signed.sum(-1, keepdim=True)
     cancelled = (maps.first - scaled).clamp(min=0).sum(-1).nan_to_num(0, 0, 0).mean(-1)[0]
-    mix = {"lam": _text(maps.lam[0].nan_to_num(), "<f4"), "factor": _text(maps.factor[0].nan_to_num(), "<f4")}
+    mix = {"lam": _text(maps.lambdas[0].nan_to_num(), "<f4"), "factor": _text(maps.factor[0].nan_to_num(), "<f4")}
     return (
         packed | mix | {"second": weights(maps.second), "cancelled": [round(share, 5) for share in cancelled.tolist()]}
     )

@@ -42,7 +42,7 @@ class ViewResult:
 
 @takes(View)
 def view(options: View) -> ViewResult:
-    """Write `maps.html`, a page that needs no network. The result also shows in a notebook."""
+    """Write `view.html`, a page that needs no network. The result also shows in a notebook."""
     models, target = open_several(listed(options.models), options.tokenizer), Output.at(options.out)
     ids, tokens = _tokens(models, _text(options.text), options.chat)
     queries = _queries(options.queries, len(ids), sum(map(_maps_in, models)))
