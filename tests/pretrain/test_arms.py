@@ -108,7 +108,8 @@ def test_no_width_of_a_coarse_model_matches(tmp_path, out):
 )
 def test_every_family_pretrains_from_its_config(arguments, tmp_path, out, family):
     raw = AutoConfig.for_model(family, **settings(family)).to_dict()
-    if any("expert" in key and value for key, value in (text := raw.get("text_config", raw)).items()):
+    text = raw.get("text_config", raw)
+    if any("expert" in key and value for key, value in text.items()):
         text |= {key: 512 for key in MLP_WIDTHS if key in text}  # so that a step of 8 is within 1%
     (config := tmp_path / "own.json").write_text(json.dumps(raw))
     command = arguments(out, "--control", "--max-steps", 2, config=config)
