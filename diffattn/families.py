@@ -141,6 +141,13 @@ class Layout:
             return module.kv_lora_rank, module.qk_rope_head_dim
         return heads.groups * heads.size, heads.groups * heads.value_size
 
+    def with_true_mlp_width(self, raw: dict[str, Any]) -> dict[str, Any]:
+        """LFM2 rounds the width in its config coarsely. This gives the same model with the width as it is."""
+        if not raw.get("block_auto_adjust_ff_dim"):
+            return raw
+        width = self.model.get_submodule(self.layers[0]).feed_forward.w1.out_features
+        return raw | {"block_auto_adjust_ff_dim": False, "intermediate_size": width}
+
     def within_layer(self, name: str) -> str | None:
         """What follows the layer's number in a name, or `None` for a name outside the layers."""
         return (name.startswith(self.stack + ".") and name[len(self.stack) + 1 :].partition(".")[2]) or None

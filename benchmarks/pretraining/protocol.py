@@ -69,7 +69,7 @@ def pretrain_on_recall(out: Path, scale: float) -> dict[str, Any]:
         data=data,
         tokenizer=tokenizer,
         seq_len=recall.LONGEST,
-        lr=[1e-2, 2e-2, 4e-2],
+        lr=[5e-3, 1e-2, 2e-2],
         batch_size=16,
         held_out_examples=400,
         eval_every=max(round(200 * scale), 1),

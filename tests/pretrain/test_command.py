@@ -198,10 +198,14 @@ def test_prepared_by_itself_the_data_serves_another_recipe(arguments, zoo, hub, 
     assert "Training has begun" in cli_error(*command, "--prepare-only", "--overwrite")
 
 
-def test_a_rate_that_diverges_is_noted_and_the_others_go_on(arguments, tmp_path, out):
+def test_a_rate_that_diverges_is_noted_and_more_rates_can_be_added(arguments, tmp_path, out):
     assert "v2-lr1e+30 diverged" in cli(*arguments(out, "--lr", "1e-2,1e30"))
     (arm,) = results_in(out)["arms"]
     assert arm["lr"] == 0.01 and arm["validation_loss_by_lr"][1] == [1e30, None]
+    printed = cli(*arguments(out, "--lr", "3e-3,1e-2,1e30"))
+    assert "model v2-lr0.003" in printed and "model v2-lr0.01" not in printed and "end of --lr" not in printed
+    assert "`lr` was" in cli_error(*arguments(out, "--lr", "3e-3,1e-2"))
+    assert "`warmup` was" in cli_error(*arguments(out, "--lr", "1e-3,3e-3,1e-2,1e30", "--set", "warmup=0.5"))
     assert "with every rate" in cli_error(*arguments(tmp_path / "all", "--lr", "1e30"))
 
 

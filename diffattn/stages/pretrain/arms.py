@@ -54,6 +54,7 @@ class Arm:
 def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
     """`changes` go into every config."""
     plain = size.plain | changes | {"dtype": "float32"}
+    plain = _unborn(size.name, plain).layout.with_true_mlp_width(plain)
     models = {name: _as_arm(size, name, plain) for name in names}
     wanted = max(map(_count, models.values()))
     arms = []

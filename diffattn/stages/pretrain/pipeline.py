@@ -147,10 +147,20 @@ def _to_go_on_with(home: RunState, begun: RunState | None, identity: dict[str, A
         for stage in with_stages(folder)[2:]:
             delete(written_files(stage), folder)
         begun.save(identity)
+    elif begun and _widens(begun.saved(), identity):
+        kept = {key: begun.saved()["settings"][key] for key in ("lr", "seeds")}
+        begun.require_same(identity | {"settings": identity["settings"] | kept, "stages": begun.saved()["stages"]})
+        begun.save(identity)
     if begun := begun or home.interrupted(identity):
         begun.require_same(identity)
         logger.info("Going on with the run in %s.", begun.output.path)
     return begun
+
+
+def _widens(saved: dict[str, Any], identity: dict[str, Any]) -> bool:
+    """Whether every run that was planned keeps its folder and its rate, so that more rates or seeds can be added."""
+    rates = zip(saved["settings"]["lr"], identity["settings"]["lr"], strict=False)
+    return set(saved["stages"]) < set(identity["stages"]) and all(set(old) <= set(new) for old, new in rates)
 
 
 def _prepare(plan: PretrainingPlan, run: RunState) -> None:

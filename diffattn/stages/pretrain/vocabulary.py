@@ -65,6 +65,8 @@ def vocabulary_settings(tokenizer: Any | None, options: Pretrain, size: Size) ->
     if is_own and size.plain["vocab_size"] >= tokens:
         return {}
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos")}
+    if ids["bos_token_id"] is None:  # some families' configs need one
+        ids["bos_token_id"] = ids["eos_token_id"]
     ids["pad_token_id"] = None  # its row would not be trained, and many tokenizers pad with the end of a text
     rows = [key for key in size.plain if key.startswith("vocab_size")]
     return dict.fromkeys(["vocab_size", *rows], -(-tokens // 64) * 64) | ids
