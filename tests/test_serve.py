@@ -4,9 +4,12 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +17,7 @@ from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn_cli.app import app
 from tests.support import tiny
 from tests.support.launching import free_port
-from tests.support.processes import cli_error
+from tests.support.processes import cli_error, environment
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.slow
@@ -87,3 +90,14 @@ def test_plain_streamed_and_four_at_once(zoo, variant, flags):
 def test_a_missing_model_is_one_message(tmp_path):
     assert "Name the model" in cli_error("serve")
     assert str(tmp_path) in cli_error("serve", tmp_path)
+
+
+@pytest.mark.sweep
+def test_transformers_chat_talks_to_it(zoo, tmp_path):
+    folder = zoo.perturbed("llama", "v2")
+    with client_of(folder) as client:
+        command = [Path(sys.executable).with_name("transformers"), "chat", folder, str(client.base_url).rstrip("/")]
+        command += ["do_sample=False", "max_new_tokens=8"]
+        options = {"cwd": tmp_path, "env": environment(tmp_path, HF_HUB_OFFLINE="0"), "timeout": 200}
+        chat = subprocess.run(command, input="One?\nn\n!exit\n", capture_output=True, text=True, **options)
+    assert "8 tokens" in chat.stdout, chat.stdout + chat.stderr

@@ -34,6 +34,10 @@ class Arm:
     def parameters(self) -> int:
         return _count(self.model)
 
+    def described(self, length: float) -> dict[str, Any]:
+        sizes = {"parameters": self.parameters, "mlp_width": self.mlp_width}
+        return {"size": self.size, "arm": self.name, **sizes, "flops_per_token": self.flops_per_token(length)}
+
     def flops_per_token(self, length: float) -> float:
         """Of the matrix products, forward and back, in examples of `length` tokens. Recomputation is left out."""
         layout, config = self.model.layout, self.model.text_config

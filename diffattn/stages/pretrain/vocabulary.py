@@ -64,7 +64,10 @@ def vocabulary_settings(tokenizer: Any | None, options: Pretrain, size: Size) ->
     is_own = options.tokenizer is None and size.location and has_vocabulary(size.location)
     if is_own and size.plain["vocab_size"] >= tokens:
         return {}
-    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos")}
+    ids = {
+        f"{role}_token_id": 0 if tokenizer is None else getattr(tokenizer, f"{role}_token_id")
+        for role in ("bos", "eos")
+    }
     if ids["bos_token_id"] is None:  # some families' configs need one
         ids["bos_token_id"] = ids["eos_token_id"]
     ids["pad_token_id"] = None  # its row would not be trained, and many tokenizers pad with the end of a text
