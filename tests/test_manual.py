@@ -97,6 +97,7 @@ def test_version_and_completion(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_notebook_at_toy_size(zoo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging, "basicConfig", lambda **options: None)

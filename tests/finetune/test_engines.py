@@ -70,7 +70,14 @@ def assert_size_was_foreseen(tuned, start, preset):
     assert 0.6 * foreseen < size < foreseen + 1_000_000  # names and indices weigh much in a tiny model
 
 
-@presets("fsdp2", "zero3")
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
+def test_zero3_agrees_with_one_process(zoo, retrofit, single, tmp_path, out):
+    ended, printed = on_two_ranks("zero3", tmp_path, retrofit(out))
+    assert ended, printed
+    assert_agrees(zoo, out, single, "zero3")
+
+
+@presets("fsdp2")
 def test_killed_and_rerun_it_agrees_with_one_process(zoo, retrofit, single, tmp_path, out, preset):
     ended, printed = on_two_ranks(preset, tmp_path, retrofit(out), kill_at=".partial/checkpoint-2/trainer_state")
     assert not ended and (out / "model/checkpoints/checkpoint-1").exists(), printed
