@@ -131,6 +131,7 @@ def test_a_plain_model_has_no_second_map_to_scale(zoo):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_commands_take_transformers_own_diffllama(pair, tmp_path, out):
     ours, theirs = map(diffattn.inspect, pair)
     assert theirs.variant == "diffllama" and all(layer.distance > 0 for layer in theirs.layers)

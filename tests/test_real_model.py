@@ -51,6 +51,7 @@ def test_conversion_loses_nothing(converted, ids):
     assert (card.license, card.base_model) == ("apache-2.0", SOURCE)
 
 
+@pytest.mark.sweep
 def test_fine_tuning_parts_the_groups_and_the_result_loads_anywhere(converted, tuned, ids, tmp_path):
     assert tuned.loss_after < tuned.loss_before
     assert [layer.distance > 0 for layer in diffattn.inspect(tuned.output).layers] == [True] * 30

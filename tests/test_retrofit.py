@@ -108,6 +108,7 @@ def test_other_evaluation_settings_redo_only_the_report(zoo, unbroken, out):
     assert "loss on text" not in (out / "model/README.md").read_text()
 
 
+@pytest.mark.sweep
 def test_new_verdicts_leave_the_users_edits_in_the_card(zoo, unbroken, out):
     card = shutil.copytree(unbroken[0], out) / "model/README.md"
     edited = card.read_text().replace("## Recipe", "- Tried on our tickets too.\n\n## Recipe") + "\n## Contact\n\nZoë"

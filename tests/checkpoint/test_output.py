@@ -119,7 +119,9 @@ def killed_at(point, work, under):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
-@pytest.mark.parametrize("earlier", ["none", "swapped in one step", "swapped in two"])
+@pytest.mark.parametrize(
+    "earlier", ["swapped in one step", *(pytest.param(e, marks=pytest.mark.sweep) for e in ("none", "swapped in two"))]
+)
 @pytest.mark.slow
 def test_a_kill_at_any_point_loses_nothing(zoo, tmp_path, out, monkeypatch, earlier):
     source, untouched = zoo.source("llama"), listing(zoo.source("llama"))

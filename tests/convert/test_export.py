@@ -21,6 +21,7 @@ def prepared(tmp_path, family="llama", changes=None, blend=1.0, dtype=torch.floa
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_every_exportable_family_matches_without_diffattn(zoo, tmp_path):
     cases = [(family, variant) for family in FIRST if family != "olmo2" for variant in ("split", "shared")]
     results = [diffattn.export(zoo.perturbed(*case), tmp_path / "-".join(case), to="stock") for case in cases]

@@ -132,6 +132,7 @@ def test_a_signal_saves_a_checkpoint_and_resuming_ends_as_an_unbroken_run(
     assert last_step(out) == last_step(unbroken)
 
 
+@pytest.mark.sweep
 def test_a_run_killed_while_saving_resumes_as_an_unbroken_one(arguments, tune, out, tmp_path):
     cli_killed("checkpoint-6/trainer_state", *arguments(out, *LONGER))
     assert saved_steps(out) == [2, 4]

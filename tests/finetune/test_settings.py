@@ -69,8 +69,8 @@ def observe(zoo, tmp_path_factory):
 
 # Only these settings reach code that differs between recipes. The sweep tries all the others with each recipe too.
 BY_RECIPE = {"trains", "lr", "lambda_lr", "weight_decay", "kl_weight", "gradient_checkpointing"}
-CASES = [("lora", SETTINGS.keys()), *((recipe, BY_RECIPE | REFUSED[recipe]) for recipe in ("full", "temperature"))]
-CASES += [pytest.param(recipe, SETTINGS.keys(), marks=pytest.mark.sweep) for recipe in RECIPES if recipe != "lora"]
+CASES = [("lora", BY_RECIPE | LORA_ONLY | {"adam_beta2"}), ("temperature", BY_RECIPE | REFUSED["temperature"])]
+CASES += [pytest.param(recipe, SETTINGS.keys(), marks=pytest.mark.sweep) for recipe in RECIPES]
 
 
 @pytest.mark.parametrize(("recipe", "names"), CASES)

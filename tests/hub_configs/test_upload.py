@@ -44,6 +44,7 @@ def snippet(files):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_stranger_loads_models_and_adapters_by_repo_id(zoo, hub, tuned, tmp_path):
     cli("convert", zoo.source("llama"), tmp_path / "converted", "--push-to-hub", "acme/base")
     assert "Pushed " + hub.url in cli("push", tuned, "acme/tuned")

@@ -56,6 +56,7 @@ def test_every_family_and_variant_loads_by_remote_code(zoo, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_saved_copies_stand_alone_under_any_folder_name(zoo, tmp_path):
     original = shutil.copytree(zoo.perturbed(), tmp_path / "original")
     folders = [tmp_path / name for name in ("my model (v1.5)", "1-größe.模型", "class")]

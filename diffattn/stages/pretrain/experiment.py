@@ -53,7 +53,7 @@ class Experiment:
         arms, evaluations = [], {}
         for size, of_size in self.arms.items():
             arms += (found := [self._train_and_measure(arm) for arm in of_size])
-            evaluations[size] = self._evaluate(size, found, tasks[size])
+            evaluations[size] = self._run_tasks(size, found, tasks[size])
         if at_ends := [f"{arm['arm']} at {arm['size']}" for arm in arms if self._is_at_an_end(arm)]:
             self._note(f"The best rate is at an end of --lr, so a better one may lie beyond, for {', '.join(at_ends)}.")
         context = {"settings": plan.settings() | {"max_steps": self.steps}, "tokens_per_step": self.tokens_per_step}
@@ -82,7 +82,7 @@ class Experiment:
         )
         self.home.require_space(models + disk_needed(largest.model, plan.recipe, plan.hardware))
 
-    def _train(self, arm: Arm, lr: float, seed: int) -> Run | None:
+    def _make_run(self, arm: Arm, lr: float, seed: int) -> Run | None:
         """`None` if the run diverged."""
         run = self.plan.run(arm.size, arm.name, lr, seed)
         stage, start = (Output(self.home.path / name) for name in (run.name, run.start))
@@ -102,14 +102,14 @@ class Experiment:
 
     def _train_and_measure(self, arm: Arm) -> dict[str, Any]:
         rates, (first, *others) = self.plan.rates[arm.size], self.plan.seeds
-        tried = [run for lr in rates if (run := self._train(arm, lr, first))]
+        tried = [run for lr in rates if (run := self._make_run(arm, lr, first))]
         if not tried:
             raise TrainingError(
                 f"{arm.name} diverged at {arm.size} with every rate. Start again with --overwrite and a lower --lr."
             )
         losses = {run.lr: validation_loss(self.home.path / run.name) for run in tried}
         best = min(tried, key=lambda run: losses[run.lr])
-        runs = [best, *filter(None, (self._train(arm, best.lr, seed) for seed in others))]
+        runs = [best, *filter(None, (self._make_run(arm, best.lr, seed) for seed in others))]
 
         def measured() -> list[dict[str, Any]]:
             measure = partial(measure_run, data=self.data, ranks=self.ranks.count, scratch=self.home.scratch())
@@ -119,7 +119,7 @@ class Experiment:
         tokens = {"tokens": round(self.steps * self.tokens_per_step)}
         return arm.described(self.data.tokens_per_example) | tokens | search | {"runs": self.ranks.first(measured)}
 
-    def _evaluate(self, size: str, arms: list[dict[str, Any]], tasks: EvaluationPlan) -> dict[str, Any]:
+    def _run_tasks(self, size: str, arms: list[dict[str, Any]], tasks: EvaluationPlan) -> dict[str, Any]:
         """The first seed's models, with the control as the baseline."""
         ordered = sorted(arms, key=lambda arm: arm["arm"] != CONTROL)
         folders = {arm["arm"]: arm["runs"][0]["folder"] for arm in ordered}
