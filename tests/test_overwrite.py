@@ -119,7 +119,7 @@ class Overwriting:
         assert {item for item in self.old.items() if item[0].endswith("mine.txt")} <= listing(self.out).items()
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [pytest.param(c, marks=[pytest.mark.sweep] * (c == "retrofit")) for c in COMMANDS])
 def test_killed_in_each_stage_it_keeps_the_earlier_result_and_the_users_files(zoo, tmp_path, command):
     (run := Overwriting(zoo, tmp_path, command)).restore()
     for stage in run.stages:  # each rerun gets past the kill before it

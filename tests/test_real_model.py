@@ -88,6 +88,7 @@ def test_a_model_broken_on_purpose_loses(converted, tmp_path, measure):
     assert results["comparisons"][0]["measures"][measure]["verdict"] == "worse"
 
 
+@pytest.mark.sweep
 def test_llama_cpp_runs_the_export(tuned, ids, tmp_path):
     converter = Path(os.environ.get("LLAMA_CPP_DIR", "")) / "convert_hf_to_gguf.py"
     if not (converter.is_file() and shutil.which("llama-completion") and shutil.which("llama-tokenize")):
