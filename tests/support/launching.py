@@ -10,6 +10,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 
 import torch
 import transformers.training_args
@@ -32,9 +33,8 @@ def pose_as_gpu():
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
     Hardware.detect = partial(lambda real: replace(real(), type="posing", bf16=True), Hardware.detect)
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        import deepspeed.comm.torch
-
-        deepspeed.comm.torch.build_shm_op = lambda: None  # a shortcut between CPUs, which it would compile first
+        # A shortcut between CPUs, which takes a minute to compile. As an attribute, `comm.torch` is torch itself.
+        import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     elif os.environ.get("ACCELERATE_USE_FSDP") != "true":
         ddp = torch.nn.parallel.DistributedDataParallel
         ddp.__init__ = lambda self, module, real=ddp.__init__, device_ids=None, output_device=None, **options: real(
