@@ -23,9 +23,8 @@ STAGE_NAME = re.compile(r"\w[\w.+-]*")
 # A training checkpoint counts as whole while it has this file.
 TRAINER_STATE = "trainer_state.json"
 
-_TEMPORARY = re.compile(
-    r"\.[\w.+-]+\.diffattn-(lock|(tmp|scratch)/.*)"
-)  # what a killed writer leaves beside its folder
+# What a killed writer leaves beside its folder.
+_TEMPORARY = re.compile(r"\.[\w.+-]+\.diffattn-(lock|(tmp|scratch)/.*)")
 # The training checkpoints of run format 1 have no list of their files.
 _TRAINERS_FILES = re.compile(
     r"README\.md|adapter_config\.json|(adapter_)?model\.safetensors|trainer_state\.json|training_args\.bin"

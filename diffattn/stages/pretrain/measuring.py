@@ -1,6 +1,5 @@
 """Measures the finished runs: their logs, their test figures, and `evaluate`'s tasks."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from diffattn.checkpoint.inference import load_for_scoring, on_own_device, scoring_dtype
 from diffattn.checkpoint.loading import free_memory
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
-from diffattn.checkpoint.training_log import LOG_FILE, lambda_by_layer
+from diffattn.checkpoint.training_log import lambda_by_layer, read_log
 from diffattn.collapsing.calibration import MOST_EXAMPLES
 from diffattn.errors import DataError, SettingsError
 from diffattn.stages.evaluate.planning import TASKS, EvaluationPlan, plan_evaluation
@@ -19,10 +18,6 @@ from diffattn.stages.pretrain.planning import PretrainingPlan
 from diffattn.stages.pretrain.prepared import Prepared
 from diffattn_settings.commands import Evaluating, Measuring
 from diffattn_settings.declaring import values_of
-
-
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / LOG_FILE).read_text(encoding="utf-8").splitlines()]
 
 
 def validation_loss(folder: Path) -> float:
