@@ -9,6 +9,10 @@ BIN := $(VENV)/bin
 CPU_TORCH ?= $(if $(shell command -v nvidia-smi),,$(filter Linux,$(shell uname)))
 # Compiling every installed file takes longer than installing it. Python compiles and keeps just those that it imports.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(PINS)
+# uv takes a third of pip's time. It does not read pip's settings, so the demo, which users run, stays with pip.
+UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint $(PINS)
+# Each worker takes a run of neighbouring tests, which share their fixtures.
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-families test-distributed test-sweeps test-oldest lint reference gpu-check
@@ -21,22 +25,20 @@ demo: $(VENV)/.package
 	$(BIN)/diffattn inspect demo/model
 	$(BIN)/python examples/ask.py demo/model
 
-# Two ranks need both cores, and crawl beside another test. Status 5 means that ARGS chose none of those tests.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'not (sweep or distributed)' $(ARGS)
-	$(BIN)/pytest tests/finetune tests/pretrain -m 'distributed and not sweep' $(ARGS) || [ $$? = 5 ]
+	$(PYTEST) $(ARGS)
 
 test-quick: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m 'not (slow or hub or sweep)' $(ARGS)
+	$(PYTEST) -m 'not (slow or hub or sweep)' $(ARGS)
 
 test-families: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m families $(ARGS)
+	$(PYTEST) -m families $(ARGS)
 
 test-distributed: $(VENV)/.dev
 	$(BIN)/pytest -m distributed $(ARGS)
 
 test-sweeps: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m 'sweep and not (families or distributed)' $(ARGS)
+	$(PYTEST) -m 'sweep and not (families or distributed)' $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt
@@ -57,9 +59,11 @@ reference: $(VENV)/.dev
 $(VENV)/.torch: $(PINS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("diffattn needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) uv
 ifneq ($(CPU_TORCH),)
-	$(INSTALL) --no-index --no-deps torch 2>/dev/null || \
-		{ $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint $(PINS) --no-deps --torch-backend cpu torch; }
+	if $(BIN)/pip download --quiet --constraint $(PINS) --no-index --no-deps --dest $(VENV)/wheel torch 2>/dev/null; \
+		then $(UV_INSTALL) --no-deps $(VENV)/wheel/*.whl; else $(UV_INSTALL) --no-deps --torch-backend cpu torch; fi
+	rm -rf $(VENV)/wheel
 endif
 	touch $@
 
@@ -68,5 +72,5 @@ $(VENV)/.package: $(VENV)/.torch pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml
-	$(INSTALL) --editable '.[dev]'
+	$(UV_INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.package

@@ -1,10 +1,12 @@
 """What all commands share: their messages, and the way they end."""
 
+import gc
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import ModuleType
 
 import typer
@@ -51,11 +53,21 @@ class _Notes(logging.Handler):
             print(lead + printable(record.getMessage()), file=sys.stderr)
 
 
+@cache
+def _import_library() -> ModuleType:
+    """Importing torch and Transformers leaves little garbage, so looking for it would only slow down the start."""
+    gc.disable()
+    import diffattn
+
+    gc.freeze()
+    gc.enable()
+    return diffattn
+
+
 @contextmanager
 def library() -> Iterator[ModuleType]:
     """Import diffattn and show its notes. A user's mistake ends in one message and exit status 1."""
-    import diffattn
-
+    diffattn = _import_library()
     logger, notes = logging.getLogger("diffattn"), _Notes()
     logger.setLevel(logging.INFO)
     logger.addHandler(notes)

@@ -5,13 +5,14 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import diffattn
 from diffattn.checkpoint import streaming
 from diffattn.collapsing import fitting
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
-from tests.support.processes import cli, cli_error, run_python
+from tests.support.processes import cli, cli_error
 from tests.support.runs import last_step, weights
 from tests.support.tolerances import assert_same
 
@@ -113,7 +114,7 @@ def test_only_one_layer_is_in_memory_at_a_time(zoo, tmp_path, out, monkeypatch):
 
 
 @pytest.mark.slow
-def test_on_the_users_data_and_without_the_package(zoo, tmp_path, out):
+def test_on_the_users_data_it_gives_a_stock_model(zoo, tmp_path, out):
     (data := tmp_path / "a.jsonl").write_text(
         "".join(json.dumps({"q": f"{n}?", "a": f"{n}!"}) + "\n" for n in range(40))
     )
@@ -121,8 +122,8 @@ def test_on_the_users_data_and_without_the_package(zoo, tmp_path, out):
     assert "40 rows" in cli(
         "collapse", folder, out, "--data", data, "--columns", "prompt=q,completion=a", "--all", *FLAGS
     )
-    code = "import sys, transformers; print(type(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])))"
-    assert ".LlamaForCausalLM" in run_python(code, tmp_path, out)
+    assert type(tiny.load(out)) is transformers.LlamaForCausalLM
+    assert not list(out.glob("*.py")) and "auto_map" not in (out / "config.json").read_text()
 
 
 def test_refusals(zoo, tmp_path, out):

@@ -47,14 +47,11 @@ def test_both_commands_run_outside_the_checkout(zoo, tmp_path, route):
     shutil.rmtree(project)
 
     assert run([programs / "diffattn", "preset", "ddp"], tmp_path, **alone).startswith(str(site))
-    if route == "git":  # pip has built the same wheel
-        assert "SOURCE" in run([programs / "convert-to-diff", "--help"], tmp_path, **alone).upper()
-        return
-    assert "logit difference" in run(
-        [programs / "convert-to-diff", zoo.source("llama"), "converted"], tmp_path, **alone
-    )
-    flags = ["--max-steps", 2, "--set", "held_out_examples=2"]
-    assert "held-out loss" in run([programs / "diffattn", "finetune", "converted", "tuned", *flags], tmp_path, **alone)
+    assert "SOURCE" in run([programs / "convert-to-diff", "--help"], tmp_path, **alone).upper()
+    if route == "wheel":  # from git, pip has built the same one. This command needs the files of all three stages.
+        flags = ["--max-steps", 2, "--set", "held_out_examples=2", "--tasks", "perplexity", "--lengths", 64]
+        printed = run([programs / "diffattn", "retrofit", zoo.smallest(), "run", *flags], tmp_path, **alone)
+        assert "held-out loss" in printed and (tmp_path / "run/report/report.html").exists()
 
 
 def test_help_does_not_import_torch():

@@ -18,7 +18,7 @@ from tests.support.processes import run, run_python
 from tests.support.tiny import edit_weights, load, logits
 from tests.support.tolerances import assert_differs, assert_same
 
-pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("real model")]
+pytestmark = pytest.mark.hub
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The lighthouse keeper counted 1,024 steps.  Then, in 東京, she"

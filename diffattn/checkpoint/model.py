@@ -186,8 +186,12 @@ class Checkpoint:
         layout = self.layout
         if layout.head not in tensors and not layout.tied:
             raise self._mismatch(f"{layout.head} is missing, and `tie_word_embeddings` is false")
-        shapes = {n: torch.empty(t.shape, device="meta") for n, t in layout.with_tied_head(tensors).items()}
-        report = load_into(build_skeleton(self.config), shapes, device="meta")
+        shapes = {name: tuple(tensor.shape) for name, tensor in layout.with_tied_head(tensors).items()}
+        if shapes == {name: tuple(tensor.shape) for name, tensor in layout.model.state_dict().items()}:
+            return
+        # They may still fit, as the loader fuses experts and ignores what a model has no place for.
+        blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        report = load_into(build_skeleton(self.config), blanks, device="meta")
         for name, found, expected in sorted(report.mismatched_keys):
             raise self._mismatch(f"{name} has shape {list(found)}, not {list(expected)}")
         for name in sorted([*report.missing_keys, *report.conversion_errors]):

@@ -124,8 +124,8 @@ def killed_at(point, work, under):
 )
 @pytest.mark.slow
 def test_a_kill_at_any_point_loses_nothing(zoo, tmp_path, out, monkeypatch, earlier):
-    source, untouched = zoo.source("llama"), listing(zoo.source("llama"))
-    new, old = listing(zoo.converted("llama", "split")), {}
+    source, untouched = zoo.smallest(), listing(zoo.smallest())
+    new, old = listing(diffattn.convert(source, out, verify=False).output), {}
     if earlier == "swapped in two":  # as on systems without renameat2
         monkeypatch.setattr(output, "_exchange", lambda first, second: False)
 
@@ -135,7 +135,7 @@ def test_a_kill_at_any_point_loses_nothing(zoo, tmp_path, out, monkeypatch, earl
     for point in count():
         shutil.rmtree(out, ignore_errors=True)
         if earlier != "none":
-            shutil.copytree(zoo.converted("llama", "shared"), out)
+            shutil.copytree(zoo.smallest_converted("shared"), out)
             (out / "mine.txt").write_bytes(b"mine")
             old, new = listing(out), new | {"mine.txt": b"mine"}
         if not killed_at(point, work, tmp_path):

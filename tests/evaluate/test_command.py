@@ -24,7 +24,9 @@ MARKUP = '<img src=x onerror="alert(1)">'
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    source = tiny.save(tiny.random_model("mistral", max_position_embeddings=1024, sliding_window=None), root / "source")
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48}
+    model = tiny.random_model("mistral", max_position_embeddings=1024, sliding_window=None, **shape)
+    source = tiny.save(model, root / "source")
     return source, diffattn.convert(source, root / "converted").output
 
 
@@ -51,7 +53,7 @@ def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
         printed.index("The needles task has 3 samples") < printed.index("It takes at least 9") < printed.index("took")
     )
     assert (ablation["model"], ablation["against"]) == ("converted, second map off", "converted")
-    assert [m["cache_bytes_per_token"] for m in found["models"].values()] == [1152, 1728]
+    assert [m["cache_bytes_per_token"] for m in found["models"].values()] == [256, 384]
     assert str(models[0].parent) not in (out / "results.json").read_text() + (out / "report.html").read_text()
 
 
@@ -111,13 +113,13 @@ def test_other_architectures_a_baseline_and_users_files(models, tmp_path, out):
 
 
 def test_a_model_that_is_offloaded(models, out, tmp_path, monkeypatch):
-    offload = {"device_map": "auto", "max_memory": {"cpu": 600_000}, "offload_folder": tmp_path / "offload"}
+    offload = {"device_map": "auto", "max_memory": {"cpu": 200_000}, "offload_folder": tmp_path / "offload"}
     monkeypatch.setattr(
         AutoModelForCausalLM, "from_pretrained", partial(AutoModelForCausalLM.from_pretrained, **offload)
     )
     cli("evaluate", models[1], "--out", out, *SMALL, "--tasks", "attention,quantization")
     assert "offloaded" in results(out)["outcomes"]["converted"]["quantization"]["note"]
-    assert results(out)["models"]["converted"]["lambda_by_layer"] == [[0, 0.5], [1, 0.5], [2, 0.5]]
+    assert results(out)["models"]["converted"]["lambda_by_layer"] == [[0, 0.5], [1, 0.5]]
 
 
 @pytest.mark.slow

@@ -38,7 +38,8 @@ def presets(*in_every_run):
 def retrofit(zoo, chats):
     training = ["--data", chats, "--max-steps", 3, "--seq-len", 96, "--batch-size", 4, "--lr", 3e-3]
     fixed = ["--set", "precision=fp32", "--set", "save_every=1", "--set", "gradient_checkpointing=true"]
-    return lambda output: ["retrofit", zoo.source("llama"), output, "--control", *training, *fixed, *MEASURING]
+    fixed += ["--set", "held_out_examples=3"]
+    return lambda output: ["retrofit", zoo.shallow(), output, "--control", *training, *fixed, *MEASURING]
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +53,7 @@ def means(folder):
 
 
 def assert_agrees(zoo, out, single, preset):
-    for stage, start in (("model", single / "converted"), ("control", zoo.source("llama"))):
+    for stage, start in (("model", single / "converted"), ("control", zoo.shallow())):
         assert (last_step(out / stage)["processes"], last_step(out / stage)["sharding"]) == (2, SHARDING[preset][0])
         assert_same_update(out / stage, single / stage, start)
     found, expected = means(out / "report"), means(single / "report")

@@ -38,10 +38,10 @@ def test_a_bf16_model_is_scored_merged_and_rounded(arguments, tmp_path, out, mon
         return model if has_bf16 else model.float()
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
-    source = tiny.save(tiny.random_model("llama").bfloat16(), tmp_path / "source")
+    source = tiny.save(tiny.random_model("llama", num_hidden_layers=1).bfloat16(), tmp_path / "source")
     start = diffattn.convert(source, tmp_path / "converted", verify=False).output
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
-    flags = ["--eval-data", tmp_path / "rows.json", "--set", f"precision={precision}"]
+    flags = ["--eval-data", tmp_path / "rows.json", "--set", f"precision={precision}", "--batch-size", 1]
     printed, step = cli(*arguments(out, *flags, model=start)), last_step(out)
 
     expected = [loss_of(as_the_user_gets_it(folder)) for folder in (start, out)]

@@ -67,9 +67,9 @@ def test_the_merged_output_is_the_trained_model(zoo, tune, trainers, recipe):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.slow
-def test_every_new_tensor_moves_and_the_adapter_alone_restores_it(zoo, tune, variant, precision):
-    start = zoo.converted("llama", variant)
-    tuned = tune("out", "--set", f"precision={precision}", "--set", "lambda_lr=1e-4", model=start)
+def test_every_new_tensor_moves_and_the_adapter_alone_restores_it(zoo, tune, tmp_path, variant, precision):
+    start = diffattn.convert(zoo.shallow(), tmp_path / "start", variant=variant, verify=False).output
+    tuned = tune("out", "--batch-size", 1, "--set", f"precision={precision}", "--set", "lambda_lr=1e-4", model=start)
     assert {name for name in weights(start) if is_new(name) and "bias" not in name} <= changed(tuned, start)
     assert all(tensor.dtype == torch.float32 for name, tensor in weights(tuned).items() if ".diff_mix." in name)
     assert all(layer.distance > 0 for layer in diffattn.inspect(tuned).layers)
@@ -116,11 +116,12 @@ def test_lambda_has_its_own_rate_and_no_decay(zoo, tune):
 @pytest.mark.slow
 def test_the_kl_term_keeps_the_model_near_its_start(zoo, tune, recipe):
     def drift(weight):
-        tuned = tune(str(weight), "--recipe", recipe, "--max-steps", 12, "--lr", 1e-3, "--kl-weight", weight)
+        flags = ["--recipe", recipe, "--max-steps", 12, "--lr", 1e-3, "--kl-weight", weight]
+        tuned = tune(str(weight), *flags, model=zoo.smallest_converted())
         ids = torch.tensor(
             [tiny.tokenizer()("<|im_start|>user\nCount to 7.<|im_end|>\n<|im_start|>assistant\n123").input_ids]
         )
-        start, end = (logits(load(folder), ids)[0, -4:].log_softmax(-1) for folder in (zoo.perturbed(), tuned))
+        start, end = (logits(load(folder), ids)[0, -4:].log_softmax(-1) for folder in (zoo.smallest_converted(), tuned))
         return (start.exp() * (start - end)).sum().item(), log(tuned)[1]["loss"]
 
     (free, first_loss), (held, same_first_loss) = drift(0), drift(30)

@@ -9,6 +9,7 @@ import signal
 import sys
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def test_accumulation_and_gradient_checkpointing_change_nothing(zoo, tune):
 
 def test_packing_changes_no_held_out_loss_which_is_the_models_own(zoo, tune, chats, tmp_path):
     text, chats = chats.read_text(), tmp_path / "other.jsonl"
-    chats.write_text(text.replace("Count", "Go"))
+    chats.write_text("\n".join(text.replace("Count", "Go").splitlines()[:12]))
     packed, single = (
         tune(pack, "--eval-data", chats, "--max-steps", 1, "--set", f"pack={pack}") for pack in ("true", "false")
     )
@@ -117,10 +118,8 @@ LONGER = ["--max-steps", 12, "--set", "save_every=2", "--set", "lora_dropout=0.1
 def test_a_signal_saves_a_checkpoint_and_resuming_ends_as_an_unbroken_run(
     zoo, arguments, tune, out, monkeypatch, number, variant, recipe
 ):
-    options, flags = (
-        {"model": zoo.converted("llama", variant)},
-        [*LONGER[: 6 if recipe == "lora" else 4], "--recipe", recipe],
-    )
+    options = {"model": zoo.smallest_converted(variant)}
+    flags = [*LONGER[: 6 if recipe == "lora" else 4], "--recipe", recipe]
     unbroken = tune("unbroken", *flags, **options)
     assert saved_steps(unbroken) == [10, 12]
     at_step(monkeypatch, 3, lambda trainer: os.kill(os.getpid(), number))
@@ -128,16 +127,16 @@ def test_a_signal_saves_a_checkpoint_and_resuming_ends_as_an_unbroken_run(
     assert saved_steps(out) == [2, 3] and not (out / "config.json").exists()
     assert "--resume" in cli_error(*arguments(out, *flags, **options))
     assert "step 0/" not in cli(*arguments(out, *flags, "--resume", **options))
-    assert not changed(out, unbroken)
+    assert changed(out, options["model"]) and not changed(out, unbroken)
     assert last_step(out) == last_step(unbroken)
 
 
-@pytest.mark.sweep
-def test_a_run_killed_while_saving_resumes_as_an_unbroken_one(arguments, tune, out, tmp_path):
-    cli_killed("checkpoint-6/trainer_state", *arguments(out, *LONGER))
+def test_a_run_killed_while_saving_resumes_as_an_unbroken_one(zoo, arguments, tune, out, tmp_path):
+    start = zoo.smallest_converted()
+    cli_killed("checkpoint-6/trainer_state", *arguments(out, *LONGER, model=start))
     assert saved_steps(out) == [2, 4]
-    cli(*arguments(out, *LONGER, "--resume"))
-    assert not changed(out, tune("unbroken", *LONGER))
+    cli(*arguments(out, *LONGER, "--resume", model=start))
+    assert changed(out, start) and not changed(out, tune("unbroken", *LONGER, model=start))
     assert not list(tmp_path.rglob(".*"))
 
 
@@ -253,7 +252,8 @@ def test_running_out_of_memory_names_the_flags(arguments, out, monkeypatch):
     assert not list(out.parent.iterdir())
 
 
-def test_out_of_memory_later_names_the_settings_that_let_the_run_go_on(arguments, tune, out, monkeypatch):
+def test_out_of_memory_later_names_the_settings_that_let_the_run_go_on(zoo, arguments, tune, out, monkeypatch):
+    arguments, tune = (partial(call, model=zoo.smallest_converted()) for call in (arguments, tune))
     at_step(monkeypatch, 4, lambda trainer: torch.empty(1 << 50))
     flags = LONGER[:-2]  # dropout's masks depend on the size of a micro-batch
     going_on, _, starting_again = cli_error(*arguments(out, *flags)).partition("If that fails")
@@ -267,7 +267,8 @@ def fill_disk(*args, **kwargs):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def test_checkpoints_outlive_a_full_disk_and_a_failed_merge(arguments, tune, out, monkeypatch):
+def test_checkpoints_outlive_a_full_disk_and_a_failed_merge(zoo, arguments, tune, out, monkeypatch):
+    arguments, tune = (partial(call, model=zoo.smallest_converted()) for call in (arguments, tune))
     with monkeypatch.context() as patch:
         at_step(patch, 4, lambda trainer: patch.setattr(torch, "save", fill_disk))
         assert "--resume" in cli_error(*arguments(out, *LONGER))

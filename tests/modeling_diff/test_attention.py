@@ -36,7 +36,7 @@ def test_every_rope_type_survives_at_long_positions(source, out, kind, old_spell
     (source / "config.json").write_text(
         json.dumps(config | (old if old_spelling else rope(rope_theta=70.0, **scaling)))
     )
-    diffattn.convert(source, out)
+    diffattn.convert(source, out, verify=False)
     ids = token_ids(1, 300)
     expected = logits(load(source), ids)
     assert_same(logits(load(out), ids), expected)

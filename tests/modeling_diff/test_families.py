@@ -12,6 +12,10 @@ from diffattn.families import Layout
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.modeling_diff import INSTALLED
 from diffattn.stages.finetune import objective, training
+from diffattn.stages.finetune.matching import Match
+from diffattn.stages.finetune.recipe import Recipe
+from diffattn.stages.finetune.sizing import count_trained
+from diffattn.stages.finetune.trainable import make_trainable
 from tests.support import tiny
 from tests.support.cases import KINDS, every_family, usual_variant
 from tests.support.configs import IMAGE, IMAGE_START
@@ -111,6 +115,16 @@ def test_examples_are_packed_only_if_they_cannot_see_each_other(family, perturbe
     assert planned.recipe["pack"] == FAMILIES[family].packs
     if not FAMILIES[family].packs:
         assert "see each other" in cli_error("finetune", perturbed, out, "--set", "pack=true")
+
+
+@every_family
+def test_the_foreseen_number_of_lora_parameters_is_pefts(perturbed):
+    checkpoint, counts = open_checkpoint(perturbed), set()
+    for recipe, match in ((Recipe(), None), (Recipe(token_rows=[2, 3]), None), (Recipe(), Match(54_321, frozenset()))):
+        built, _ = make_trainable(load(perturbed), checkpoint, recipe, match).get_nb_trainable_parameters()
+        assert count_trained(checkpoint, recipe, match) == built
+        counts.add(built)
+    assert len(counts) == 3
 
 
 @pytest.mark.slow

@@ -17,10 +17,10 @@ from tests.support.launching import on_two_ranks
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.rows import write_text
 from tests.support.runs import last_step, log, weights
-from tests.support.tiny import load, tokenizer
+from tests.support.tiny import load, logits, tokenizer
+from tests.support.tolerances import assert_differs, assert_same
 
 pytestmark = pytest.mark.slow
-in_one_worker = pytest.mark.xdist_group("pretrained")
 
 
 def results_in(folder):
@@ -43,7 +43,6 @@ def whole(arguments, configs, tmp_path_factory):
     return folder, printed, seen
 
 
-@in_one_worker
 def test_the_arms_get_the_same_tokens_and_schedule_and_each_keeps_its_best_rate(whole):
     folder, printed, seen = whole
     tried = ("lr1e-05-seed0", "lr0.02-seed0", "lr0.02-seed1")
@@ -62,7 +61,6 @@ def test_the_arms_get_the_same_tokens_and_schedule_and_each_keeps_its_best_rate(
     assert not [*folder.glob("*.start"), *folder.glob("*-seed*/checkpoints")]
 
 
-@in_one_worker
 def test_the_figures_are_the_models_own_on_data_that_chose_nothing(whole):
     folder, data = whole[0], Prepared(whole[0] / "data")
     parts = [[tuple(e.ids) for e in p.examples()] for p in (*data.inputs.train, *data.inputs.held_out, data.test)]
@@ -81,7 +79,6 @@ def test_the_figures_are_the_models_own_on_data_that_chose_nothing(whole):
     assert "v2, collapsed" in found["evaluations"]["large"]["collapsed"]
 
 
-@in_one_worker
 @WIDTHS
 def test_the_report_in_a_browser(browser, whole, width):
     with opened(browser, whole[0] / "report/report.html", width) as page:
@@ -95,13 +92,11 @@ def test_the_report_in_a_browser(browser, whole, width):
         assert page.locator("h1").text_content() == "Did it help?"
 
 
-@in_one_worker
 def test_markup_stays_text(whole):
     page = render_report(json.loads(json.dumps(results_in(whole[0])).replace("small", "<img src=x>")))
     assert "<img" not in page and "&lt;img" in page
 
 
-@in_one_worker
 def test_its_models_load_evaluate_collapse_and_push(whole, text, hub, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", "writer")
     model = whole[0] / "large-v2-lr0.02-seed0"
@@ -124,7 +119,20 @@ def unbroken(arguments, tmp_path_factory):
     return folder, flags
 
 
-def test_killed_in_each_stage_it_ends_with_identical_weights(arguments, unbroken, out):
+@pytest.fixture(scope="module")
+def shorter(arguments, unbroken, tmp_path_factory):
+    """The same run with one step less, which a comparison of weights must tell apart."""
+    cli(*arguments(folder := tmp_path_factory.mktemp("shorter") / "out", *unbroken[1], "--max-steps", 3))
+    return folder
+
+
+def distance(first, second):
+    ours, theirs = weights(first), weights(second)
+    assert ours.keys() == theirs.keys()
+    return max((ours[name] - theirs[name]).abs().max().item() for name in ours)
+
+
+def test_killed_in_each_stage_it_ends_with_identical_weights(arguments, unbroken, shorter, out):
     expected, flags = unbroken
     command = arguments(out, *flags)
     for place in ("data.json", "paper/checkpoints/.partial/checkpoint-3/trainer_state", ".control.start.diffattn-tmp/"):
@@ -133,18 +141,23 @@ def test_killed_in_each_stage_it_ends_with_identical_weights(arguments, unbroken
     assert "rows gave" not in printed and printed.count("step 1/4") == 1
     for arm in ("paper", "control"):
         assert (out / arm / "model.safetensors").read_bytes() == (expected / arm / "model.safetensors").read_bytes()
+        assert distance(out / arm, shorter / arm) > 0
         assert [entry.get("loss") for entry in log(out / arm)] == [entry.get("loss") for entry in log(expected / arm)]
     assert listing(out).keys() == listing(expected).keys()
 
 
 def test_a_model_born_as_paper_exports_to_diffllama(unbroken, out):
-    assert diffattn.export(unbroken[0] / "paper", out, to="diffllama").logit_difference < 1e-4
+    diffattn.export(unbroken[0] / "paper", out, to="diffllama")
+    model, ids = load(unbroken[0] / "paper"), torch.arange(20)[None]
+    assert_same(exported := logits(load(out), ids), logits(model, ids))
+    with diffattn.second_map(model, 0):
+        assert_differs(exported, logits(model, ids))
 
 
 @pytest.mark.distributed
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs CPU ranks")
 @pytest.mark.parametrize("preset", ["fsdp2", *(pytest.param(n, marks=pytest.mark.sweep) for n in ("ddp", "zero3"))])
-def test_on_two_ranks_and_killed_it_agrees_with_one_process(arguments, unbroken, tmp_path, out, preset):
+def test_on_two_ranks_and_killed_it_agrees_with_one_process(arguments, unbroken, shorter, tmp_path, out, preset):
     expected, flags = unbroken
     assert not on_two_ranks(preset, tmp_path, arguments(out, *flags), kill_at=".partial/checkpoint-3/trainer_state")[0]
     ended, printed = on_two_ranks(preset, tmp_path, arguments(out, *flags))
@@ -152,7 +165,7 @@ def test_on_two_ranks_and_killed_it_agrees_with_one_process(arguments, unbroken,
     for arm in ("paper", "control"):
         assert last_step(out / arm)["processes"] == 2
         assert (last_step(out / arm)["sharding"] == "FSDP") == (preset == "fsdp2")
-        torch.testing.assert_close(weights(out / arm), weights(expected / arm), atol=2e-3, rtol=0)
+        assert distance(out / arm, expected / arm) < 2e-3 < distance(out / arm, shorter / arm)
         assert last_step(out / arm)["loss_after"] < last_step(out / arm)["loss_before"] - 0.1
 
 

@@ -2,14 +2,16 @@
 
 import gc
 from contextlib import suppress
+from importlib import import_module
 
-import torch
-
-import diffattn.stages.finetune.training  # noqa: F401
-import tests.support.processes  # noqa: F401
-
-with suppress(ImportError):
-    import bitsandbytes  # noqa: F401 (PEFT imports it with the first adapter, which takes a second)
-
+gc.disable()
+torch = import_module("torch")
 torch.set_num_threads(1)
+import_module("diffattn.stages.finetune.training")
+import_module("tests.support.processes")
+with suppress(ImportError):
+    import_module("bitsandbytes")  # PEFT imports it with the first adapter
+    if torch.version.cuda is None:  # it would start CUDA, which does not survive a fork
+        import_module("deepspeed")  # Accelerate imports it with the first model
 gc.freeze()
+gc.enable()

@@ -106,6 +106,10 @@ class Zoo:
     def source(self, family):
         return self._folder(family, lambda folder: save(random_model(family), folder))
 
+    def shallow(self):
+        """A Llama of two layers, for tests in which each layer is costly."""
+        return self._folder("shallow", lambda folder: save(random_model("llama", num_hidden_layers=2), folder))
+
     def smallest(self):
         """For tests that run a command many times."""
         shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "max_position_embeddings": 1024}

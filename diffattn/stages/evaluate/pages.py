@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 388, 10, 176  # of the plot, in a picture of 400 × 216
 
 
+@cache
 def template(path: Path) -> Template:
     """It escapes every value, and may use the head and the parts in this folder."""
     loader = FileSystemLoader([path.parent, Path(__file__).parent])

@@ -6,7 +6,7 @@ from diffattn.compat import unsharded
 from diffattn.hardware import Hardware
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
-from diffattn.stages.finetune.trainable import make_trainable
+from diffattn.stages.finetune.trainable import count_lora, make_trainable
 
 
 def parameter_sizes(checkpoint: Checkpoint) -> dict[str, int]:
@@ -15,6 +15,8 @@ def parameter_sizes(checkpoint: Checkpoint) -> dict[str, int]:
 
 
 def count_trained(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
+    if recipe.trains == "lora":
+        return count_lora(checkpoint, recipe, match)
     with unsharded():
         model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
     tied = checkpoint.layout.head if checkpoint.layout.tied else None  # a skeleton keeps it apart

@@ -76,17 +76,31 @@ def make_trainable(
     return model
 
 
-def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
-    skeleton, layout = checkpoint.layout.model, checkpoint.layout
+def _lora_targets(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, int]:
+    """The modules that get an adapter, and the parameters that each has for one rank."""
+    layout = checkpoint.layout
     # Experts are fused into tensors that are not linear layers, and PEFT would take `up_proj` to mean them.
     is_target = (
         layout.in_attention if recipe.lora_targets == "attention" or checkpoint.has_experts else layout.within_layer
     )
-    per_rank = {
+    return {
         name: sum(features(module))
-        for name, module in skeleton.named_modules()
+        for name, module in layout.model.named_modules()
         if type(module) in (torch.nn.Linear, Conv1D) and is_target(name) and not layout.in_state_space(name)
     }
+
+
+def count_lora(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> int:
+    """What PEFT will train. Letting it build the adapters to count them would take seconds for a large model."""
+    config, skeleton = lora_config(checkpoint, recipe, match), checkpoint.layout.model
+    adapters = sum(n * config.rank_pattern.get(name, config.r) for name, n in _lora_targets(checkpoint, recipe).items())
+    rows = sum(map(len, (config.trainable_token_indices or {}).values()))
+    mixes = sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
+    return adapters + mixes + rows * skeleton.get_input_embeddings().weight.shape[1]
+
+
+def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
+    skeleton, layout, per_rank = checkpoint.layout.model, checkpoint.layout, _lora_targets(checkpoint, recipe)
     rank = recipe.lora_rank
     raised: list[str] = []
     if match is not None:
