@@ -75,6 +75,7 @@ def test_every_family(zoo, tmp_path, name):
     assert_collapses(zoo, tmp_path, name, "split" if diffattn.families.FAMILIES[name].splits_keys else "shared")
 
 
+@pytest.mark.slow
 def test_the_fit_improves_on_the_formula(zoo, tmp_path, monkeypatch):
     folder = moved(zoo, tmp_path / "model", by=0.2)
     fitted = diffattn.collapse(folder, tmp_path / "fitted", all=True, tokens=2048, seq_len=32)
@@ -90,6 +91,7 @@ def test_a_fresh_conversion_collapses_to_its_source(zoo, out):
 
 
 @pytest.mark.parametrize("far", [0, 1])
+@pytest.mark.slow
 def test_a_layer_whose_second_map_works_is_kept(zoo, tmp_path, out, far):
     folder = moved(zoo, tmp_path / "model", far=far)
     printed = cli("collapse", folder, out, *FLAGS)
@@ -137,6 +139,7 @@ def test_refusals(zoo, tmp_path, out):
         assert message in cli_error("collapse", *flags) and not out.exists()
 
 
+@pytest.mark.slow
 def test_evaluate_scores_the_collapse_and_charts_what_needs_two_maps(zoo, tmp_path, out):
     models = [zoo.source("llama"), moved(zoo, tmp_path / "model", far=1)]
     results = diffattn.evaluate(models, out, tasks="perplexity", lengths=[64], samples=1).results

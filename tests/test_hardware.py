@@ -77,6 +77,7 @@ def shaped(zoo):
         ("MPS", "bf16", "packed_sdpa", []),
     ],
 )
+@pytest.mark.slow
 def test_the_defaults_of_each_device(shaped, monkeypatch, card, precision, with_flash_attn, in_4_bits):
     models = {shape: shaped(shape) for shape in SHAPES}
     with posing_as(card) as hardware:
@@ -127,6 +128,7 @@ def test_heads_are_grouped_only_where_a_fused_kernel_takes_them(zoo, monkeypatch
     assert seen == [3 if grouped else 18] * 2
 
 
+@pytest.mark.slow
 def test_the_estimate_follows_the_settings_and_the_sharding(shaped):
     model, one = shaped("8B"), Hardware("cuda", "H100", int(85e9), True)
 

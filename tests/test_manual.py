@@ -43,6 +43,7 @@ def test_the_python_api_then_a_question_then_an_export(zoo, example, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_users_own_trl_run(zoo, example, out):
     pytest.importorskip("trl")
     example("trl_sft.py", zoo.converted(), out)

@@ -136,6 +136,7 @@ def test_evaluate_knows_what_a_model_and_its_ancestors_were_trained_on(zoo, tmp_
     assert "was not checked" not in " ".join(results["notes"])
 
 
+@pytest.mark.slow
 def test_questions_that_all_overlap_give_no_score(zoo, tmp_path, out):
     data = write(tmp_path / "a.jsonl", map(question, range(6)))
     result = diffattn.retrofit(zoo.smallest(), out, data=data, qa=data, tasks="qa", held_out_examples=0, **SHORT)

@@ -69,6 +69,7 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.slow
 def test_no_tensor_grows_with_the_square_of_the_row(zoo, family):
     def largest(backend):
         with Largest() as seen:

@@ -115,6 +115,7 @@ def test_the_report(browser, report, width):
         assert questions.count() == 9
 
 
+@pytest.mark.slow
 def test_a_formula_stays_text_in_the_csv(report):
     with (report / "answers.csv").open(encoding="utf-8-sig", newline="") as stream:
         first, *others = csv.DictReader(stream)

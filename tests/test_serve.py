@@ -19,7 +19,6 @@ from tests.support import tiny
 from tests.support.launching import free_port
 from tests.support.processes import cli_error, environment
 
-openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.slow
 
 CHATS = [
@@ -35,6 +34,7 @@ def _serve(arguments):
 
 @contextmanager
 def client_of(folder, *flags):
+    openai = pytest.importorskip("openai")
     context, port = multiprocessing.get_context("forkserver"), free_port()
     context.set_forkserver_preload(["tests.support.preloaded"])
     server = context.Process(target=_serve, args=(["serve", str(folder), "--port", str(port), *flags],))

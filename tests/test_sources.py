@@ -52,6 +52,7 @@ ADAPTERS = {
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.slow
 def test_an_adapter_converts_to_what_it_computes(zoo, tmp_path, out, monkeypatch, kind):
     monkeypatch.setattr(adapters, "_BYTES_AT_ONCE", 1)  # a layer at a time
     family, config = ADAPTERS[kind]
@@ -78,6 +79,7 @@ def test_an_adapter_brings_its_tokens_and_its_chat_template(zoo, tmp_path, out):
     assert expected.shape[-1] > tiny.VOCABULARY and (out / "generation_config.json").exists()
 
 
+@pytest.mark.slow
 def test_an_adapter_of_a_converted_model_works_in_every_command(zoo, tmp_path, hub, monkeypatch):
     folder, config = tmp_path / "adapter", LoraConfig(target_modules=["q_proj"], modules_to_save=["diff_mix"])
     adapted = adapter_of(load(zoo.perturbed()), folder, config)
@@ -104,6 +106,7 @@ def test_an_adapter_of_a_converted_model_works_in_every_command(zoo, tmp_path, h
     assert "overlaps the input" in cli_error("export", folder, zoo.perturbed(), "--to", "stock", "--overwrite")
 
 
+@pytest.mark.slow
 def test_an_adapter_on_the_hub_takes_its_base_at_the_revision_that_it_names(zoo, tmp_path, out, hub):
     expected = logits(adapter_of(load(zoo.source("llama")), tmp_path / "adapter"))
     commit = hub.add("acme/base", listing(zoo.source("llama")))
@@ -147,6 +150,7 @@ def test_a_faulty_adapter_is_refused(zoo, tmp_path, out, message):
 
 
 @pytest.mark.parametrize("recipe", ["lora", "second-map", "temperature"])
+@pytest.mark.slow
 def test_our_own_adapter_and_checkpoints_open_as_the_model_at_their_step(zoo, tmp_path, out, recipe):
     start = shutil.copytree(
         zoo.smallest() if recipe == "temperature" else zoo.smallest_converted("paper"), tmp_path / "start"
@@ -162,6 +166,7 @@ def test_our_own_adapter_and_checkpoints_open_as_the_model_at_their_step(zoo, tm
         assert_same(logits(open_model(out / "adapter").from_pretrained()), expected)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_is_measured_like_its_folder_and_left_as_it_was(zoo, tmp_path):
     offloading = {"device_map": "auto", "max_memory": {"cpu": 600_000}}
     offloaded = load(zoo.perturbed(), offload_folder=tmp_path / "offload", **offloading)
@@ -230,6 +235,7 @@ def test_rows_in_memory_give_the_examples_of_the_same_file(zoo, tmp_path, out):
             read(data)
 
 
+@pytest.mark.slow
 def test_a_second_round_trains_the_differential_model_as_it_is(zoo, out):
     start = zoo.smallest_converted("shared")
     assert "first round's control" in cli_error("retrofit", start, out, "--control")
@@ -240,6 +246,7 @@ def test_a_second_round_trains_the_differential_model_as_it_is(zoo, out):
     assert result.evaluation.report.is_file()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_only_a_sentencepiece_tokenizer(source, tmp_path, out):
     for path in [*source.glob("tokenizer*"), source / "chat_template.jinja"]:
         path.unlink()

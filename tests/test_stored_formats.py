@@ -58,6 +58,7 @@ def test_an_adapter(expected):
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="the run was stored with a CPU's settings")
 @pytest.mark.parametrize("rate", ["lr: 0.01\n", ""], ids=["given", "left to the default"])
+@pytest.mark.slow
 def test_a_training_checkpoint_resumes_with_its_recipe(expected, out, tmp_path, rate):
     shutil.copytree(STORE / "interrupted", out)
     before, _, after = (STORE / "recipe.yaml").read_text().partition("lr: 0.01\n")
@@ -90,6 +91,7 @@ def runs(tmp_path, monkeypatch):
         os.utime(path, (0, 0))  # older than the runs, as it was when they were stored
 
 
+@pytest.mark.slow
 def test_a_retrofit_goes_on_with_the_data_that_it_began_with(runs):
     before = listing(Path("lora/model"))
     printed = cli("retrofit", "source", "lora", *RETROFIT, "--set", "lora_targets=attention")
@@ -109,18 +111,21 @@ def test_a_stored_loss_that_included_training_rows_is_marked(runs, monkeypatch):
     assert "still includes the overlap" in Path("lora/model/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_control_of_another_recipe_is_trained_again(runs):
     printed = cli("retrofit", "source", "attention", *RETROFIT, "--recipe", "attention")
     assert "trained again" in printed and "Training the model" not in printed
     assert last_step(Path("attention/control"))["recipe"]["trains"] == "attention"
 
 
+@pytest.mark.slow
 def test_overwrite_tells_a_users_file_from_those_of_an_earlier_release(runs):
     Path("lora/model/checkpoints/checkpoint-2/mine.txt").write_text("mine")
     assert "unfinished run" in cli("retrofit", "source", "lora", *RETROFIT, "--max-steps", 1, "--overwrite")
     assert list(listing(Path("lora/model/checkpoints/checkpoint-2"))) == ["mine.txt"]
 
 
+@pytest.mark.slow
 def test_an_evaluation_goes_on_and_from_then_on_sees_every_change(runs):
     command = [*EVALUATE, "--out", "evaluation", "--tasks", "perplexity,needles,qa"]
     assert re.findall(r"(\w+) took", cli(*command)) == ["qa"]
@@ -147,6 +152,7 @@ def test_a_recorded_recipe_opens_though_it_spells_out_settings_that_its_run_did_
         assert found == recipe | later
 
 
+@pytest.mark.slow
 def test_runs_of_format_2_go_on(runs):
     shutil.copytree(ROOT / "tests/fixtures/format-2", "later")
     assert re.findall(r"(\w+) took", cli(*EVALUATE, "--out", "later/evaluation", "--tasks", "perplexity,qa")) == ["qa"]

@@ -51,6 +51,7 @@ def test_no_article_is_both_trained_on_and_chosen_on():
     assert not {row["title"] for row in held_out} & {row["title"] for row in rest}
 
 
+@pytest.mark.slow
 def test_questions_side_by_side_are_scored_as_if_each_were_alone(zoo):
     subject, context = Subject.load(open_checkpoint(zoo.perturbed()), torch.float32, False, 1), rows(4)
     answers, losses = ask(subject, context, [(1, 2)]), answer_losses(subject, context)

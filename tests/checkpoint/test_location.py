@@ -14,6 +14,7 @@ from tests.support.tolerances import assert_same
 UNNEEDED = dict.fromkeys(["pytorch_model.bin", "onnx/model.onnx", "original/tokenizer.model", "custom.py"], b"junk")
 
 
+@pytest.mark.slow
 def test_only_what_is_needed_is_downloaded(zoo, hub, out):
     hub.add("acme/tiny", listing(zoo.source("llama")) | UNNEEDED)
     commit = hub.add("acme/tiny", listing(zoo.source("qwen3")) | UNNEEDED, branch="next")

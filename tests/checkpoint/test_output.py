@@ -23,6 +23,7 @@ def test_an_existing_output_needs_overwrite(source, out):
     assert listing(out) == before
 
 
+@pytest.mark.slow
 def test_overwrite_replaces_only_what_we_wrote(source, out):
     out.mkdir()  # an empty folder is no obstacle
     cli("convert", source, out)

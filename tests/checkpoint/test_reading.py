@@ -83,6 +83,7 @@ def test_a_cache_folder_of_links(sharded, tmp_path, out):
 
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.slow
 def test_bin_with_shared_storage_and_legacy_keys(source, out, zipped, shards):
     expected, state = logits(load(source)), load(source).state_dict()
     state = {name: tensor.clone() for name, tensor in state.items()}

@@ -32,6 +32,7 @@ def test_without_the_pinned_class_the_ids_would_differ(zoo, out, monkeypatch):
         diffattn.convert(zoo.source("qwen2"), out)
 
 
+@pytest.mark.slow
 def test_side_files_survive_convert_finetune_and_export(source, tmp_path):
     (source / "LICENSE.txt").write_bytes(b"Terms\r\n")
     (source / "USE_POLICY.md").write_text("Policy")

@@ -82,6 +82,7 @@ def test_engines_that_misread_a_fold_are_named(family, depth, warned):
 
 
 @pytest.mark.parametrize("lambda_init", ["paper", 0.3])
+@pytest.mark.slow
 def test_the_paper_variant_equals_the_built_in_diffllama(tmp_path, out, lambda_init):
     model = prepared(tmp_path, variant="paper", lambda_init=lambda_init)
     diffattn.export(model, out, to="diffllama")
@@ -127,6 +128,7 @@ def test_export_verifies_itself(tmp_path, out, monkeypatch, dtype):
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_rounding_is_measured_and_warned_of_as_lambda_nears_one(tmp_path):
     mild = diffattn.export(prepared(tmp_path, dtype=torch.bfloat16), tmp_path / "mild", to="stock")
     assert mild.warnings == [] and 0 < mild.rounding_after < 0.01

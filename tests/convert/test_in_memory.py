@@ -51,6 +51,7 @@ def test_it_keeps_a_device_map_that_offloads(zoo, tmp_path, out):
     assert_differs(logits(model), logits(load(out)))
 
 
+@pytest.mark.slow
 def test_what_it_cannot_convert_is_refused_and_left_as_it_was(zoo):
     source = zoo.source("llama")
     faults = {

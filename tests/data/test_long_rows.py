@@ -34,6 +34,7 @@ def trained(kind):
 
 
 @pytest.mark.parametrize("kind", ["bytes", "marks the start", "groups digits"])
+@pytest.mark.slow
 def test_windows_give_the_tokens_of_one_call(monkeypatch, kind):
     monkeypatch.setattr(tokenizing, "WINDOW_CHARS", 2000)
     tokenizer, rng = tiny.tokenizer() if kind == "bytes" else trained(kind), random.Random(0)
@@ -44,6 +45,7 @@ def test_windows_give_the_tokens_of_one_call(monkeypatch, kind):
         assert list(tokenizing.tokenize(tokenizer, text)) == expected
 
 
+@pytest.mark.slow
 def test_the_tokenizer_never_gets_a_long_line_whole(monkeypatch):
     encoder, sizes = Encoder(tokenizer := tiny.tokenizer()), []
     real = type(tokenizer).__call__

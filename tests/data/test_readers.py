@@ -276,6 +276,7 @@ def test_an_endless_row_is_refused_without_being_read(tmp_path, name, start):
     assert peak < 6 * MAX_ROW_CHARS
 
 
+@pytest.mark.slow
 def test_rows_that_straddle_the_pieces_that_are_read(tmp_path):
     rng = random.Random(0)
     rows = [{"text": 'é\\"' * rng.choice([1, 50, 30_000]), "n": rng.random(), "ok": True} for _ in range(60)]
@@ -284,6 +285,7 @@ def test_rows_that_straddle_the_pieces_that_are_read(tmp_path):
         assert records(tmp_path / name) == [Text(row["text"]) for row in rows]
 
 
+@pytest.mark.slow
 def test_mutated_files_never_end_in_a_traceback(tmp_path):
     rng, refused = random.Random(0), 0
     for _ in range(1500):

@@ -112,6 +112,7 @@ def test_other_architectures_a_baseline_and_users_files(models, tmp_path, out):
     assert found["outcomes"]["gpt2"]["qa"]["details"]["answers"][0]["question"] == "What?"
 
 
+@pytest.mark.slow
 def test_a_model_that_is_offloaded(models, out, tmp_path, monkeypatch):
     offload = {"device_map": "auto", "max_memory": {"cpu": 200_000}, "offload_folder": tmp_path / "offload"}
     monkeypatch.setattr(

@@ -44,6 +44,7 @@ def encoder():
     return Encoder(tiny.tokenizer())
 
 
+@pytest.mark.slow
 def test_perplexity_agrees_with_transformers_loss(zoo, encoder):
     model, task = load(zoo.perturbed()), Perplexity(SETTINGS, encoder)
     outcome = task.run(Subject(model, encoder, batch_size=3))
@@ -85,6 +86,7 @@ class Scripted:
         )
 
 
+@pytest.mark.slow
 def test_needles_with_a_reader_that_misses_the_middle(encoder):
     def read(text):
         asked = re.search(r"(safe \w+ is)( ?\d*)$", text)

@@ -54,6 +54,7 @@ TRAINED = {
 
 
 @pytest.mark.parametrize("recipe", TRAINED)
+@pytest.mark.slow
 def test_the_merged_output_is_the_trained_model(zoo, tune, trainers, recipe):
     start = zoo.source("llama") if recipe == "temperature" else zoo.converted()
     tuned = tune("out", "--recipe", recipe, "--lr", 0.01 if recipe == "temperature" else 0.003, model=start)
@@ -82,6 +83,7 @@ def test_every_new_tensor_moves_and_the_adapter_alone_restores_it(zoo, tune, tmp
         assert all(torch.equal(state[name], tensor) for name, tensor in weights(tuned).items() if ".diff_mix." in name)
 
 
+@pytest.mark.slow
 def test_a_bf16_checkpoint_keeps_its_dtype_and_loses_no_update(tmp_path, tune, trainers):
     source = tiny.save(tiny.random_model("llama").bfloat16(), tmp_path / "source")
     tuned = tune("out", model=diffattn.convert(source, tmp_path / "converted").output)
@@ -89,6 +91,7 @@ def test_a_bf16_checkpoint_keeps_its_dtype_and_loses_no_update(tmp_path, tune, t
     assert_same(logits(load(tuned)), live_logits(trainers[0]))
 
 
+@pytest.mark.slow
 def test_qlora_trains_in_4_bits_and_merges_into_the_unquantized_weights(tmp_path, tune, trainers):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     source = tiny.save(
@@ -104,6 +107,7 @@ def test_qlora_trains_in_4_bits_and_merges_into_the_unquantized_weights(tmp_path
     assert_differs(logits(load(tuned)), logits(load(start)), BF16)
 
 
+@pytest.mark.slow
 def test_lambda_has_its_own_rate_and_no_decay(zoo, tune):
     flags = ["--max-steps", 1, "--set", "lambda_lr=0.05", "--set", "weight_decay=10", "--recipe", "attention"]
     before, after = weights(zoo.perturbed()), weights(tune("out", *flags))

@@ -110,6 +110,7 @@ def test_a_setting_that_the_model_or_the_data_leaves_idle_is_refused(zoo, argume
     assert not list(out.parent.iterdir())
 
 
+@pytest.mark.slow
 def test_a_control_may_share_its_recipe_file_and_a_flag_may_shorten_it(zoo, arguments, tune, out, tmp_path):
     (tmp_path / "mine.yaml").write_text("lora_rank: 4\nlambda_lr: 0.02\nepochs: 3")
     flags = ["--recipe", tmp_path / "mine.yaml", "--match", tune("tuned", "--recipe", tmp_path / "mine.yaml")]

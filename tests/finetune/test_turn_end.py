@@ -16,6 +16,7 @@ from tests.support.tolerances import assert_differs, assert_same
 END, OTHER_END = 2, 3
 
 
+@pytest.mark.slow
 def test_the_templates_end_token_becomes_a_stop_token(source, tune):
     tiny.edit_json(source / "tokenizer_config.json", eos_token="<|endoftext|>")
     for name in ("config.json", "generation_config.json"):
@@ -26,6 +27,7 @@ def test_the_templates_end_token_becomes_a_stop_token(source, tune):
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_an_untrained_end_token_is_trained(tmp_path, tune, arguments, out, tied):
     model = tiny.random_model("llama", tie_word_embeddings=tied, pad_token_id=None)
     trained = tiny.save(model, tmp_path / "trained")

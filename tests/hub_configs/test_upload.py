@@ -114,6 +114,7 @@ def test_a_model_of_an_earlier_release_goes_up_with_all_the_code_that_it_imports
     assert code == {path.name: path.read_bytes() for path in stored.glob("*.py")} and "diff_hub.py" in code
 
 
+@pytest.mark.slow
 def test_private_repos_branches_and_the_token_file(zoo, hub, tmp_path, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
@@ -153,6 +154,7 @@ def test_private_repos_branches_and_the_token_file(zoo, hub, tmp_path, monkeypat
         ("writer", "a/b/c", "not a Hub repo id"),
     ],
 )
+@pytest.mark.slow
 def test_access_is_checked_before_long_work(zoo, hub, out, monkeypatch, token, repo, message):
     hub.add("acme/existing", {})
     monkeypatch.setenv("HF_TOKEN", token)
@@ -188,6 +190,7 @@ def test_access_is_checked_before_long_work(zoo, hub, out, monkeypatch, token, r
         ("/commit/", "drop", "upload failed"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_ends_in_a_retry_or_a_message_and_never_in_half_a_repo(zoo, hub, where, fault, message):
     cli("push", zoo.converted(), "acme/tiny")
     old, local = hub.files("acme/tiny"), listing(zoo.perturbed())

@@ -69,6 +69,7 @@ def test_a_kv_head_reaches_only_its_own_group(zoo, variant, projection):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_other_layers_stay_plain(zoo, out, variant):
     diffattn.convert(zoo.source("llama"), out, variant=variant, layers="0,2")
     model = load(tiny.perturb(out))

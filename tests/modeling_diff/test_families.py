@@ -62,6 +62,7 @@ def test_conversion_verifies_itself_and_keeps_every_tensor_under_its_name(zoo, f
 
 
 @every_family
+@pytest.mark.slow
 def test_a_loaded_model_converts_in_place_and_saves_what_the_command_writes(zoo, family, out):
     model, variant = load(zoo.source(family)), usual_variant(family)
     expected, tensors = logits(model), dict(model.named_parameters())
@@ -118,6 +119,7 @@ def test_examples_are_packed_only_if_they_cannot_see_each_other(family, perturbe
 
 
 @every_family
+@pytest.mark.slow
 def test_the_foreseen_number_of_lora_parameters_is_pefts(perturbed):
     checkpoint, counts = open_checkpoint(perturbed), set()
     for recipe, match in ((Recipe(), None), (Recipe(token_rows=[2, 3]), None), (Recipe(), Match(54_321, frozenset()))):

@@ -26,6 +26,7 @@ def arms(config, names, **changes):
     return {arm.name: arm for arm in arms_of(read_sizes(config, None)[0], names, changes)}
 
 
+@pytest.mark.slow
 def test_all_arms_have_as_many_parameters_as_their_real_models_and_as_each_other():
     found = arms("3m", ALL_ARMS, vocab_size=512)
     real = {name: initialized(arm.model.config, 0).num_parameters() for name, arm in found.items()}
