@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 FLAGS = [
     *("--control", "--max-steps", 4, "--seq-len", 200, "--batch-size", 2, "--lr", 0.003, "--set", "save_every=1"),
-    *("--set", "held_out_examples=8", "--tasks", "perplexity,quantization", "--samples", 1),
+    *("--set", "held_out_examples=8", "--tasks", "perplexity,quantization", "--samples", 1, "--lengths", 64),
 ]
 
 

@@ -75,7 +75,7 @@ def peak_memory(arguments: argparse.Namespace, data: Path, held_out: Path, out: 
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"`{' '.join(command)} {flags}` failed.")
-    return usage.ru_maxrss * 1024
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def compare_memory(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:

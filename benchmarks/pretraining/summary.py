@@ -5,13 +5,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.markdown import table
 from diffattn.stages.pretrain.arms import CONTROL
 from diffattn.stages.pretrain.results import in_words
 from diffattn.stages.pretrain.scaling import over_seeds
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
 def _minus(rows: list[dict[str, Any]], first: str, second: str) -> str:
@@ -39,7 +36,7 @@ def arms_table(results: dict[str, Any], collapses: list[dict[str, Any]]) -> str:
         "minus the control",
         "collapsing adds",
     ]
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def midway_table(runs: list[dict[str, Any]]) -> str:
@@ -48,7 +45,7 @@ def midway_table(runs: list[dict[str, Any]]) -> str:
         means = [f"{fmean(point[key] for point in points):.3f}" for key in ("control_loss", "loss")]
         differences = [_minus(points, "loss", "control_loss"), _minus(points, "collapsed_loss", "loss")]
         rows.append([f"{round(points[0]['tokens'], -4):,.0f}", *means, *differences])
-    return _table(["tokens since conversion", "control", "converted", "minus the control", "collapsing adds"], rows)
+    return table(["tokens since conversion", "control", "converted", "minus the control", "collapsing adds"], rows)
 
 
 def tables(folder: Path) -> dict[str, str]:

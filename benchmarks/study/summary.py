@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.markdown import table
 from benchmarks.study.arms import CANDIDATES
 from benchmarks.study.runs import Run, Study
 from diffattn.stages.evaluate.comparison import CONFIDENCE, t_quantile
@@ -46,11 +47,6 @@ def best_candidates(study: Study) -> dict[str, str]:
     return {CANDIDATES[name].kind: name for name in worst_first}
 
 
-def _table(header: str, rows: list[list[str]]) -> str:
-    lines = [header.split(" | "), ["---"] * len(rows[0]), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def _range(found: tuple[float, float, float], scale: float, style: str) -> str:
     return "{} ({} to {})".format(*(format(scale * value, style) for value in found))
 
@@ -63,7 +59,7 @@ def screening_table(study: Study) -> str:
         difference = _range(interval([result["answer_losses"]], [control]), 1, "+.2f")
         label = f"**{name}**" if name in best.values() else name
         rows.append([label, f"{answer_loss(result):.2f}", difference, f"{result['perplexity']:.2f}"])
-    return _table("candidate | answer loss | over the best LoRA | perplexity", rows)
+    return table(["candidate", "answer loss", "over the best LoRA", "perplexity"], rows)
 
 
 def final_tables(study: Study, arms: dict[str, list[Run]]) -> str:
@@ -111,4 +107,4 @@ def final_tables(study: Study, arms: dict[str, list[Run]]) -> str:
         "arm | perplexity, WikiText-2 | perplexity, passages | not in the context | differential minus this": harm,
         "arm | candidate | trained parameters | tokens | seconds": budgets,
     }
-    return "\n".join(_table(header, rows) for header, rows in tables.items())
+    return "\n".join(table(header.split(" | "), rows) for header, rows in tables.items())

@@ -32,12 +32,13 @@ def saved_steps(folder):
 
 
 def test_accumulation_and_gradient_checkpointing_change_nothing(zoo, tune):
+    tune = partial(tune, model=(start := zoo.smallest_converted()))
     usual = tune("usual")
     for flags in (["--micro-batch-size", 1], ["--micro-batch-size", 2], ["--set", "gradient_checkpointing=true"]):
         other = tune("other", *flags, "--overwrite")
-        assert_same_update(other, usual, zoo.perturbed())
+        assert_same_update(other, usual, start)
         assert log(other)[1]["loss"] == pytest.approx(log(usual)[1]["loss"], rel=1e-5)
-    assert update_distance(tune("seed", "--seed", 1), usual, zoo.perturbed()) > 0.1
+    assert update_distance(tune("seed", "--seed", 1), usual, start) > 0.1
 
 
 def test_packing_changes_no_held_out_loss_which_is_the_models_own(zoo, tune, chats, tmp_path):

@@ -7,6 +7,7 @@ from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_availa
 
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
+from tests.support.cases import each_kind_of_keys
 from tests.support.flash import FlashStandIn
 from tests.support.reference import naive
 from tests.support.shapes import Shapes
@@ -45,7 +46,7 @@ def check_flash(model, folder, source):
     assert_differs(logits(model), logits(load(source)), 5 * FP16)
 
 
-@pytest.mark.parametrize(("family", "variant"), tiny.ALL)
+@each_kind_of_keys
 def test_flash_wrapper_over_a_stand_in(zoo, monkeypatch, family, variant):
     kernel = FlashStandIn().install(monkeypatch)
     model = load(zoo.perturbed(family, variant), "eager", torch.float16, experts_implementation="eager")
@@ -87,7 +88,7 @@ def test_flash_with_the_real_kernel(zoo, family, variant, backend):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize(("family", "variant"), tiny.ALL)
+@each_kind_of_keys
 def test_flex_attention(zoo, monkeypatch, family, variant):
     """Through PyTorch's unfused FlexAttention, as compiling the kernel takes many seconds for each model."""
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)

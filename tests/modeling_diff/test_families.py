@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import diffattn
 from diffattn.checkpoint.model import open_checkpoint
+from diffattn.checkpoint.skeleton import build_skeleton
 from diffattn.data.packing import IGNORED
 from diffattn.families import Layout
 from diffattn.modeling_diff.diff_families import FAMILIES
@@ -123,7 +124,9 @@ def test_examples_are_packed_only_if_they_cannot_see_each_other(family, perturbe
 def test_the_foreseen_number_of_lora_parameters_is_pefts(perturbed):
     checkpoint, counts = open_checkpoint(perturbed), set()
     for recipe, match in ((Recipe(), None), (Recipe(token_rows=[2, 3]), None), (Recipe(), Match(54_321, frozenset()))):
-        built, _ = make_trainable(load(perturbed), checkpoint, recipe, match).get_nb_trainable_parameters()
+        built, _ = make_trainable(
+            build_skeleton(checkpoint.config), checkpoint, recipe, match
+        ).get_nb_trainable_parameters()
         assert count_trained(checkpoint, recipe, match) == built
         counts.add(built)
     assert len(counts) == 3

@@ -1,10 +1,14 @@
 """Which families and variants each run takes. `make test` has one of each kind, and `make test-families` all."""
 
+from itertools import cycle
+
 import pytest
 
 from diffattn.families import variants_of
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.modeling_diff import INSTALLED
+from tests.support.configs import FIRST
+from tests.support.tiny import ALL, SOME
 
 QUICK = [("llama", "split"), ("llama", "shared"), ("llama", "v2"), ("llama", "paper"), ("gpt2", "split")]
 KINDS = [
@@ -29,6 +33,13 @@ every_pair = pytest.mark.parametrize(
 )
 every_family = pytest.mark.parametrize(
     "family", [pytest.param(name, marks=_marks(name, name in dict(KINDS), name in dict(QUICK))) for name in FAMILIES]
+)
+
+# For the backends: each family of format 1 with keys that are split and with keys that are shared.
+_BOTH_KINDS = [*SOME, *zip(FIRST, cycle(["shared", "paper", "split", "v2"]))]
+each_kind_of_keys = pytest.mark.parametrize(
+    ("family", "variant"),
+    [pytest.param(*pair, marks=_marks(pair[0], pair in _BOTH_KINDS, pair in SOME)) for pair in ALL],
 )
 
 

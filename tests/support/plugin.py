@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(items):
         case = item.callspec.params if hasattr(item, "callspec") else {}
         if (case.get("family"), case.get("variant")) in set(ALL) - set(SOME) and item.path.name != "test_contract.py":
             item.add_marker(pytest.mark.slow)
+    # Files that use the fork server go first, so that one worker gets them all and the other need not start one.
+    items.sort(key=lambda item: not {"cli_killed", "cli_watched", "free_port", "on_two_ranks"} & set(vars(item.module)))
 
 
 def pytest_collection_finish():

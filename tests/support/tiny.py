@@ -107,8 +107,8 @@ class Zoo:
         return self._folder(family, lambda folder: save(random_model(family), folder))
 
     def shallow(self):
-        """A Llama of two layers, for tests in which each layer is costly."""
-        return self._folder("shallow", lambda folder: save(random_model("llama", num_hidden_layers=2), folder))
+        """The usual Llama with one layer, for tests in which each layer is costly."""
+        return self._folder("shallow", lambda folder: save(random_model("llama", num_hidden_layers=1), folder))
 
     def smallest(self):
         """For tests that run a command many times."""

@@ -19,7 +19,7 @@ _DECODED = 8
 def describe(subject: Subject, checkpoint: Checkpoint, length: int) -> dict[str, Any]:
     """A model's size and speed. The speeds are rough, since each model is timed only briefly and by itself."""
     model, encoder = subject.model, subject.encoder
-    ids = (encoder.bos + encoder.tokens("The river runs to the sea. " * length))[: length - _DECODED]
+    ids = (encoder.bos + encoder.tokens("The river runs to the sea. " * (length // 6 + 1)))[: length - _DECODED]
     lambdas: dict[int, float] = {}
 
     def noting(mix: Any, combine: Any, x: Any, *outputs: Any) -> Any:
