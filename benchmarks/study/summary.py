@@ -91,11 +91,11 @@ def final_tables(study: Study, arms: dict[str, list[Run]]) -> str:
         quality.append(
             [arm, _range(interval(exact), 100, ".1f"), by_seed, lead(arm, "exact_match"), percent(arm, "f1")]
         )
-        for table, keys in (
+        for rows, keys in (
             (attention, ("gold", "irrelevant", "irrelevant_absolute")),
             (heads, ("gold_in_retrieval_heads", "irrelevant_in_retrieval_heads")),
         ):
-            table.append([arm, *(percent(arm, key) for key in keys), lead(arm, keys[-1])])
+            rows.append([arm, *(percent(arm, key) for key in keys), lead(arm, keys[-1])])
         texts = [perplexity(arm, key) for key in ("perplexity", "passage_perplexity")]
         harm.append([arm, *texts, percent(arm, "unsupported"), lead(arm, "unsupported")])
         candidate = results[arm][0]["candidate"] or ""
