@@ -1,4 +1,4 @@
-"""Every use of a private part of Transformers or PEFT, and every difference between their versions.
+"""Every use of a private part of Transformers, PEFT or Accelerate, and every difference between their versions.
 
 Each name is looked up through `private`, so a release that drops one causes an error that names it. Without that, an
 override would silently stop being called. The model code cannot import this file, and guards its own few cases.
@@ -13,6 +13,8 @@ from inspect import signature
 from typing import Any
 from unittest.mock import patch
 
+import torch
+from accelerate.utils import compare_versions
 from transformers import LlamaModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -29,7 +31,7 @@ def private(owner: Any, name: str) -> Any:
     try:
         return getattr(import_module(owner) if isinstance(owner, str) else owner, name)
     except (AttributeError, ImportError) as error:
-        versions = " and ".join(f"{library} {metadata.version(library)}" for library in ("transformers", "peft"))
+        versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("transformers", "peft", "accelerate"))
         raise DiffAttnError(
             f"diffattn relies on `{name}`, which it cannot find in {versions}. "
             "Upgrade diffattn, or install the versions in its requirements/pinned.txt."
@@ -74,6 +76,37 @@ def unsharded() -> Iterator[None]:
             yield
     finally:
         setattr(module, name, active)
+
+
+@contextmanager
+def sharing_buffers() -> Iterator[None]:
+    """Under FSDP2, Accelerate 1.15 fails on a model that stores a buffer, as `paper` and some routers of experts do.
+
+    It takes every stored tensor for a sharded one. So the buffers go to the other ranks here, and are hidden from it.
+    """
+
+    def load(usual: Any, accelerator: Any, model: Any, state: dict[str, Any], **options: Any) -> Any:
+        buffers = {name: state[name] for name, _ in model.named_buffers() if name in state}
+
+        def register(persistent: bool) -> None:
+            for name, tensor in buffers.items():
+                owner, _, attribute = name.rpartition(".")
+                model.get_submodule(owner).register_buffer(attribute, tensor, persistent)
+
+        for name, tensor in buffers.items():
+            own = tensor if accelerator.is_main_process else torch.empty_like(tensor, device="cpu")
+            buffers[name] = own.to(accelerator.device)
+            torch.distributed.broadcast(buffers[name], src=0)
+        register(persistent=False)
+        usual(accelerator, model, state, **options)
+        register(persistent=True)
+
+    if compare_versions("accelerate", ">=", "1.16"):
+        yield
+        return
+    module, name = "accelerate.utils.fsdp_utils", "fsdp2_load_full_state_dict"
+    with patch(f"{module}.{name}", partial(load, private(module, name))):
+        yield
 
 
 def load_weights(model: Any, state: dict[str, Any], device: str) -> Any:

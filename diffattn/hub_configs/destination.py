@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, constants, get_token
+from huggingface_hub.utils import get_session, hf_raise_for_status
 
 from diffattn.checkpoint.location import is_repo_id
 from diffattn.errors import CheckpointError, DiffAttnError, HubError
@@ -86,13 +87,18 @@ class Destination:
 
 
 def _validate(card: ModelCard) -> None:
-    try:
-        card.validate()
-    except ValueError as error:
+    """In huggingface_hub 1, `card.validate()` would ignore HF_ENDPOINT and send the card to the public Hub."""
+    body = {"repoType": "model", "content": str(card)}
+    response = get_session().post(
+        f"{constants.ENDPOINT}/api/validate-yaml", json=body, headers={"Accept": "text/plain"}
+    )
+    if response.status_code == 400:
         raise HubError(
-            f"The Hub refuses the metadata of this model's card: {' '.join(str(error).split()):.500} Correct it at the "
-            "top of the model's README.md, or write the result without uploading, correct its card, and push it then."
-        ) from error
+            f"The Hub refuses the metadata of this model's card: {' '.join(response.text.split()):.500} Correct it at "
+            "the top of the model's README.md, or write the result without uploading, correct its card, and push it "
+            "then."
+        )
+    hf_raise_for_status(response)
 
 
 def _call(repo_id: str, request: Callable[[], T]) -> T:

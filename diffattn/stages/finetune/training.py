@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset
 from transformers import PrinterCallback, TrainingArguments, set_seed
 
 from diffattn.checkpoint.loading import is_out_of_memory
-from diffattn.compat import attention_backend, enable_checkpointing, use_one_gpu
+from diffattn.compat import attention_backend, enable_checkpointing, sharing_buffers, use_one_gpu
 from diffattn.data.packing import collate
 from diffattn.errors import SettingsError, TrainingError
 from diffattn.hardware import Hardware
@@ -82,7 +82,7 @@ def train(job: Job, run: RunFolder) -> None:
         trainer = _build_trainer(job, arguments, run)
         signals = SaveOnSignal(trainer.accelerator)
         trainer.add_callback(signals)
-        with signals.listening():
+        with signals.listening(), sharing_buffers():
             trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
         trainer.accelerator.free_memory()  # DeepSpeed would hold on to the model
     except RuntimeError as error:
