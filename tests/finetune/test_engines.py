@@ -14,6 +14,7 @@ from diffattn.stages.finetune.sizing import checkpoint_bytes
 from tests.support.launching import free_port, launch_arguments, on_two_ranks
 from tests.support.processes import cli, run
 from tests.support.runs import assert_same_update, last_step, log, update_distance, weights
+from tests.support.tiny import random_model, save
 
 pytestmark = [
     pytest.mark.slow,
@@ -120,6 +121,19 @@ def test_the_other_recipes(zoo, arguments, tune, tmp_path, out, preset, recipe):
     assert last_step(out)["recipe"]["sync_each_batch"] == (preset == "fsdp2")
     if recipe != "temperature":
         assert_size_was_foreseen(out, start, preset)
+
+
+@pytest.mark.sweep
+def test_under_fsdp2_every_rank_gets_the_stored_bias_of_a_router(arguments, tune, tmp_path, out):
+    model = random_model("glm4_moe")
+    biases = [tensor for name, tensor in model.named_buffers() if name.endswith("e_score_correction_bias")]
+    for bias in biases:
+        bias.copy_(torch.arange(len(bias)))
+    start, flags = tmp_path / "source", ["--batch-size", 4, "--set", "precision=fp32"]
+    save(model, start)
+    ended, printed = on_two_ranks("fsdp2", tmp_path, arguments(out, *flags, model=start))
+    assert biases and ended, printed
+    assert_same_update(out, tune("alone", *flags, model=start), start)
 
 
 @presets()
