@@ -124,7 +124,7 @@ def test_the_other_recipes(zoo, arguments, tune, tmp_path, out, preset, recipe):
 
 
 @pytest.mark.sweep
-def test_under_fsdp2_every_rank_gets_the_stored_bias_of_a_router(arguments, tune, tmp_path, out):
+def test_under_fsdp2_every_rank_gets_the_stored_bias_of_a_router(zoo, arguments, tune, tmp_path, out):
     model = random_model("glm4_moe")
     biases = [tensor for name, tensor in model.named_buffers() if name.endswith("e_score_correction_bias")]
     for bias in biases:
@@ -133,7 +133,10 @@ def test_under_fsdp2_every_rank_gets_the_stored_bias_of_a_router(arguments, tune
     save(model, start)
     ended, printed = on_two_ranks("fsdp2", tmp_path, arguments(out, *flags, model=start))
     assert biases and ended, printed
-    assert_same_update(out, tune("alone", *flags, model=start), start)
+    assert_same_update(out, alone := tune("alone", *flags, model=start), start)
+    unbiased = tune("unbiased", *flags, model=zoo.source("glm4_moe"))
+    found, expected, control = (log(folder)[0]["eval_loss"] for folder in (out, alone, unbiased))
+    assert found == pytest.approx(expected, rel=1e-5) and found != pytest.approx(control, rel=1e-4)
 
 
 @presets()
