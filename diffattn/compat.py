@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib import import_module, metadata
 from inspect import signature
+from threading import get_ident
 from typing import Any
 from unittest.mock import patch
 
@@ -157,13 +158,16 @@ def attention_backend(model: Any) -> str:
 
 @contextmanager
 def using_backend(model: Any, name: str) -> Iterator[None]:
-    """Unlike `set_attn_implementation`, this cannot decline with only a warning."""
-    text = model.config.get_text_config()
-    usual, text._attn_implementation = attention_backend(model), name
+    """Only this thread gets the backend. Unlike `set_attn_implementation`, this cannot decline with a warning."""
+    config, thread = model.config.get_text_config(), get_ident()
+    usual = type(config)
+    own = private(usual, "_attn_implementation")
+    chosen = property(lambda self: name if get_ident() == thread else own.fget(self), own.fset)
+    config.__class__ = type(usual.__name__, (usual,), {"_attn_implementation": chosen, "__module__": usual.__module__})
     try:
         yield
     finally:
-        text._attn_implementation = usual
+        config.__class__ = usual
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor
 
-from diffattn.checkpoint.loaded import Loaded
+from diffattn.checkpoint.loaded import causal_model
 from diffattn.errors import SettingsError
 from diffattn.families import diffllama_lambda, is_diffllama_attention
 from diffattn.modeling_diff.diff_attention import DiffAttention
@@ -37,7 +37,7 @@ def attention_maps(
     `layers` and `queries` choose some by their numbers, which count from the end if they are negative. With a few
     queries, memory grows only linearly with the length. The model's own attention backend makes no difference.
     """
-    model = Loaded.of(model).model
+    model = causal_model(model)
     try:
         ids = torch.atleast_2d(torch.as_tensor(input_ids, device=model.device))
     except (TypeError, ValueError, RuntimeError):
@@ -69,8 +69,13 @@ def observe(model: Any, ids: Tensor, layers: Sequence[int] | None, queries: Sequ
     inputs: dict[Any, Tensor] = {}
 
     def note_input(module: Any, args: Any, kwargs: Any) -> None:
-        x = args[0] if args else kwargs["hidden_states"]
-        inputs[module] = x[:, [query - ids.shape[1] for query in queries]]
+        if probe.is_running():
+            x = args[0] if args else kwargs["hidden_states"]
+            inputs[module] = x[:, [query - ids.shape[1] for query in queries]]
+
+    def last_token_only(head: Any, args: Any) -> Tensor | None:
+        """`logits_to_keep` would make Gemma 4 skip the earlier queries of its last layers."""
+        return args[0][:, -1:] if probe.is_running() else None
 
     with ExitStack() as changes:
         probe = changes.enter_context(probing(model, queries=queries, layers=layers))
@@ -79,17 +84,12 @@ def observe(model: Any, ids: Tensor, layers: Sequence[int] | None, queries: Sequ
             module.training = False
             if isinstance(module, DiffAttention):
                 changes.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))
-        with _without_logits(model):
+        with model.get_output_embeddings().register_forward_pre_hook(last_token_only):
             model(ids, use_cache=False)
         found = {module.layer_idx: _maps(module, rows, inputs.get(module)) for module, rows in probe.rows.items()}
     if not found and layers is None:
         raise NotProbeable("it does not use Transformers' attention interface")
     return found
-
-
-def _without_logits(model: Any) -> Any:
-    """`logits_to_keep` would make Gemma 4 skip the earlier queries of its last layers."""
-    return model.get_output_embeddings().register_forward_pre_hook(lambda head, args: args[0][:, -1:])
 
 
 def _maps(module: Any, rows: list[Tensor], x: Any) -> Maps:

@@ -24,9 +24,8 @@ _NOT_CARRIED = ("auto_map", "_name_or_path", "transformers_weights")
 
 def new_record(parent: Checkpoint, command: str, details: dict[str, Any]) -> dict[str, Any]:
     """The history for `diffattn.json`. It is uploaded with the model, so it names Hub repos and never paths."""
-    origin = {"repo_id": parent.location.repo_id, "revision": parent.location.commit}
     return {
-        "source": parent.record.get("source", origin),
+        "source": parent.source,
         "steps": [*parent.record.get("steps", []), {"command": command, **details, "versions": library_versions()}],
     }
 

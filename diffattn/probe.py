@@ -7,6 +7,7 @@ uses Transformers' attention interface, on unpadded input without a cache.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from threading import RLock, get_ident
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from diffattn.modeling_diff.diff_families import FAMILIES, source_type
 
 BACKEND = "diffattn_probe"
 BLOCK = 128
+_ONE_AT_A_TIME = RLock()  # a probe changes the model and Transformers' tables, and then restores them
 
 
 class NotProbeable(CheckpointError):
@@ -45,6 +47,11 @@ class Probe:
     layers: Sequence[int] | None = None
     # By attention module, the maps [batch, heads, queries, keys] of those queries in each of its calls, on the CPU.
     rows: dict[Any, list[Tensor]] = field(default_factory=dict)
+    thread: int = field(default_factory=get_ident)
+
+    def is_running(self) -> bool:
+        """Other threads may use the model meanwhile, and must not notice the probe."""
+        return get_ident() == self.thread
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
         if options.get("position_bias") is not None or isinstance(mask, Tensor):
@@ -92,11 +99,12 @@ def probing(model: Any, on_logits: Callable[[Tensor, Tensor], Tensor] | None = N
     if not (is_known or model.is_backend_compatible()):
         raise NotProbeable("it does not use Transformers' attention interface")
     probe = Probe(on_logits, **keep)
-    AttentionInterface.register(BACKEND, probe.attend)
-    # Another family might take the rule for a tensor.
-    AttentionMaskInterface.register(BACKEND, lambda mask_function, **_: _Rule(mask_function) if is_known else None)
-    try:
-        with using_backend(model, BACKEND):
-            yield probe
-    finally:
-        AttentionInterface.register(BACKEND, Probe().attend)  # the used one would keep the model alive
+    with _ONE_AT_A_TIME:
+        AttentionInterface.register(BACKEND, probe.attend)
+        # Another family might take the rule for a tensor.
+        AttentionMaskInterface.register(BACKEND, lambda mask_function, **_: _Rule(mask_function) if is_known else None)
+        try:
+            with using_backend(model, BACKEND):
+                yield probe
+        finally:
+            AttentionInterface.register(BACKEND, Probe().attend)  # the used one would keep the model alive

@@ -86,7 +86,7 @@ def open_several(given: Sequence[Any], tokenizer: Any = None) -> list[Checkpoint
     if not distinct:
         raise SettingsError("Give at least one model.")
     models = [
-        open_model(model, any_family=True) if isinstance(key, str) else Loaded.of(model)
+        open_model(model, any_family=True) if isinstance(key, str) else Loaded.of(model).with_files()
         for key, model in distinct.items()
     ]
     for model in models:
@@ -141,8 +141,7 @@ def _open(location: Location, download: bool, any_family: bool, above: list[Path
     merged = Merged(base.location, raw, config_from_dict(raw), base=base, trained=location)
     merged.tensors = tensors
     step = {"command": "merge", "repo_id": location.repo_id} | ({"recipe": note["recipe"]} if "recipe" in note else {})
-    source = base.record.get("source", {"repo_id": base.location.repo_id, "revision": base.location.commit})
-    merged.record = {"source": source, "steps": [*base.record.get("steps", []), step]}
+    merged.record = {"source": base.source, "steps": [*base.record.get("steps", []), step]}
     logger.info("%s is merged into its base, %s.", location.name, base.name)
     return merged
 

@@ -25,10 +25,20 @@ class WritesFolder:
 
 
 @declared
-class WritesModel(WritesFolder):
+class Uploads:
+    _: KW_ONLY
+    public: bool = setting(False, "Create the repo as a public one. A new repo is private by default.")
+    private: bool = setting(False, "Refuse to upload if the repo exists and is public.")
+    overwrite: bool = setting(False, "Replace an unrelated model that the repo holds.")
+
+
+@declared
+class WritesModel(Uploads):
     _: KW_ONLY
     push_to_hub: str | None = setting(None, "Upload the result to `owner/name` or `owner/name@branch`.", "REPO")
-    private: bool = setting(False, "Create that repo as a private one.")
+    overwrite: bool = setting(
+        False, "Replace an earlier output of diffattn once the new one is whole, and an unrelated model in that repo."
+    )
 
 
 @declared
@@ -225,13 +235,12 @@ class View(WritesFolder):
 
 
 @declared
-class Push:
+class Push(Uploads):
     """Upload a model to the Hugging Face Hub, in one commit."""
 
     model: PathLike = required("A folder, or a Hub id to copy.")
     repo: str = required("The repo, as `owner/name`. It is created if need be.")
     _: KW_ONLY
-    private: bool = setting(False, "Create the repo as a private one, and refuse if it exists and is public.")
     revision: str | None = setting(None, "The branch to write. `main` by default.")
     adapter: bool = setting(False, "Upload only the model's LoRA adapter.")
     base: str | None = setting(None, "For an adapter, the Hub id of the model that it was trained on.")

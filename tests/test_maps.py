@@ -1,5 +1,7 @@
 """`attention_maps` and `second_map`."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -147,3 +149,38 @@ def test_the_commands_take_transformers_own_diffllama(pair, tmp_path, out):
     assert len(results["outcomes"]["attention"]) == 7 and "attention, second map off" in results["means"]
     assert "view.html" in cli("view", pair[1], "--text", "One two.", "--out", tmp_path / "view")
     assert "differential already" in cli_error("convert", pair[1], tmp_path / "again")
+
+
+def test_a_loaded_model_is_observed_without_a_request_to_the_hub(zoo, hub, monkeypatch):
+    requests = []
+    monkeypatch.setattr(hub, "fault_for", requests.append)
+    model = load(zoo.smallest_converted())
+    model.name_or_path = "acme/secret-plan"
+    diffattn.attention_maps(model, token_ids())
+    diffattn.inspect(model)
+    assert requests == []
+    with pytest.raises(diffattn.CheckpointError):
+        diffattn.inspect("acme/secret-plan")
+    assert requests
+
+
+def test_other_threads_neither_notice_the_probe_nor_keep_it_on(zoo):
+    model, ids, mask = load(zoo.perturbed()), token_ids(), torch.ones(2, 14, dtype=torch.long)
+    mask[0, :5] = 0  # which the probe would ignore
+    expected_logits, expected_maps = logits(model, attention_mask=mask), diffattn.attention_maps(model, ids)
+    meanwhile = []
+
+    def in_the_middle(module, args):
+        hook.remove()
+        meanwhile.append(threads.submit(logits, model, attention_mask=mask).result())
+        meanwhile.append(threads.submit(diffattn.attention_maps, model, ids))
+        wait(meanwhile[1:], timeout=0.2)
+
+    with ThreadPoolExecutor(1) as threads:
+        hook = model.model.layers[1].register_forward_pre_hook(in_the_middle)
+        found = diffattn.attention_maps(model, ids)
+    assert_same(meanwhile[0], expected_logits)
+    assert_differs(logits(model), expected_logits)
+    for maps in (found, meanwhile[1].result()):
+        assert_same(maps[2].signed, expected_maps[2].signed)
+    assert model.config._attn_implementation == "sdpa" and type(model.config) is type(load(zoo.perturbed()).config)

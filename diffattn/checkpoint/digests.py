@@ -1,4 +1,4 @@
-"""A hash of every byte of a model's weights."""
+"""Hashes of a model's weights."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from diffattn.checkpoint.tensors import LazyTensor, StoredTensor, Tensors, total
 
 _CHUNK_BYTES = 1 << 24
 _READERS = 8
+_SAMPLED_TENSORS = 32
 
 
 def weights_digest(raw_config: dict[str, Any], tensors: Tensors) -> str:
@@ -29,6 +30,14 @@ def weights_digest(raw_config: dict[str, Any], tensors: Tensors) -> str:
     finally:
         pool.shutdown(cancel_futures=True)
     return digest.hexdigest()
+
+
+def sample_digest(tensors: Tensors) -> str:
+    """A hash of the first row of a few tensors. That tells models apart, though it can miss a change to one."""
+    names = sorted(name for name, tensor in tensors.items() if tensor.shape and tensor.nbytes)
+    sampled = names[:: len(names) // _SAMPLED_TENSORS + 1]
+    rows = [_digest(tensors[name].rows(0, 1)) for name in sampled]
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 
 
 def _digest(tensor: LazyTensor) -> str:

@@ -2,38 +2,52 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
+from huggingface_hub import constants
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from diffattn.checkpoint.location import Location, locate
+from diffattn.checkpoint.location import Location, is_repo_id, locate
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.tensors import ComputedTensor, Tensors
 from diffattn.errors import CheckpointError
 
 
+def causal_model(model: Any) -> Any:
+    """The Transformers model that `model` is, or that PEFT has wrapped in it."""
+    if isinstance(model, PeftModel) and not model.active_peft_config.is_prompt_learning:
+        model = model.get_base_model()  # which has the adapter's layers in it
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise CheckpointError(f"Give a folder, a Hub id or a causal language model, not a {type(model).__name__}.")
+    return model
+
+
 @dataclass(kw_only=True)
 class Loaded(Checkpoint):
-    """Its tokenizer and history are those of the place that it was loaded from, if that can still be found."""
-
     model: Any
 
     @classmethod
     def of(cls, model: Any) -> "Loaded":
-        if isinstance(model, PeftModel) and not model.active_peft_config.is_prompt_learning:
-            model = model.get_base_model()  # which has the adapter's layers in it
-        if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
-            raise CheckpointError(f"Give a folder, a Hub id or a causal language model, not a {type(model).__name__}.")
-        location = Location(type(model).__name__, Path(os.devnull), frozenset())
-        with suppress(CheckpointError):
-            location = locate(model.name_or_path) if model.name_or_path else location
-        return cls(location, model.config.to_dict(), model.config, model=model)
+        model = causal_model(model)
+        return cls(Location.nowhere(type(model).__name__), model.config.to_dict(), model.config, model=model)
+
+    def with_files(self) -> "Loaded":
+        """With the tokenizer and the history of the place that it was loaded from, if that can still be found.
+
+        The Hub is asked only about a repo that is in its cache, so that the name of a deleted folder is not sent there.
+        """
+        name = self.model.name_or_path
+        cached = is_repo_id(name) and Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")).is_dir()
+        if cached or os.path.isdir(name):
+            with suppress(CheckpointError):
+                return replace(self, location=locate(name))
+        return self
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from diffattn.checkpoint.digests import weights_digest
+from diffattn.checkpoint.digests import sample_digest, weights_digest
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate, require_config
 from diffattn.checkpoint.mxfp4 import has_mxfp4, unpacked
@@ -72,10 +72,14 @@ class Checkpoint:
     def variant(self) -> str | None:
         return self.config.diff_variant if self.is_differential else None
 
-    @property
-    def source_repo(self) -> str | None:
-        """The Hub repo that this model was first made from."""
-        return self.record.get("source", {}).get("repo_id") if "source" in self.record else self.location.repo_id
+    @cached_property
+    def source(self) -> dict[str, Any]:
+        """What this model was first made from: a Hub repo, or a folder. A hash stands in for the folder's path."""
+        if "source" in self.record:
+            return self.record["source"]
+        if self.location.repo_id:
+            return {"repo_id": self.location.repo_id, "revision": self.location.commit}
+        return {"repo_id": None, "revision": None, "hash": sample_digest(self.stored_tensors())}
 
     @property
     def family(self) -> str:

@@ -10,12 +10,17 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from diffattn.checkpoint.json_files import read_object, refuse_deep_nesting, write_object
+from diffattn.checkpoint.licence_files import is_licence
 from diffattn.checkpoint.location import Location
 from diffattn.errors import CheckpointError
 
 # Hashes of a fine-tuned model's training data. They stay with its descendants, and are never uploaded.
 TRAINED_ON_FILE = "trained_on.hashes"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
+GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer.model.v[0-9]*"),
+    *("vocab.json", "vocab.txt", "tekken.json", "*.tiktoken"),
+)
 _OWN = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
@@ -25,14 +30,11 @@ _TOKENIZER = (
     *_OWN,
     *("generation_config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
-_LICENCES = ("licen[cs]e*", "*[-_]licen[cs]e*", "notice", "notice.*", "copying*", "use_policy*")
 
 
 def side_files(location: Location) -> list[str]:
     """The files to copy with the weights. Only known names count, since folders also hold private files."""
-    return sorted(
-        name for name in location.files if _matches(name, _TOKENIZER + _LICENCES) and not name.endswith(".py")
-    )
+    return sorted(name for name in location.files if _matches(name, _TOKENIZER) or is_licence(name))
 
 
 def tokenizer_files(names: Iterable[str]) -> set[str]:

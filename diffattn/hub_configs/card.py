@@ -16,6 +16,7 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from diffattn.checkpoint.location import is_repo_id
 from diffattn.checkpoint.record import CARD_FILE
+from diffattn.checkpoint.side_files import GENERATION_FILE
 from diffattn.families import auto_class
 from diffattn.hub_configs.licences import Terms, terms_of
 from diffattn.limits import check_yaml
@@ -73,10 +74,15 @@ def _asking(record: dict[str, Any]) -> list[str]:
 
 def adapter_card(model_folder: Path, variant: str | None, record: dict[str, Any], base: str) -> str:
     snippet = [
-        "from peft import AutoPeftModelForCausalLM\n",
+        "from peft import AutoPeftModelForCausalLM",
+        "from transformers import AutoTokenizer, GenerationConfig\n",
         _LOCAL_NAME,
+        "tokenizer = AutoTokenizer.from_pretrained(name)",
         f"model = AutoPeftModelForCausalLM.from_pretrained(name{', trust_remote_code=True' if variant else ''})",
     ]
+    if (model_folder / GENERATION_FILE).is_file():  # PEFT takes the base's, which may lack the stop token
+        snippet.append("model.generation_config = GenerationConfig.from_pretrained(name)")
+    snippet += _asking(record)
     data = {"base_model": base, "library_name": "peft"}
     return _card(model_folder, variant, record, data, f"This adapter for {_link(base)}", snippet)
 

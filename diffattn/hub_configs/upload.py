@@ -12,11 +12,11 @@ from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, AD
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.reading import weight_layout
 from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE
-from diffattn.checkpoint.side_files import side_files, tokenizer_files
+from diffattn.checkpoint.side_files import GENERATION_FILE, side_files, tokenizer_files
 from diffattn.checkpoint.training_log import LOG_FILE
 from diffattn.errors import CheckpointError, HubError
 from diffattn.hub_configs.card import adapter_card, for_repo, model_card
-from diffattn.hub_configs.destination import Destination
+from diffattn.hub_configs.destination import Destination, Lineage
 from diffattn.hub_configs.remote_code import modeling_files, remote_code
 from diffattn.hub_configs.stale_weights import weight_files
 from diffattn_settings.commands import WritesModel
@@ -33,8 +33,6 @@ def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
     names = sorted({CONFIG_FILE, entry, *shards, *side_files(location), *optional})
     location.fetch(names)
     files: dict[str, Any] = code | {name: location.folder / name for name in names}
-    for name in {CONFIG_FILE, "tokenizer_config.json", "generation_config.json"} & files.keys():
-        files[name] = _without_local_paths(files[name])
     files[CARD_FILE] = card_to_upload(checkpoint, destination.repo_id).encode()
 
     def stale(others: set[str]) -> set[str]:
@@ -42,7 +40,7 @@ def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
             weight_files(others) | tokenizer_files(others) | modeling_files(others) | (others & {RECORD_FILE, LOG_FILE})
         )
 
-    return destination.commit(files, stale)
+    return destination.commit(_without_local_paths(files), stale)
 
 
 def card_to_upload(checkpoint: Checkpoint, repo_id: str) -> str:
@@ -58,11 +56,15 @@ def card_to_upload(checkpoint: Checkpoint, repo_id: str) -> str:
         raise CheckpointError(f"The metadata of {folder / CARD_FILE} is invalid: {error}") from error
 
 
-def _without_local_paths(path: Path) -> Path | bytes:
+def _without_local_paths(files: dict[str, Any]) -> dict[str, Path | bytes]:
     """Some versions of Transformers note where a file was loaded from."""
-    content = read_object(path)
-    kept = {k: v for k, v in content.items() if not (k.endswith(("name_or_path", "_file")) and isinstance(v, str))}
-    return path if kept == content else json.dumps(kept, indent=2).encode()
+    cleaned = dict(files)
+    for name in {CONFIG_FILE, "tokenizer_config.json", GENERATION_FILE} & files.keys():
+        content = read_object(files[name])
+        paths = {key for key in content if key.endswith(("name_or_path", "_file")) and isinstance(content[key], str)}
+        if paths:
+            cleaned[name] = json.dumps({key: content[key] for key in content if key not in paths}, indent=2).encode()
+    return cleaned
 
 
 def base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
@@ -88,32 +90,24 @@ def upload_adapter(checkpoint: Checkpoint, base: Checkpoint, destination: Destin
     config = read_object(folder / ADAPTER_FOLDER / ADAPTER_CONFIG_FILE)
     config |= {"base_model_name_or_path": base.name, "revision": base.location.commit}
     card = for_repo(adapter_card(folder, checkpoint.variant, checkpoint.record, base.name), destination.repo_id)
-    licences = set(side_files(checkpoint.location)) - tokenizer_files(checkpoint.location.files)
-    files: dict[str, Path | bytes] = {
-        ADAPTER_CONFIG_FILE: json.dumps(config, indent=2).encode(),
-        ADAPTER_WEIGHTS: folder / ADAPTER_FOLDER / ADAPTER_WEIGHTS,
-        CARD_FILE: card.encode(),
-        **{name: folder / name for name in licences},
-    }
-
-    def stale(others: set[str]) -> set[str]:
-        if CONFIG_FILE in others:
-            raise HubError(f"{destination.repo_id} holds a whole model. Give the adapter a repo of its own.")
-        return weight_files(others)
-
-    return destination.commit(files, stale)
+    # The tokenizer and the generation config go too, since tuning may have added a chat template and a stop token.
+    files: dict[str, Path | bytes] = {name: folder / name for name in side_files(checkpoint.location)}
+    files[ADAPTER_CONFIG_FILE] = json.dumps(config, indent=2).encode()
+    files[ADAPTER_WEIGHTS] = folder / ADAPTER_FOLDER / ADAPTER_WEIGHTS
+    files[CARD_FILE] = card.encode()
+    return destination.commit(_without_local_paths(files), lambda old: weight_files(old) | tokenizer_files(old))
 
 
 def prepare_push(options: WritesModel, parent: Checkpoint) -> Destination | None:
     """Check `--push-to-hub` before the work on `parent` begins."""
     repo = options.push_to_hub
-    if repo is None and options.private:
-        raise HubError("--private applies to --push-to-hub, which was not given.")
+    if repo is None and (options.public or options.private):
+        raise HubError("--public and --private apply to --push-to-hub, which was not given.")
     if repo is None:
         return None
     parent.location.fetch([CARD_FILE] * (CARD_FILE in parent.location.files))
     card = ModelCard(model_card(parent.location.folder, parent.config, parent.record))
-    return Destination.prepare(repo, options.private, parent.source_repo, card)
+    return Destination.prepare(repo, options, Lineage.of(parent), card)
 
 
 def finish_push(folder: Path, destination: Destination | None) -> str | None:

@@ -8,7 +8,7 @@ from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import system_scratch
 from diffattn.checkpoint.record import write_record
 from diffattn.errors import HubError
-from diffattn.hub_configs.destination import Destination
+from diffattn.hub_configs.destination import Destination, Lineage
 from diffattn.hub_configs.upload import base_of_adapter, card_to_upload, upload_adapter, upload_model
 from diffattn.interface import takes
 from diffattn.model_writer import write_model
@@ -26,10 +26,9 @@ def push(options: Push) -> str:
     base_model = base_of_adapter(checkpoint, options.base) if options.adapter else None
     target = f"{options.repo}@{options.revision}" if options.revision else options.repo
     card = ModelCard(card_to_upload(checkpoint, options.repo), ignore_metadata_errors=True)
-    destination = Destination.prepare(target, options.private, checkpoint.source_repo, card)
-    with destination.reassuring(
-        os.fspath(options.model), *(["--adapter", "--base", base_model.name] if base_model else [])
-    ):
+    lineage = Lineage.of(checkpoint, base_model.name if base_model else None)
+    destination = Destination.prepare(target, options, lineage, card)
+    with destination.reassuring(os.fspath(options.model)):
         return upload_adapter(checkpoint, base_model, destination) if base_model else _upload(checkpoint, destination)
 
 

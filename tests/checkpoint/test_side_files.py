@@ -61,3 +61,14 @@ def test_side_files_survive_convert_finetune_and_export(source, tmp_path):
         assert all(name.startswith("checkpoints/") for name in with_paths)  # these name their base, and stay local
     steps = json.loads((exported / "diffattn.json").read_text())["steps"]
     assert [step["command"] for step in steps] == ["convert", "finetune", "export"]
+
+
+def test_only_real_licences_are_copied(source, out):
+    licences = ["LICENSE", "LICENCE.md", "MODEL_LICENSE", "LICENSE-APACHE-2.0.txt", "NOTICE", "USE_POLICY.md"]
+    licences += ["COPYING.LESSER", "Tongyi Qianwen LICENSE AGREEMENT", "LICENSE-Llama3.1", "THIRD_PARTY_NOTICES.txt"]
+    private = ["driver_licenses.csv", "driver_license.pdf", "licensed_customers.jsonl", "license_keys.txt"]
+    private += ["license.json", "notice.csv", "copying_log.txt", "policy.pdf", "license_48213.pdf", "license_张伟.pdf"]
+    for name in licences + private:
+        (source / name).write_text("text")
+    diffattn.convert(source, out, verify=False)
+    assert {path.name for path in out.iterdir()} & {*licences, *private} == set(licences)

@@ -46,16 +46,17 @@ def snippet(files):
 @pytest.mark.slow
 @pytest.mark.sweep
 def test_a_stranger_loads_models_and_adapters_by_repo_id(zoo, hub, tuned, tmp_path):
-    cli("convert", zoo.source("llama"), tmp_path / "converted", "--push-to-hub", "acme/base")
-    assert "Pushed " + hub.url in cli("push", tuned, "acme/tuned")
-    cli("push", tuned, "acme/adapter", "--adapter", "--base", "acme/base")
-    cli("export", tuned, tmp_path / "export", "--to", "stock", "--push-to-hub", "acme/export")
+    cli("convert", zoo.source("llama"), tmp_path / "converted", "--push-to-hub", "acme/base", "--public")
+    assert "Pushed " + hub.url in cli("push", tuned, "acme/tuned", "--public")
+    cli("push", tuned, "acme/adapter", "--adapter", "--base", "acme/base", "--public")
+    cli("export", tuned, tmp_path / "export", "--to", "stock", "--push-to-hub", "acme/export", "--public")
     load(tuned).push_to_hub("acme/method")
     assert hub.files("acme/adapter").keys() == {
         ".gitattributes",
         "README.md",
         "adapter_config.json",
         "adapter_model.safetensors",
+        *("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     }
 
     loaders = {name: snippet(hub.files(f"acme/{name}")) for name in ("tuned", "adapter", "export")}
@@ -74,7 +75,7 @@ def test_a_stranger_loads_models_and_adapters_by_repo_id(zoo, hub, tuned, tmp_pa
 
 def test_nothing_private_is_uploaded(zoo, hub, tuned, tmp_path):
     folder = shutil.copytree(tuned, tmp_path / "model")
-    for name in ("train.jsonl", ".env", "token", "run.py", "optimizer.pt"):
+    for name in ("train.jsonl", ".env", "token", "run.py", "optimizer.pt", "driver_licenses.csv", "license_keys.txt"):
         (folder / name).write_text("secret")
     edit_json(folder / "config.json", _name_or_path=str(folder))
     edit_json(folder / "tokenizer_config.json", name_or_path=str(folder), special_tokens_map_file=str(folder / "map"))
@@ -97,7 +98,7 @@ def test_stale_weights_go_in_the_same_commit(zoo, hub, route):
     old = ["model.safetensors", "pytorch_model.bin", "model-00001-of-00009.safetensors", "adapter_config.json"]
     hub.add("acme/tiny", dict.fromkeys([*old, "notes.md", "onnx/model.safetensors"], b"old"))
     if route == "command":
-        cli("push", zoo.perturbed(), "acme/tiny")
+        cli("push", zoo.perturbed(), "acme/tiny", "--overwrite")
     else:
         load(zoo.perturbed()).push_to_hub("acme/tiny", max_shard_size=400_000)
     assert len(hub.commits) == 2
@@ -137,7 +138,7 @@ def test_private_repos_branches_and_the_token_file(zoo, hub, tmp_path, monkeypat
         True,
         True,
     ]
-    cli("push", tmp_path / "tuned", "acme/adapter", "--adapter")  # it knows its base
+    cli("push", tmp_path / "tuned", "acme/adapter", "--adapter", "--public")  # it knows its base
     config = json.loads(hub.files("acme/adapter")["adapter_config.json"])
     assert (config["base_model_name_or_path"], config["revision"]) == ("acme/tiny", hub.refs["acme/tiny"]["v2"])
     assert "is public" in cli_error("push", zoo.converted(), "acme/adapter", "--private")

@@ -90,6 +90,7 @@ class Hub:
                         "id": repo,
                         "sha": commit,
                         "private": repo in self.private,
+                        "gated": "manual" if repo in self.gated else False,
                         "siblings": [{"rfilename": name} for name in files],
                     },
                 )

@@ -36,7 +36,7 @@ def write_start(model: Checkpoint, seed: int, tokenizer_files: dict[str, Any], s
             return
         stage.check(overwrite=True)
         step = {"command": "initialize", "seed": seed, "versions": library_versions()}
-        with stage.staged({"source": {"repo_id": None, "revision": None}, "steps": [step]}) as folder:
+        with stage.staged({"source": model.source, "steps": [step]}) as folder:
             with unsharded(), no_progress_bars():
                 initialized(model.config, seed).save_pretrained(folder)
             copy_side_files(tokenizer_files, model.tokenizer, folder)
