@@ -5,7 +5,8 @@ override would silently stop being called. The model code cannot import this fil
 """
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module, metadata
@@ -114,9 +115,25 @@ def load_weights(model: Any, state: dict[str, Any], device: str) -> Any:
     """Load tensors named as in a checkpoint, fusing experts as `from_pretrained` does. Returns the loader's report."""
     rules = private("transformers.conversion_mapping", "get_model_conversion_mapping")(model)
     settings = private("transformers.modeling_utils", "LoadStateDictConfig")(
-        dtype=model.config.dtype, device_map={"": device}, weight_mapping=rules
+        dtype=model.config.dtype, dtype_plan=_kept_in_fp32(model), device_map={"": device}, weight_mapping=rules
     )
     return private("transformers.core_model_loading", "convert_and_load_state_dict_in_model")(model, state, settings)[0]
+
+
+def _kept_in_fp32(model: Any) -> dict[str, torch.dtype]:
+    return private(model, "_get_dtype_plan")(model.config.dtype)
+
+
+def dtypes_on_loading(model: Any, names: Sequence[str]) -> list[torch.dtype]:
+    """What `from_pretrained` makes of a file's floating-point tensors, if it is asked for the dtype of `model`."""
+    state, kept = model.state_dict(), [pattern.replace("*", ".*") for pattern in _kept_in_fp32(model)]
+
+    def dtype_of(name: str) -> torch.dtype:
+        if any(re.search(pattern, name) for pattern in kept):
+            return torch.float32
+        return state[name].dtype if name in state else model.config.dtype
+
+    return [dtype_of(name) for name in renamed(model, names)]
 
 
 def renamed(model: Any, names: Iterable[str]) -> list[str]:

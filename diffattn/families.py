@@ -1,6 +1,6 @@
 """Outside the model code, only this file knows where a family keeps its modules and what it can do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,10 @@ def diffllama_lambda(attention: Any) -> Tensor:
 
 def is_diffllama_attention(module: Any) -> bool:
     return hasattr(module, "lambda_q1")
+
+
+def is_head(stored_name: str) -> bool:
+    return stored_name.endswith(("lm_head.weight", "embed_out.weight"))
 
 
 def variants_of(family: Family) -> list[str]:
@@ -164,6 +168,11 @@ class Layout:
 
     def in_language_model(self, name: str) -> bool:
         return name.startswith((self.stack.rpartition(".")[0] + ".", self.head.removesuffix("weight")))
+
+    def unbuilt_attention(self, names: Iterable[str]) -> list[str]:
+        """Attention modules that the files hold and Transformers does not build, as for multi-token prediction."""
+        ending, built = f".{self.family.output}.weight", self.model.state_dict()
+        return [name.removesuffix(ending) for name in names if name.endswith(ending) and name not in built]
 
     def module_names(self, stored: Sequence[str]) -> dict[str, str]:
         """For each name in a file, the name under the model's own modules. Files may nest the parts differently.

@@ -19,9 +19,9 @@ from diffattn.checkpoint.loading import (
     unpacking_options,
 )
 from diffattn.checkpoint.model import Checkpoint
-from diffattn.checkpoint.skeleton import no_progress_bars
+from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
 from diffattn.checkpoint.tensors import dtype_name
-from diffattn.compat import supports_sdpa, unsharded
+from diffattn.compat import dtypes_on_loading, supports_sdpa, unsharded
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.hardware import DTYPES, Hardware
 from diffattn.modeling_diff.diff_families import FAMILIES
@@ -115,10 +115,15 @@ def load_for_scoring(
         raise CheckpointError(f"{checkpoint.name} lacks {min(report['missing_keys'])}, which would be random.")
     keep_4bit_layout(model)
     if not four_bit and needs_rounding(checkpoint, dtype):
-        for name, parameter in model.named_parameters():
-            if MIX_NAME not in name and parameter.dtype == dtype:
-                parameter.data = parameter.data.to(checkpoint.dtype).to(dtype)
+        _round_to_own_dtype(model, checkpoint, dtype)
     return model
+
+
+def _round_to_own_dtype(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.dtype == dtype}
+    own_dtypes = dtypes_on_loading(build_skeleton(checkpoint.config, checkpoint.dtype), list(parameters))
+    for parameter, own in zip(parameters.values(), own_dtypes, strict=True):
+        parameter.data = parameter.data.to(own).to(dtype)
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:

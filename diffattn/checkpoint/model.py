@@ -1,5 +1,6 @@
 """A checkpoint: its config, its tensors and where they came from, checked against each other."""
 
+import copy
 import json
 import os
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from diffattn.checkpoint.digests import sample_digest, weights_digest
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate, require_config
 from diffattn.checkpoint.mxfp4 import has_mxfp4, unpacked
-from diffattn.checkpoint.reading import read_tensors
+from diffattn.checkpoint.reading import read_tensors, weight_layout
 from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, read_record
 from diffattn.checkpoint.side_files import load_tokenizer, side_files
 from diffattn.checkpoint.skeleton import build_skeleton, load_into
 from diffattn.checkpoint.tensors import Tensors
+from diffattn.compat import dtypes_on_loading
 from diffattn.errors import CheckpointError
-from diffattn.families import DIFFLLAMA, Layout, auto_class, description_of
+from diffattn.families import DIFFLLAMA, Layout, auto_class, description_of, is_head
 from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, source_type
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
@@ -173,10 +175,19 @@ class Checkpoint:
             for name, tensor in tensors.items()
         }
 
+    @property
+    def has_known_layout(self) -> bool:
+        return self.family in (*FAMILIES, DIFFLLAMA) and not _is_quantized(self.raw_config)
+
     def stored_tensors(self) -> Tensors:
         """The same as `tensors` for a known family. For any other, it is whatever the model's files hold."""
-        known_layout = self.family in (*FAMILIES, DIFFLLAMA) and not _is_quantized(self.raw_config)
-        return self.tensors if known_layout else self._stored
+        return self.tensors if self.has_known_layout else self._stored
+
+    def tensors_as_loaded(self, dtype: torch.dtype) -> Tensors:
+        """As `from_pretrained` gives them for `dtype`. It keeps a few in fp32, such as the biases of a router."""
+        names = [name for name, tensor in self.tensors.items() if tensor.dtype.is_floating_point]
+        dtypes = dtypes_on_loading(build_skeleton(self.config, dtype), names)
+        return self.tensors | {name: self.tensors[name].to(kind) for name, kind in zip(names, dtypes, strict=True)}
 
     @cached_property
     def digest(self) -> str:
@@ -227,7 +238,49 @@ def read_checkpoint(location: Location, download: bool, any_family: bool) -> Che
     for name in config.architectures or []:
         if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration")):
             raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
-    return Checkpoint(location, raw, config, download)
+    model = Checkpoint(location, raw, config, download)
+    if _has_own_head(model):
+        return _Untied(location, untied(raw), config_from_dict(untied(raw)), download, stated_config=raw)
+    return model
+
+
+@dataclass(kw_only=True)
+class _Untied(Checkpoint):
+    """Its config says that the head is tied, but its files hold a head of its own, which Transformers then keeps."""
+
+    stated_config: dict[str, Any]
+
+    def from_pretrained(self, **options: Any) -> Any:
+        return super().from_pretrained(config=copy.deepcopy(self.config), **options)
+
+    @cached_property
+    def digest(self) -> str:
+        return weights_digest(self.stated_config, self.stored_tensors())
+
+
+def _has_own_head(model: Checkpoint) -> bool:
+    is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (model.config, model.text_config))
+    if not (is_tied and model.has_known_layout):
+        return False
+    _, _, index = weight_layout(model.location, model.raw_config.get("transformers_weights"))
+    if not any(map(is_head, index or model._stored)):  # with an index, no shard is fetched for this
+        return False
+    if model.location.commit and not model.download:
+        return False  # only the sizes are wanted
+    tensors = model.layout.with_tied_head(model.tensors)
+    embedding, head = (tensors[name].load() for name in (model.layout.embedding, model.layout.head))
+    return not torch.equal(embedding.to(model.dtype), head.to(model.dtype))
+
+
+def with_text_setting(raw: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A wrapper keeps the language model's settings in a config of their own."""
+    if "text_config" in raw:
+        return raw | {"text_config": raw["text_config"] | {key: value}}
+    return raw | {key: value}
+
+
+def untied(raw: dict[str, Any]) -> dict[str, Any]:
+    return with_text_setting(raw, "tie_word_embeddings", False) | {"tie_word_embeddings": False}
 
 
 def require_supported(raw: dict[str, Any], name: str, any_family: bool = False) -> Any:

@@ -9,7 +9,7 @@ from peft import PEFT_TYPE_TO_CONFIG_MAPPING, get_peft_model, set_peft_model_sta
 
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS, Location
-from diffattn.checkpoint.model import Checkpoint, config_from_dict
+from diffattn.checkpoint.model import Checkpoint, config_from_dict, untied, with_text_setting
 from diffattn.checkpoint.mxfp4 import has_mxfp4, unpacked
 from diffattn.checkpoint.reading import read_file
 from diffattn.checkpoint.skeleton import build_skeleton, load_into
@@ -40,7 +40,7 @@ def merge_adapter(base: Checkpoint, adapter: Location) -> tuple[dict[str, Any], 
         n: whole[n] for n in (layout.embedding, layout.head) if n in whole and whole[n].shape != plain[n].shape
     }:
         plain |= layout.with_tied_head({n: ComputedTensor.holding(t).to(plain[n].dtype) for n, t in resized.items()})
-        raw = _with_text_setting(raw, "vocab_size", len(next(iter(resized.values()))))
+        raw = with_text_setting(raw, "vocab_size", len(next(iter(resized.values()))))
     config = config_from_dict(raw)
     step = max(1, _BYTES_AT_ONCE * len(layout.layers) // total_bytes(plain))
 
@@ -71,7 +71,7 @@ def merge_adapter(base: Checkpoint, adapter: Location) -> tuple[dict[str, Any], 
     if layout.tied and torch.equal(outside[layout.embedding], outside[layout.head]):
         del tensors[layout.head]
     elif layout.tied:
-        raw = _with_text_setting(raw, "tie_word_embeddings", False) | {"tie_word_embeddings": False}
+        raw = untied(raw)
     return raw, tensors
 
 
@@ -83,10 +83,6 @@ def _check_can_merge(settings: dict[str, Any], base: Checkpoint, adapter: Locati
             f"The adapter in {adapter.name} has {obstacle}, which diffattn does not merge. "
             "Merge it with PEFT's `merge_and_unload` if that can, and give the saved model."
         )
-
-
-def _with_text_setting(raw: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    return raw | ({"text_config": raw["text_config"] | {key: value}} if "text_config" in raw else {key: value})
 
 
 @torch.no_grad()

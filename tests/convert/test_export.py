@@ -6,13 +6,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import diffattn
-from diffattn.stages.convert import folding
+from diffattn.modeling_diff.diff_families import source_type
+from diffattn.stages.convert import engines, exporting, folding
 from diffattn.stages.convert.engines import engine_warnings
 from tests.support import configs, tiny
 from tests.support.configs import FIRST
 from tests.support.processes import cli, cli_error, run_python
+from tests.support.runs import weights
 from tests.support.tiny import load, logits, token_ids
-from tests.support.tolerances import assert_differs, assert_same
+from tests.support.tolerances import STORED, assert_differs, assert_same
 
 
 def prepared(tmp_path, family="llama", changes=None, blend=1.0, dtype=torch.float32, **options):
@@ -71,13 +73,11 @@ def test_qwen2_is_written_as_a_llama_where_it_can_be(zoo, tmp_path, out):
     [
         ("phi3", 32, True),
         ("granite", 40, True),
-        ("gemma2", 46, True),
-        ("gemma3_text", 62, True),
-        ("gemma2", 42, False),
+        ("gemma2", 46, False),
         ("mixtral", 32, True),
     ],
 )
-def test_engines_that_misread_a_fold_are_named(family, depth, warned):
+def test_engines_that_refuse_a_fold_are_named(family, depth, warned):
     assert bool(engine_warnings(transformers.AutoConfig.for_model(family, num_hidden_layers=depth))) == warned
 
 
@@ -129,13 +129,66 @@ def test_export_verifies_itself(tmp_path, out, monkeypatch, dtype):
 
 
 @pytest.mark.slow
-def test_rounding_is_measured_and_warned_of_as_lambda_nears_one(tmp_path):
+def test_an_export_that_rounding_would_change_is_written_in_fp32_unless_a_dtype_is_given(tmp_path):
     mild = diffattn.export(prepared(tmp_path, dtype=torch.bfloat16), tmp_path / "mild", to="stock")
     assert mild.warnings == [] and 0 < mild.rounding_after < 0.01
+    assert load(mild.output, dtype="auto").dtype == torch.bfloat16
     steep = diffattn.convert(tmp_path / "source", tmp_path / "steep", lambda_init=0.99).output
-    result = diffattn.export(steep, tmp_path / "folded", to="stock")
-    assert result.rounding_after > 10 * result.rounding_before
-    assert "--dtype" in result.warnings[0]
-    cured = diffattn.export(steep, tmp_path / "folded", to="stock", dtype="float32", overwrite=True)
-    assert ["vLLM" in warning for warning in cured.warnings] == [True]
-    assert load(cured.output, dtype="auto").dtype == torch.float32
+    asked = diffattn.export(steep, tmp_path / "asked", to="stock", dtype="bfloat16")
+    assert asked.rounding_after > 10 * asked.rounding_before and "--dtype" in asked.warnings[0]
+    usual = diffattn.export(steep, tmp_path / "usual", to="stock")
+    assert_same(logits(load(usual.output, dtype="auto")), logits(load(steep)), STORED)
+    assert_differs(logits(load(asked.output)), logits(load(steep)))
+
+
+BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
+
+
+@pytest.fixture
+def with_router(tmp_path):
+    """A bf16 model whose router has biases in fp32, which bf16 cannot tell apart."""
+    model = prepared(tmp_path, "glm4_moe", dtype=torch.bfloat16)
+    tiny.edit_weights(model, lambda found: found.update({BIAS: 32 + 0.03 * torch.arange(len(found[BIAS]))}))
+    return model
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_routers_bias_keeps_its_dtype(with_router, out, dtype):
+    diffattn.export(with_router, out, to="stock", dtype=dtype)
+    before, after = weights(with_router), weights(out)
+    assert torch.equal(after[BIAS], before[BIAS]) and not torch.equal(before[BIAS].half().float(), before[BIAS])
+    assert {tensor.dtype for name, tensor in after.items() if "_proj" in name} == {getattr(torch, dtype or "bfloat16")}
+
+
+def test_verification_sees_a_tensor_that_was_rounded_on_writing(with_router, out, monkeypatch):
+    def rounding(folder, parent, config, tensors, record, real=exporting.write_model):
+        real(folder, parent, config, tensors | {BIAS: tensors[BIAS].to(torch.bfloat16)}, record)
+
+    monkeypatch.setattr(exporting, "write_model", rounding)
+    assert "differs from its input" in cli_error("export", with_router, out, "--to", "stock")
+
+
+@pytest.mark.parametrize("variant", ["split", "shared"])
+def test_a_layer_for_multi_token_prediction_is_folded_too(tmp_path, out, variant):
+    """Transformers does not build it, so here it is a third layer that the config hides, and then shows."""
+    whole = prepared(tmp_path, "glm4_moe", {"num_hidden_layers": 3}, variant=variant, layers="0,1")
+    expected = logits(load(whole))
+    tiny.edit_json(whole / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
+    diffattn.export(whole, out, to="stock")
+    assert_differs(logits(load(out)), expected)
+    tiny.edit_json(out / "config.json", num_hidden_layers=3)
+    assert_same(logits(load(out)), expected)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gemma3"])
+@pytest.mark.parametrize("is_27b", [False, True])
+def test_a_gemmas_scale_is_the_one_that_llama_cpp_assumes(zoo, out, monkeypatch, family, is_27b):
+    model = load(zoo.perturbed(family))
+    before = model.config.get_text_config()
+    if is_27b:  # which it tells by the depth
+        monkeypatch.setitem(engines._GEMMA_27B_LAYERS, source_type(before), before.num_hidden_layers)
+    exported = load(diffattn.export(zoo.perturbed(family), out, to="stock").output)
+    after = exported.config.get_text_config()
+    assumed = after.hidden_size // after.num_attention_heads if is_27b else after.head_dim
+    assert after.query_pre_attn_scalar == assumed != before.query_pre_attn_scalar
+    assert_same(logits(exported), logits(model))

@@ -1,11 +1,14 @@
 """Exports a differential model for programs that know nothing of diffattn."""
 
+import logging
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from diffattn.checkpoint.computed import Computed
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.projections import load_mix
@@ -16,11 +19,13 @@ from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.interface import takes
 from diffattn.model_writer import new_record, write_model
 from diffattn.sources import open_model
-from diffattn.stages.convert.engines import engine_warnings, respell
+from diffattn.stages.convert.engines import engine_warnings, for_engines
 from diffattn.stages.convert.folding import Fold, fold_to_diffllama, fold_to_stock
 from diffattn.stages.convert.inspection import Summary, summarize
 from diffattn.stages.convert.verification import probe_inputs, require_same, require_same_tokens
 from diffattn_settings.commands import Export
+
+logger = logging.getLogger(__name__)
 
 _FOLDS = {"stock": fold_to_stock, "diffllama": fold_to_diffllama}
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -44,8 +49,20 @@ class ExportResult:
 @dataclass(frozen=True)
 class ExportPlan:
     model: Checkpoint
-    fold: Fold
+    to: str
     exported: Checkpoint  # with its tensors yet to be computed from the model's files
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The KL divergence from the exact result in 16 bits, before and after folding."""
+
+    before: float
+    after: float
+
+    @property
+    def is_costly(self) -> bool:
+        return not math.isfinite(self.after) or self.after > max(_ROUNDING_FACTOR * self.before, _ROUNDING_NATS)
 
 
 @takes(Export)
@@ -55,7 +72,23 @@ def export(options: Export) -> ExportResult:
     plan = plan_export(model, options)
     target.check(options.overwrite, model.folders)
     destination = prepare_push(options, model)
-    return replace(run_export(plan, target, options.overwrite), commit_url=finish_push(target.path, destination))
+    rounding = _measure_rounding(plan)
+    if rounding and rounding.is_costly and options.dtype is None:
+        logger.info("Rounding the folded model to 16 bits would change its predictions, so it is written in float32.")
+        plan, rounding = plan_export(model, replace(options, dtype="float32")), None
+    if rounding and not math.isfinite(rounding.after):
+        raise VerificationError(f"The export overflows in {options.dtype}. Pass --dtype bfloat16 or float32.")
+    difference = run_export(plan, target, options.overwrite)
+    return ExportResult(
+        output=target.path,
+        before=summarize(model),
+        after=summarize(plan.exported),
+        logit_difference=difference,
+        rounding_before=rounding.before if rounding else None,
+        rounding_after=rounding.after if rounding else None,
+        warnings=_warnings(plan, rounding),
+        commit_url=finish_push(target.path, destination),
+    )
 
 
 def plan_export(model: Checkpoint, options: Export) -> ExportPlan:
@@ -65,19 +98,25 @@ def plan_export(model: Checkpoint, options: Export) -> ExportPlan:
         raise SettingsError(f"--dtype must be one of {', '.join(_DTYPES)}, not {options.dtype!r}.")
     if not model.is_differential:
         raise CheckpointError(f"{model.name} is a plain {model.family} model already, and needs no export.")
-    fold = respell(_FOLDS[options.to](model), model)
-    stored = _DTYPES[options.dtype] if options.dtype else model.dtype
+    fold, dtype = _fold(model, options.to), _DTYPES[options.dtype] if options.dtype else model.dtype
     spellings = [key for key in ("dtype", "torch_dtype") if key in fold.raw_config] or ["dtype"]
-    raw_config = fold.raw_config | dict.fromkeys(spellings, dtype_name(stored))
+    raw_config = fold.raw_config | dict.fromkeys(spellings, dtype_name(dtype))
     exported = Checkpoint(model.location, raw_config, _accepted_config(raw_config))
-    exported.tensors = {
-        name: tensor.to(stored) if tensor.dtype.is_floating_point else tensor
-        for name, tensor in (fold.tensors | fold.scaled).items()
-    }
-    return ExportPlan(model, fold, exported)
+    exported.tensors = fold.tensors | fold.scaled
+    if options.dtype:
+        exported.tensors = exported.tensors_as_loaded(dtype)
+    else:
+        for name, tensor in fold.scaled.items():
+            exported.tensors[name] = tensor.to(model.tensors[name].dtype if name in model.tensors else dtype)
+    return ExportPlan(model, options.to, exported)
 
 
-def run_export(plan: ExportPlan, target: Output, overwrite: bool) -> ExportResult:
+def _fold(model: Checkpoint, to: str) -> Fold:
+    return for_engines(_FOLDS[to](model), model)
+
+
+def run_export(plan: ExportPlan, target: Output, overwrite: bool) -> float:
+    """Returns the largest difference between the logits."""
     model, exported = plan.model, plan.exported
     record = new_record(model, "export", {"model_type": exported.config.model_type})
     with target.locked():
@@ -85,15 +124,16 @@ def run_export(plan: ExportPlan, target: Output, overwrite: bool) -> ExportResul
         target.require_space(total_bytes(exported.tensors))
         with target.staged(record) as folder:
             write_model(folder, model, exported.raw_config, exported.tensors, record)
-            difference, rounding = _verify(model, plan.fold, open_checkpoint(folder, any_family=True))
+            return _verify(plan, open_checkpoint(folder, any_family=True))
 
-    warnings = engine_warnings(exported.config)
-    if exported.dtype == torch.float32:
+
+def _warnings(plan: ExportPlan, rounding: Rounding | None) -> list[str]:
+    warnings = engine_warnings(plan.exported.config)
+    if plan.exported.dtype == torch.float32:
         warnings.append("vLLM rounds an fp32 model to 16 bits unless you serve it with `--dtype float32`.")
-    if rounding and rounding[1] > max(_ROUNDING_FACTOR * rounding[0], _ROUNDING_NATS):
-        warnings.append(_rounding_warning(model, exported.dtype, *rounding))
-    before, after = rounding or (None, None)
-    return ExportResult(target.path, summarize(model), summarize(exported), difference, before, after, warnings, None)
+    if rounding and rounding.is_costly:
+        warnings.append(_rounding_warning(plan.model, plan.exported.dtype, rounding.before, rounding.after))
+    return warnings
 
 
 def _rounding_warning(model: Checkpoint, dtype: torch.dtype, before: float, after: float) -> str:
@@ -118,27 +158,32 @@ def _accepted_config(raw_config: dict[str, Any]) -> Any:
         ) from error
 
 
-def _verify(model: Checkpoint, fold: Fold, written: Checkpoint) -> tuple[float, tuple[float, float] | None]:
-    """Check that the folded model is exact in fp32, and then measure how much rounding costs it."""
-    require_same_tokens(model, written)
+def _verify(plan: ExportPlan, written: Checkpoint) -> float:
+    """Compare the weights that `from_pretrained` gives for the input and for the output, with fp32 arithmetic.
+
+    Only the tensors that the fold multiplied are taken unrounded, since their rounding would hide a fault in it.
+    """
+    require_same_tokens(plan.model, written)
+    model = Computed.of(plan.model, plan.model.raw_config, plan.model.tensors_as_loaded(written.dtype))
+    tensors = written.tensors_as_loaded(written.dtype)
+    for name, exact in _fold(model, plan.to).scaled.items():
+        if tensors[name].dtype != exact.dtype:
+            tensors[name] = exact
     inputs = probe_inputs(model)
-    exact = run_streamed(model.config, model.tensors, inputs)
-    # Rounding would hide a fault in the fold, so the tensors that were rounded on writing are taken unrounded.
-    rounded = {
-        name: tensor
-        for name, tensor in (fold.tensors | fold.scaled).items()
-        if torch.promote_types(tensor.dtype, written.dtype) != written.dtype
-    }
-    difference = require_same(exact, run_streamed(written.config, written.tensors | rounded, inputs))
-    if written.dtype.itemsize >= 4:
-        return difference, None
+    return require_same(
+        run_streamed(model.config, model.tensors, inputs), run_streamed(written.config, tensors, inputs)
+    )
+
+
+def _measure_rounding(plan: ExportPlan) -> Rounding | None:
+    model, exported = plan.model, plan.exported
+    if exported.dtype.itemsize >= 4:
+        return None
     # Not with the probe's jump in positions. The tokens after it are like no real text, and magnify any rounding.
-    inputs = {"input_ids": inputs["input_ids"]}
+    inputs = {"input_ids": probe_inputs(model)["input_ids"]}
     exact = run_streamed(model.config, model.tensors, inputs)
-    before, after = (run_streamed(c.config, c.tensors, inputs, written.dtype) for c in (model, written))
-    if not after.logits.isfinite().all():
-        raise VerificationError(f"The export overflows in {written.dtype}. Pass --dtype bfloat16 or float32.")
-    return difference, (_divergence(exact, before), _divergence(exact, after))
+    before, after = (run_streamed(side.config, side.tensors, inputs, exported.dtype) for side in (model, exported))
+    return Rounding(_divergence(exact, before), _divergence(exact, after))
 
 
 def _divergence(exact: Trace, found: Trace) -> float:

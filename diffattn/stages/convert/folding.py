@@ -49,19 +49,38 @@ def fold_to_stock(checkpoint: Checkpoint) -> Fold:
     architecture = stock_names(checkpoint.family)["AutoModelForCausalLM"]
     raw_config = _doubled_config(checkpoint, checkpoint.family, architecture)
     tensors, scaled = _outside_projections(checkpoint), Tensors()
-    # A KV group's heads are followed by their twins, so that an engine's tensor parallelism keeps them together.
     for layer in layout.attending:
-        heads, first = layout.heads(layer), first_group(checkpoint.tensors, layout, layer)
-        pair = partial(_interleave, blocks=heads.groups)
-        second = first | second_group(checkpoint, layer)  # a plain layer gets copies, which count for nothing
-        doubled = layout.projections if config.variant.splits_keys else layout.projections[:1]
-        folded = {name: pair(first[name], second[name]) if name.startswith(doubled) else first[name] for name in first}
-        if heads.family.fused:
-            folded = {f"{heads.queries}.weight": _concatenate(*folded.values())}
-        tensors |= {f"{layout.attention(layer)}.{name}": tensor for name, tensor in folded.items()}
         factors = partial(_stock_factors, checkpoint, layer)
-        scaled |= _widened_output(checkpoint, layer, factors, heads.groups)
+        tensors |= _doubled_inputs(checkpoint.tensors, checkpoint, layer, second_group(checkpoint, layer))
+        scaled |= _widened_output(checkpoint.tensors, layout.output(layer), factors, layout.heads(layer).groups)
+    for module in layout.unbuilt_attention(checkpoint.tensors):
+        tensors |= _with_idle_heads(checkpoint, module)
     return Fold(raw_config, tensors, scaled)
+
+
+def _doubled_inputs(tensors: Tensors, checkpoint: Checkpoint, layer: int, twins: Tensors) -> Tensors:
+    """A KV group's heads are followed by their twins, so that an engine's tensor parallelism keeps them together."""
+    layout = checkpoint.layout
+    heads, first = layout.heads(layer), first_group(tensors, layout, layer)
+    second = first | twins  # a plain layer gets copies, which count for nothing
+    doubled = layout.projections if checkpoint.config.variant.splits_keys else layout.projections[:1]
+    folded = first | {n: _interleave(first[n], second[n], heads.groups) for n in first if n.startswith(doubled)}
+    if heads.family.fused:
+        folded = {f"{heads.queries}.weight": _concatenate(*folded.values())}
+    return {f"{layout.attention(layer)}.{name}": tensor for name, tensor in folded.items()}
+
+
+def _with_idle_heads(checkpoint: Checkpoint, module: str) -> Tensors:
+    """Engines build a multi-token-prediction layer from the same config as the others, so it needs their new shape."""
+    layout, last = checkpoint.layout, checkpoint.layout.attending[-1]
+    like, output = layout.attention(last), layout.output(last) + ".weight"
+    own = {like + n.removeprefix(module): t for n, t in checkpoint.tensors.items() if n.startswith(module + ".")}
+    if own[output].shape != checkpoint.tensors[output].shape:
+        return {}  # the config's heads do not size it
+    factors = torch.eye(2, 1).repeat(1, own[output].shape[1])
+    widened = _widened_output(own, layout.output(last), factors.detach, layout.heads(last).groups)
+    folded = _doubled_inputs(own, checkpoint, last, {}) | {output: widened[output].to(own[output].dtype)}
+    return {module + name.removeprefix(like): tensor for name, tensor in folded.items()}
 
 
 def _stock_factors(checkpoint: Checkpoint, layer: int) -> torch.Tensor:
@@ -105,7 +124,9 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
         tensors |= {prefix + name: _concatenate(first[name], second[name]) for name in first}
         weight = mix.norm_weight * (1 - mix.lambda_init) / (1 - paper_lambda_init(layer))
         factors = torch.stack([weight, torch.zeros_like(weight)]).detach
-        scaled |= _widened_output(checkpoint, layer, factors, config.num_attention_heads)
+        scaled |= _widened_output(
+            checkpoint.tensors, checkpoint.layout.output(layer), factors, config.num_attention_heads
+        )
         scaled |= {f"{prefix}lambda_{name}": ComputedTensor.holding(v) for name, v in _lambda_vectors(mix).items()}
     return Fold(raw_config, tensors, scaled)
 
@@ -157,10 +178,10 @@ def _widest(parts: tuple[LazyTensor, ...]) -> torch.dtype:
     return max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
 
 
-def _widened_output(checkpoint: Checkpoint, layer: int, factors: Callable[[], torch.Tensor], blocks: int) -> Tensors:
+def _widened_output(tensors: Tensors, output: str, factors: Callable[[], torch.Tensor], blocks: int) -> Tensors:
     """The output projection with each block of columns twice, scaled by the two rows of `factors` [2, columns]."""
-    name = f"{checkpoint.layout.output(layer)}.weight"
-    weight = checkpoint.tensors[name]
+    name = f"{output}.weight"
+    weight = tensors[name]
     rows, columns = weight.shape
 
     def compute() -> torch.Tensor:

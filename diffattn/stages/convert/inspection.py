@@ -11,6 +11,7 @@ from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.mxfp4 import unpacked
 from diffattn.checkpoint.projections import first_group, load_mix, second_group
+from diffattn.checkpoint.soundness import not_finite, require_finite
 from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor, StoredTensor, dtype_name, total_bytes
 from diffattn.errors import SettingsError
 from diffattn.families import DIFFLLAMA, diffllama_lambda
@@ -47,16 +48,25 @@ class Summary:
 
 @takes(Inspect)
 def inspect(options: Inspect) -> Summary:
-    """Describe a plain or converted model. It reads the config, the headers, λ and a sample of the twinned weights."""
+    """Describe a plain or converted model, and refuse one whose weights are not finite.
+
+    Of a Hub repo it reads only the config, the headers, λ and a sample of the twinned weights.
+    """
     is_path = isinstance(options.model, str | os.PathLike)
     if options.revision and not is_path:
         raise SettingsError("`revision` applies to a Hub id, and this model is loaded already.")
     checkpoint = open_model(options.model, options.revision, download=False) if is_path else Loaded.of(options.model)
     summary = summarize(checkpoint)
+    if not checkpoint.origin.repo_id:
+        require_finite(checkpoint)
     if checkpoint.is_diffllama:
-        layers = [_summarize_diffllama(checkpoint, layer) for layer in checkpoint.layout.attending]
-        return replace(summary, variant=DIFFLLAMA, differential_layers=checkpoint.layout.attending, layers=layers)
-    return replace(summary, layers=[_summarize_layer(checkpoint, layer) for layer in summary.differential_layers])
+        summary = replace(summary, variant=DIFFLLAMA, differential_layers=checkpoint.layout.attending)
+    summarize_layer = _summarize_diffllama if checkpoint.is_diffllama else _summarize_layer
+    layers = [summarize_layer(checkpoint, layer) for layer in summary.differential_layers]
+    for found in layers:
+        if not math.isfinite(found.distance + (found.lambda_mean or 0)):
+            raise not_finite(checkpoint, f"layer {found.layer}")
+    return replace(summary, layers=layers)
 
 
 def summarize(model: Checkpoint) -> Summary:

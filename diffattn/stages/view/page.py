@@ -24,7 +24,7 @@ def _packed_layer(maps: Maps, queries: list[int]) -> dict[str, Any]:
     visible = torch.arange(maps.first.shape[-1]) <= torch.tensor(queries)[:, None]
 
     def weights(rows: Tensor) -> str:
-        return _text((rows[0][:, visible].nan_to_num().sqrt() * 65535).round(), "<u2")
+        return _text((rows[0][:, visible].sqrt() * 65535).round(), "<u2")
 
     packed = {"heads": maps.first.shape[1], "first": weights(maps.first)}
     if maps.second is None or maps.lambdas is None or maps.factor is None:
@@ -32,7 +32,7 @@ def _packed_layer(maps: Maps, queries: list[int]) -> dict[str, Any]:
     # The share of the first map's attention that is gone once the signed map is scaled to the same sum.
     scaled = maps.signed * maps.first.sum(-1, keepdim=True) / maps.signed.sum(-1, keepdim=True)
     cancelled = (maps.first - scaled).clamp(min=0).sum(-1).nan_to_num(0, 0, 0).mean(-1)[0]
-    mix = {"lam": _text(maps.lambdas[0].nan_to_num(), "<f4"), "factor": _text(maps.factor[0].nan_to_num(), "<f4")}
+    mix = {"lam": _text(maps.lambdas[0], "<f4"), "factor": _text(maps.factor[0], "<f4")}
     return (
         packed | mix | {"second": weights(maps.second), "cancelled": [round(share, 5) for share in cancelled.tolist()]}
     )

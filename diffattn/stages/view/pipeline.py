@@ -8,6 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from diffattn.checkpoint.inference import load_for_scoring, scoring_dtype
 from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.loading import free_memory
@@ -15,11 +17,13 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.ownership import RUN_FILE
 from diffattn.checkpoint.record import read_record
+from diffattn.checkpoint.soundness import require_finite
+from diffattn.checkpoint.tensors import dtype_name
 from diffattn.data.encoding import Encoder
 from diffattn.data.files import format_of, open_text, require_text
-from diffattn.errors import DataError, OutputError, SettingsError
+from diffattn.errors import CheckpointError, DataError, OutputError, SettingsError
 from diffattn.interface import takes
-from diffattn.maps import attention_maps, places
+from diffattn.maps import Maps, attention_maps, places
 from diffattn.sources import listed, open_several, short_names
 from diffattn.stages.view.page import BYTES_FOR_A_WEIGHT, PAGE_FILE, packed_model, render_page
 from diffattn_settings.commands import View
@@ -53,15 +57,24 @@ def view(options: View) -> ViewResult:
         target.check(options.overwrite)
         packed, dtype = [], scoring_dtype(models)
         for name, model in zip(short_names(models), models, strict=True):
-            loaded = (
-                model.model if isinstance(model, Loaded) else load_for_scoring(model, dtype, scratch=target.scratch())
-            )
-            packed.append(packed_model(name, attention_maps(loaded, ids, queries=queries), queries))
-            del loaded
+            packed.append(packed_model(name, _maps(model, ids, queries, dtype, target.scratch()), queries))
             free_memory()
         with target.staged({}) as folder:
             (folder / PAGE_FILE).write_text(render_page(tokens, queries, packed), encoding="utf-8")
     return ViewResult(target.path / PAGE_FILE, len(ids), queries)
+
+
+def _maps(model: Checkpoint, ids: list[int], queries: list[int], dtype: torch.dtype, scratch: Path) -> dict[int, Maps]:
+    require_finite(model)
+    loaded = model.model if isinstance(model, Loaded) else load_for_scoring(model, dtype, scratch=scratch)
+    by_layer = attention_maps(loaded, ids, queries=queries)
+    for layer, maps in by_layer.items():
+        if not maps.signed.isfinite().all():
+            raise CheckpointError(
+                f"The attention of {model.name} overflows in layer {layer}, in {dtype_name(dtype)}. "
+                "Load it in a wider dtype, and give `diffattn.view` the loaded model."
+            )
+    return by_layer
 
 
 def _text(given: Any) -> str:
