@@ -118,6 +118,12 @@ class Layout:
         owners = {name.rpartition(".")[0] for name in self.model.state_dict() if self.within_layer(name) is None}
         return [*self.layers, *sorted(owners)]
 
+    def can_pack(self, length: int) -> bool:
+        """Llama 4 scales its queries from some place in the row on, whichever example stands there."""
+        config = self.model.config.get_text_config()
+        scales_by_place = getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale
+        return self.family.packs and not scales_by_place
+
     def attention(self, layer: int) -> str:
         return self._attention[layer]
 

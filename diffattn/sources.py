@@ -19,7 +19,7 @@ from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, CO
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, read_checkpoint
 from diffattn.checkpoint.ownership import TRAINER_STATE
 from diffattn.checkpoint.record import RECORD_FILE, read_record
-from diffattn.checkpoint.side_files import has_vocabulary, load_tokenizer, vocabulary_files
+from diffattn.checkpoint.side_files import GENERATION_FILE, has_vocabulary, load_tokenizer, vocabulary_files
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.merging.adapters import merge_adapter
 from diffattn.merging.trained import merged_tensors, trained_tensors
@@ -55,6 +55,9 @@ class Merged(Computed):
     @property
     def side_paths(self) -> dict[str, Path]:
         paths = self.base.side_paths
+        if GENERATION_FILE in self.trained.files:  # it may have a new stop token
+            self.trained.fetch([GENERATION_FILE])
+            paths[GENERATION_FILE] = self.trained.folder / GENERATION_FILE
         if not has_vocabulary(self.trained):
             return paths
         kept = {name: paths[name] for name in paths.keys() - vocabulary_files(paths)}
@@ -136,7 +139,7 @@ def _open(location: Location, download: bool, any_family: bool, above: list[Path
     if ADAPTER_CONFIG_FILE in location.files:
         raw, tensors = merge_adapter(base, location)
     else:
-        recipe = RecipeSettings(**{key: note["recipe"][key] for key in ("trains", "precision")})
+        recipe = RecipeSettings(**{key: note["recipe"].get(key) for key in ("trains", "precision", "token_rows")})
         raw, tensors = base.raw_config, merged_tensors(base, trained_tensors(folder, recipe), recipe)
     merged = Merged(base.location, raw, config_from_dict(raw), base=base, trained=location)
     merged.tensors = tensors

@@ -51,7 +51,15 @@ class Converting:
 
 
 @declared
-class ReadsRows:
+class ReadsText:
+    _: KW_ONLY
+    encoding: str | None = setting(
+        None, "That of text files without a byte-order mark, such as `cp1252`. UTF-8 by default.", "NAME"
+    )
+
+
+@declared
+class ReadsRows(ReadsText):
     _: KW_ONLY
     columns: str | Mapping[str, str] | None = setting(
         None, "Your names for the fields of a row, as in `question=query,context=body`.", "FIELD=COLUMN,..."
@@ -218,7 +226,7 @@ class Collapse(ReadsRows, ReadsModel, WritesModel):
 
 
 @declared
-class View(WritesFolder):
+class View(ReadsText, WritesFolder):
     """Write a page that shows where each head looks in a text."""
 
     models: PathLike | Loaded | Sequence[PathLike | Loaded] = required(

@@ -23,7 +23,7 @@ class RecipeSettings:
     lora_dropout: Fraction = setting(0.0, "Dropout on the adapters' input.")
     lora_targets: Literal["all", "attention"] = setting("all", "Where adapters go. Experts allow only `attention`.")
     token_rows: list[Count] = setting(
-        AUTO, "Tokens whose rows LoRA trains in the embedding and the head. By default an untrained end of turn."
+        AUTO, "Tokens whose rows in the embedding and the head are trained. By default an untrained end of turn."
     )
 
     lr: Positive = setting(AUTO, "AdamW's peak learning rate. The default goes by recipe and model.", flag=True)
@@ -42,7 +42,12 @@ class RecipeSettings:
     batch_size: PositiveInt = setting(AUTO, "Sequences in a step, on all devices: 8, or 2 on a CPU.", flag=True)
     seed: Seed = setting(0, "Seeds the adapters and the order of the data.", flag=True)
 
-    seq_len: SeqLen = setting(AUTO, "Tokens in a sequence: 2048, or 512 on a CPU, or the model's context.", flag=True)
+    seq_len: SeqLen = setting(
+        AUTO, "The most tokens in a sequence. By default what the rows need, within context and memory.", flag=True
+    )
+    pack_len: SeqLen = setting(
+        AUTO, "The length to which examples are packed and texts are cut: `seq_len` if given, or 2048, or 512 on a CPU."
+    )
     pack: bool = setting(True, "Put several examples in one sequence. They do not see each other.")
     prompt: Prompt = setting(
         DEFAULT_PROMPT, "The prompt for question rows, with the slots `{context}` and `{question}`.", flag=True

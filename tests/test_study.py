@@ -58,7 +58,7 @@ def test_questions_side_by_side_are_scored_as_if_each_were_alone(zoo):
     copying = []
     for row, found, loss in zip(context, answers, losses, strict=True):
         chat = as_chat(question(row, context), DEFAULT_PROMPT)
-        prompt, example = subject.encoder.prompt(chat.messages[:-1]), subject.encoder.chat(chat)
+        prompt, example = subject.encoder.prompt(chat.messages[:-1]), next(subject.encoder.chat(chat))
         assert found["prediction"] == subject.complete([(prompt, ANSWER_TOKENS)])[0].text.strip().partition("\n")[0]
         assert loss == pytest.approx(subject.score([example.ids])[0].losses[example.supervised[1:]].sum().item(), 1e-4)
         gold = subject.encoder.tokens(row["context"])

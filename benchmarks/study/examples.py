@@ -73,13 +73,13 @@ def _answers(holder: dict[str, Any], asker: dict[str, Any]) -> bool:
 
 def passage_of_each_token(context: Context, encoder: Encoder, length: int) -> list[int]:
     """For the first `length` tokens of a chat about `context`. Those of the instruction and the questions get −1."""
-    text = encoder.prompt_text(as_chat(question(context[0], context), DEFAULT_PROMPT).messages[:-1])
+    text = encoder.template.prompt(as_chat(question(context[0], context), DEFAULT_PROMPT).messages[:-1])
     offsets = encoder.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     passages, end = [-1] * length, 0
     for number, row in enumerate(context):
         start = text.index(row["context"], end)
         end = start + len(row["context"])
-        for token, (first, last) in enumerate(offsets.offset_mapping, len(encoder.lead)):
+        for token, (first, last) in enumerate(offsets.offset_mapping):
             if first < end and last > start:
                 passages[token] = number
     return passages
@@ -93,7 +93,7 @@ def chats(rows: Context, encoder: Encoder) -> list[dict[str, Any]]:
         messages = as_chat(question(context[gold[0]], context), DEFAULT_PROMPT).messages
         for number in gold[1:]:
             messages += as_chat(question(context[number], []), "{context}Question: {question}").messages
-        if len(ids := encoder.chat(Chat(messages)).ids) <= LONGEST:
+        if len(ids := next(encoder.chat(Chat(messages))).ids) <= LONGEST:
             passages = passage_of_each_token(context, encoder, len(ids))
             built.append({"messages": messages, "ids": ids, "passages": passages, "gold": gold})
     return rng.sample(built, len(built))

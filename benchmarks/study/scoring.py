@@ -67,7 +67,7 @@ def _prompts(context: Context, encoder: Encoder) -> tuple[list[list[int]], int]:
 def answer_losses(subject: Subject, context: Context) -> list[float]:
     """For each question, the negative log-probability of its first answer and the end of the turn."""
     prompts, shared = _prompts(context, subject.encoder)
-    whole = [subject.encoder.chat(as_chat(question(row, context), DEFAULT_PROMPT)) for row in context]
+    whole = [next(subject.encoder.chat(as_chat(question(row, context), DEFAULT_PROMPT))) for row in context]
     tails = {number: example.ids[shared:-1] for number, example in enumerate(whole)}
     logits = Branches(subject, prompts[0][:shared]).extend(tails).logits[0].split([len(t) for t in tails.values()])
     losses = []

@@ -4,6 +4,7 @@ import copy
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from threading import get_ident
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +15,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from diffattn.checkpoint.model import Checkpoint, config_from_dict
 from diffattn.checkpoint.mxfp4 import unpacked
+from diffattn.checkpoint.side_files import GENERATION_FILE
 from diffattn.checkpoint.tensors import LazyTensor, Tensors
 from diffattn.errors import CheckpointError
 
@@ -32,6 +34,10 @@ class Computed(Checkpoint):
     def tokenizer(self) -> Any | None:
         return self.base.tokenizer
 
+    @property
+    def side_paths(self) -> dict[str, Path]:
+        return self.base.side_paths
+
     def from_pretrained(self, **options: Any) -> Any:
         config = copy.deepcopy(self.config)
         vars(config).pop("quantization_config", None)  # MXFP4, which is unpacked here
@@ -40,8 +46,8 @@ class Computed(Checkpoint):
         state = {name: _Slice(tensor, get_ident()) for name, tensor in unpacked(self.tensors).items()}
         if is_deepspeed_zero3_enabled():  # its loader takes only real tensors
             state = {name: tensor[...] for name, tensor in state.items()}  # type: ignore[misc]
-        if (self.location.folder / "generation_config.json").is_file():
-            options["generation_config"] = GenerationConfig.from_pretrained(self.location.folder)
+        if (generation := self.side_paths.get(GENERATION_FILE)) and generation.is_file():
+            options["generation_config"] = GenerationConfig.from_pretrained(generation.parent)
         with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
             return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
 

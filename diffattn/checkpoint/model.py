@@ -19,7 +19,7 @@ from diffattn.checkpoint.reading import read_tensors, weight_layout
 from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE, read_record
 from diffattn.checkpoint.side_files import load_tokenizer, side_files
 from diffattn.checkpoint.skeleton import build_skeleton, load_into
-from diffattn.checkpoint.tensors import Tensors
+from diffattn.checkpoint.tensors import Tensors, dtype_name
 from diffattn.compat import dtypes_on_loading
 from diffattn.errors import CheckpointError
 from diffattn.families import DIFFLLAMA, Layout, auto_class, description_of, is_head
@@ -277,6 +277,11 @@ def with_text_setting(raw: dict[str, Any], key: str, value: Any) -> dict[str, An
     if "text_config" in raw:
         return raw | {"text_config": raw["text_config"] | {key: value}}
     return raw | {key: value}
+
+
+def with_dtype(raw: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    spellings = [key for key in ("dtype", "torch_dtype") if key in raw] or ["dtype"]
+    return raw | dict.fromkeys(spellings, dtype_name(dtype))
 
 
 def untied(raw: dict[str, Any]) -> dict[str, Any]:

@@ -27,8 +27,10 @@ from diffattn.errors import OutputError, SettingsError
 logger = logging.getLogger(__name__)
 
 # In format 1, a model's fingerprint covers only the first row of each tensor, a data folder is read whatever its
-# splits, and a training checkpoint has no list of its files.
-RUN_FORMAT = 2
+# splits, and a training checkpoint has no list of its files. Up to format 2, some rows gave other tokens than they do now.
+RUN_FORMAT = 3
+_EARLIER_DATA = "data as first read"
+_DESCRIBING = ("format", "command", "settings", "asked", "unverified", _EARLIER_DATA)
 
 
 def as_asked(settings: dict[str, Any], *inputs: Any) -> dict[str, Any]:
@@ -36,12 +38,20 @@ def as_asked(settings: dict[str, Any], *inputs: Any) -> dict[str, Any]:
     return {"settings": settings, "inputs": hashlib.sha256(json.dumps(inputs).encode()).hexdigest()}
 
 
+def _is_same_call(saved: dict[str, Any] | None, asked: dict[str, Any]) -> bool:
+    """A setting that a later version adds does not count."""
+    now = json.loads(json.dumps(asked))
+    return (
+        saved is not None and saved["inputs"] == now["inputs"] and saved["settings"].items() <= now["settings"].items()
+    )
+
+
 @dataclass(frozen=True)
 class RunState:
     """A run of `command` in `output`. Change it only under the lock.
 
     A run's identity is all that decides its result: `settings`, whose changes are named one by one, and other entries.
-    The entries `asked` and `unverified` only describe the run, and are not compared.
+    Those in `_DESCRIBING` are not compared.
     """
 
     output: Output
@@ -77,7 +87,7 @@ class RunState:
         if not runs and self.any_exists():
             other = (self if self.exists() else self.replacement).saved()["command"]
             raise OutputError(f"{self.output.path} holds a run of `{other}`. Choose another folder.")
-        if len(runs) == 2 and self.replacement.saved().get("asked") != json.loads(json.dumps(asked)):
+        if len(runs) == 2 and not _is_same_call(self.replacement.saved().get("asked"), asked):
             given = {key: value for key, value in asked["settings"].items() if value is not None}
             if not self.changed_settings(self.saved()["settings"] | given):
                 logger.warning("%s holds another, unfinished run, which stays as it is.", self.replacement.output.path)
@@ -100,13 +110,39 @@ class RunState:
 
     def saved(self) -> dict[str, Any]:
         match saved := read_object(self.output.path / RUN_FILE):
-            case {"format": 1 | 2, "command": str(), "settings": dict()}:
+            case {"format": 1 | 2 | 3, "command": str(), "settings": dict()}:
                 return saved
         raise OutputError(f"{self.output.path / RUN_FILE} is damaged, or its `format` needs a later diffattn.")
 
     @property
     def is_format_1(self) -> bool:
         return self.saved()["format"] == 1
+
+    @property
+    def is_of_earlier_format(self) -> bool:
+        return self.saved()["format"] < RUN_FORMAT
+
+    @property
+    def earlier_data(self) -> Any:
+        """The fingerprints that an earlier release took of this run's data, if they are not today's."""
+        saved = self.saved() if self.exists() else {}
+        return saved.get(_EARLIER_DATA) if saved.get(_EARLIER_DATA) != saved.get("data") else None
+
+    def _take_todays_reading(self, identity: dict[str, Any]) -> None:
+        """A run of an earlier format goes on with its files as they are read now. From then on they must not change."""
+        saved = self.saved()
+        if not self.is_of_earlier_format or "data" not in saved or _EARLIER_DATA in saved:
+            return
+        names_same_inputs = "asked" not in saved or saved["asked"]["inputs"] == identity["asked"]["inputs"]
+        if not names_same_inputs or self.changes(identity | {"data": saved["data"]}):
+            return
+        self._write(saved | {"data": identity["data"], _EARLIER_DATA: saved["data"]})
+        if self.earlier_data:
+            logger.warning(
+                "The data of %s gives other tokens than when the run began, because an earlier release misread it or "
+                "because it was edited. The run keeps its training so far. To start again, pass --overwrite.",
+                self.output.path,
+            )
 
     def changed_settings(self, settings: dict[str, Any]) -> list[str]:
         now = json.loads(json.dumps(settings))
@@ -120,14 +156,11 @@ class RunState:
     def changes(self, identity: dict[str, Any]) -> str:
         """How `identity` differs from the saved run's, in words. Empty if it does not."""
         saved, now = self.saved(), json.loads(json.dumps(identity))
-        others = [
-            f"the {key} changed"
-            for key in saved
-            if key not in ("format", "command", "settings", "asked", "unverified") and saved[key] != now.get(key)
-        ]
+        others = [f"the {key} changed" for key in saved if key not in _DESCRIBING and saved[key] != now.get(key)]
         return "; ".join(self.changed_settings(identity["settings"]) or others)
 
     def require_same(self, identity: dict[str, Any]) -> None:
+        self._take_todays_reading(identity)
         if changes := self.changes(identity):
             raise SettingsError(
                 f"Cannot go on with the run in {self.output.path}: {changes}. "
@@ -175,9 +208,12 @@ class RunState:
         self.save(identity)
 
     def save(self, identity: dict[str, Any]) -> None:
+        self._write({**identity, "format": RUN_FORMAT, "command": self.command})
+
+    def _write(self, content: dict[str, Any]) -> None:
         # Written beside OUTPUT and moved in, so that a kill never leaves a folder that looks like someone else's.
         fresh = self.output.scratch() / Path(RUN_FILE).name
-        write_object(fresh, {"format": RUN_FORMAT, "command": self.command, **identity})
+        write_object(fresh, content)
         sync(fresh)
         self.path.mkdir(parents=True, exist_ok=True)
         fresh.replace(self.output.path / RUN_FILE)

@@ -12,15 +12,20 @@ import torch
 from torch import Tensor
 
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.data.account import Account
+from diffattn.data.corpus import Corpus, CorpusSettings, build_corpus
 from diffattn.data.encoding import Encoder, Example
+from diffattn.data.forms import Reading
 from diffattn.data.generated import generated_questions
 from diffattn.data.packing import IGNORED, Packs, PackWriter, collate
+from diffattn.data.readers import InMemory, read_records
 from diffattn.data.records import Text
 from diffattn.errors import DataError
 from diffattn.hardware import Hardware
 from diffattn_settings.recipe import DEFAULT_PROMPT
 
 FEWEST_EXAMPLES, MOST_EXAMPLES = 3, 2000
+FEWEST_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,17 @@ class Calibration:
         choosing, reporting = (packed(distinct[start::4], tokens // 4) for start in (0, 1))
         fitting = packed(distinct[2::4] + distinct[3::4], tokens // 3) + packed(general, tokens // 6)
         return cls(Rows.of(fitting + choosing), Rows.of(choosing), Rows.of(reporting))
+
+
+def calibration_corpus(
+    model: Checkpoint, source: str | InMemory, reading: Reading, seq_len: int, scratch: Path
+) -> Corpus:
+    """The first rows of a source. One that is longer than `seq_len` is kept, and its start is used."""
+    prompt, account = (model.last_finetune or {}).get("recipe", {}).get("prompt", DEFAULT_PROMPT), Account()
+    settings = CorpusSettings(model.context, prompt, 0, False, 0, reading.documents, pack_len=seq_len)
+    records = islice(read_records(source, "train", reading, account), MOST_EXAMPLES)
+    encoder = Encoder(model.tokenizer, rows=model.vocabulary)
+    return build_corpus(str(source), records, encoder, settings, scratch / "data", 0, account=account)
 
 
 def default_tokens() -> int:

@@ -43,10 +43,7 @@ class Account:
 
     def lines(self, source: str) -> list[tuple[int, str]]:
         """The account in sentences, each with its level for the log."""
-        lines = [
-            (logging.INFO if encoding.startswith("UTF") else logging.WARNING, f"Read {_some(files, 3)} as {encoding}.")
-            for encoding, files in self.encodings.items()
-        ]
+        lines = [(logging.INFO, f"Read {_some(files, 3)} as {name}.") for name, files in self.encodings.items()]
         for reason, names in self.left_out.items():
             lines.append((logging.WARNING, f"{source}: left out {_some(names, _MOST_NAMED)}, because {reason}."))
         for what, note in self.notes.items():

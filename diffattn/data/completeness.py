@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from diffattn.data.account import Account
-from diffattn.data.records import Chat
+from diffattn.data.records import Chat, split_thought
 
 
 def check_rendering(chat: Chat, text: str, spans: dict[int, tuple[int, int]], account: Account) -> None:
@@ -27,11 +27,9 @@ def check_rendering(chat: Chat, text: str, spans: dict[int, tuple[int, int]], ac
     for index, turn in enumerate(chat.messages[: last + 1]):
         role, calls = turn["role"], turn.get("tool_calls", [])
         own = _Finder(text[slice(*spans[index])]) if index in spans else whole
-        thought, _, content = (
-            turn["content"].rpartition("</think>") if role == "assistant" else ("", "", turn["content"])
-        )
-        if not all(map(own.has, (thought.replace("<think>", ""), turn.get("reasoning_content", "")))):
-            lose("a thought" if index == last else "the thought of an earlier turn")
+        thought, content = split_thought(turn)
+        if index in spans and not own.has(thought):
+            lose("a thought")
         if not own.has(content):
             kinds = {"system": "the system text", "tool": "a tool's result", "user": "a turn of the user"}
             lose(
@@ -44,8 +42,6 @@ def check_rendering(chat: Chat, text: str, spans: dict[int, tuple[int, int]], ac
             lose("the `name` of a turn", minor=True)
         if not all(whole.has(call.get("id", "")) or call["id"].startswith("call0") for call in calls):
             lose("the ids of tool calls", minor=True)
-    if spans and last + 1 < len(chat.messages):
-        account.note("the turns after the last taught answer are not used")
 
 
 def _texts(value: Any, keys: bool = False) -> Iterator[str]:

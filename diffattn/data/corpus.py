@@ -5,10 +5,8 @@ import json
 import logging
 import math
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from diffattn.data.distractors import DistractorPool
 from diffattn.data.documents import Documents
 from diffattn.data.encoding import Encoder, Example
 from diffattn.data.excerpts import shortened
+from diffattn.data.holding_out import HeldOutChoice, Keys
 from diffattn.data.overlap import HASH_TYPE, Marks, TrainedOn, chat_marks, question_marks, text_marks
 from diffattn.data.packing import Packs, PackWriter
 from diffattn.data.records import Chat, Passage, Question, Record, Text, contains_answer
@@ -27,7 +26,7 @@ from diffattn.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.05
+PAGE_DISTRACTORS = 3
 _PREVIEWS, _MOST_QUESTIONS = 3, 1000
 _USUAL_CHARS, _MOST_CHARS = 3, 40  # of a token
 _SHORTEST_EXCERPT = 20
@@ -41,12 +40,16 @@ class CorpusSettings:
     pack: bool
     seed: int
     documents: Documents | None = None
+    pack_len: int | None = None  # if examples are packed, and texts and pages are cut, to less than `seq_len`
     cuts_passages: bool = True  # a run of format 1 dropped their questions, and must go on so
 
     @property
-    def passage_chars(self) -> int:
-        """The length of a passage that leaves room for the prompt and the distractors."""
-        return max(_USUAL_CHARS * self.seq_len - len(self.prompt), self.seq_len) // (1 + self.distractors)
+    def usual_len(self) -> int:
+        return self.pack_len or self.seq_len
+
+    def passage_chars(self, tokens: int) -> int:
+        """The length of a passage that leaves room for the prompt and a few distractors. More do not shorten it."""
+        return max(_USUAL_CHARS * tokens - len(self.prompt), tokens) // (1 + min(self.distractors, PAGE_DISTRACTORS))
 
 
 @dataclass
@@ -71,9 +74,11 @@ class DataReport:
     shortened: int = 0  # questions whose gold passages were cut to the part with the answer
     account: Account = field(default_factory=Account)  # all else that was not used as it stands
     has_turns: bool = False
+    excerpt_chars: int = 0  # the most that a row kept of the passages that were cut
+    needed_len: int = 0  # the least `seq_len` that gives these same examples
 
     def log(self, settings: Any) -> None:
-        """`settings` are those of a corpus, or a settings."""
+        """`settings` are those of a corpus, or a recipe."""
         seq_len = settings.seq_len
         logger.info(
             "%s: %s rows gave %s examples (%s held out) with %s tokens, %s of them supervised.",
@@ -92,9 +97,12 @@ class DataReport:
                 *(self.source, self.short_of_distractors, settings.distractors),
             )
         if self.shortened:
-            logger.info("%s: %d rows had their passages cut to the part with the answer.", self.source, self.shortened)
+            logger.info(
+                "%s: %d rows had their passages cut to the part with the answer, of up to %d characters.",
+                *(self.source, self.shortened, self.excerpt_chars),
+            )
         if self.cut:
-            logger.info("%s: %d rows lost distractors to fit %d tokens.", self.source, self.cut, seq_len)
+            logger.warning("%s: %d rows lost distractors to fit %d tokens.", self.source, self.cut, seq_len)
         if self.first_dropped:
             logger.warning(
                 "Dropped %d rows longer than %d tokens (see --seq-len) and %d with nothing to learn from. "
@@ -123,7 +131,7 @@ class Corpus:
         path, self.report.overlap = self.folder / "held_out.tokens", 0
         with (
             (self.folder / "held_out.jsonl").open(encoding="utf-8") as lines,
-            PackWriter(path, self.settings.seq_len, self.settings.pack) as packs,
+            PackWriter(path, self.settings.usual_len, self.settings.pack) as packs,
         ):
             examples = ((example, Marks(**marks)) for example, marks in map(json.loads, lines))
             for (example, question), is_trained_on in trained_on.sift(examples):
@@ -148,37 +156,34 @@ def build_corpus(
 ) -> Corpus:
     """Read `records` once, and write their sequences into `folder`.
 
-    Examples are held out by a hash of their content, so that copies land on one side. Questions are hashed by their
-    gold passage, and take distractors only from their own side. With `only_scored`, none is for training.
+    Questions take distractors only from their own side of the split. With `only_scored`, none is for training.
     `account` is the one that the reader of `records` writes in. Reading stops once there are `most_tokens`.
     """
     folder.mkdir()
     builder = _Builder(DataReport(name, account=account or Account()), encoder, settings)
     with tempfile.TemporaryFile("w+", encoding="utf-8", dir=folder) as spool:
-        smallest: Counter[str] = Counter()
-        count = tokens = 0
-        for key, unit, marks in builder.units(records):
-            spool.write(json.dumps([key, unit, vars(marks)]) + "\n")
-            smallest[key] += 1
-            count += 1
-            if len(smallest) > 2 * most_held_out + 2:
-                smallest = Counter(dict(sorted(smallest.items())[: most_held_out + 1]))
-            if (tokens := tokens + len(unit.get("example", unit).get("ids", ()))) >= most_tokens:
+        choice, tokens = HeldOutChoice(most_held_out), 0
+        for keys, unit, marks in builder.units(records):
+            spool.write(json.dumps([[keys.group, keys.own], unit, vars(marks)]) + "\n")
+            choice.add(keys)
+            tokens += len(unit.get("example", unit).get("ids", ()))
+            if tokens >= most_tokens:
                 break
-        held_out = _first_keys(smallest, min(most_held_out, math.ceil(HELD_OUT_SHARE * count)))
+        held_out = choice.chosen()
 
         def replay() -> Iterator[tuple[bool, dict[str, Any], dict[str, Any]]]:
             spool.seek(0)
-            return ((key in held_out, unit, marks) for key, unit, marks in map(json.loads, spool))
+            return ((not held_out.isdisjoint(keys), unit, marks) for keys, unit, marks in map(json.loads, spool))
 
         pages = settings.documents if settings.distractors else None
-        pools = [DistractorPool(settings.seed, pages.pieces(settings.passage_chars) if pages else ()) for _ in range(2)]
+        chars = settings.passage_chars(settings.usual_len)
+        pools = [DistractorPool(settings.seed, pages.pieces(chars) if pages else ()) for _ in range(2)]
         for side, unit, _ in replay() if settings.distractors else ():
             if "question" in unit:
                 pools[side].offer(_question(unit))
         corpus = Corpus(folder, settings, builder.report)
         with (
-            PackWriter(corpus.train.path, settings.seq_len, settings.pack) as train,
+            PackWriter(corpus.train.path, settings.usual_len, settings.pack) as train,
             corpus.trained_on.files[0].open("wb") as hashes,
             (folder / "held_out.jsonl").open("w", encoding="utf-8") as rest,
         ):
@@ -191,16 +196,6 @@ def build_corpus(
                     hashes.write(np.array(stored_marks["leaves"], HASH_TYPE).tobytes())
     builder.close()
     return corpus
-
-
-def _first_keys(counts: Counter[str], quota: int) -> set[str]:
-    """The first keys, as many as it takes to hold out `quota` examples. At least one is left for training."""
-    chosen = set()
-    for key in sorted(counts)[:-1]:
-        if quota > 0:
-            chosen.add(key)
-            quota -= counts[key]
-    return chosen
 
 
 def _question(unit: dict[str, Any]) -> Question:
@@ -217,67 +212,77 @@ class _Builder:
         self._digest = hashlib.sha256()
         self._answered = 0
 
-    def units(self, records: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, dict[str, Any], Marks]]:
+    def units(self, records: Iterable[tuple[str, Record]]) -> Iterator[tuple[Keys, dict[str, Any], Marks]]:
         """Encode texts and chats. Questions are passed on as they are, since they get distractors after the split."""
-        for where, record in tqdm(records, desc="Reading data", unit=" rows", disable=None, leave=False):
-            self.report.rows += 1
+        report = self.report
+        for where, given in tqdm(records, desc="Reading data", unit=" rows", disable=None, leave=False):
+            report.rows += 1
             try:
-                record, examples = self._encode(record)
-                first = next(examples, None)
+                record, examples = self._encode(given)
             except (ValueError, DataError) as error:
                 raise DataError(f"{where}: {str(error).removesuffix('.')}.") from error
-            self.report.has_turns |= not isinstance(record, Text)
-            if first is None or not any(first.supervised):
-                self.report.nothing_to_learn += 1
-            elif len(first.ids) > self.settings.seq_len:
-                self.report.too_long += 1
-            elif isinstance(record, Question):
-                self.report.questions += 1
-                self._answered += bool(record.answers)
-                gold = [passage.text for passage in record.passages if passage.gold]
-                is_final = len(gold) == len(record.passages) and not self.settings.distractors
-                unit = asdict(record) | ({"example": vars(first)} if is_final else {})
-                yield _key(gold), unit, question_marks(record, self.settings.prompt)
-                continue
+            report.has_turns |= not isinstance(record, Text)
+            if not any(any(example.supervised) for example in examples):
+                report.nothing_to_learn += 1
+                report.first_dropped = report.first_dropped or where
+            elif any(len(example.ids) > self.settings.seq_len for example in examples):
+                report.too_long += 1
+                report.first_dropped = report.first_dropped or where
+            elif isinstance(record, Question) and isinstance(given, Question):
+                yield self._question_unit(given, record, examples[0])
+            elif isinstance(record, Chat):
+                key, marks = _key(examples[-1].ids), chat_marks(record)  # one key keeps a chat's answers on one side
+                yield from ((Keys(key, key), vars(example), marks) for example in examples)
             else:
-                for example in chain([first], examples):
-                    yield _key(example.ids), vars(example), self._marks(record, example)
-                continue
-            self.report.first_dropped = self.report.first_dropped or where
+                for example in examples:
+                    key = _key(example.ids)
+                    yield Keys(key, key), vars(example), text_marks(self.encoder.decode(example.ids))
 
-    def _marks(self, record: Text | Chat, example: Example) -> Marks:
-        return chat_marks(record) if isinstance(record, Chat) else text_marks(self.encoder.decode(example.ids))
+    def _question_unit(self, given: Question, row: Question, example: Example) -> tuple[Keys, dict[str, Any], Marks]:
+        self.report.questions += 1
+        self._answered += bool(row.answers)
+        gold = [passage.text for passage in row.passages if passage.gold]
+        is_final = len(gold) == len(row.passages) and not self.settings.distractors
+        unit = asdict(row) | ({"example": vars(example)} if is_final else {})
+        return Keys(_key(gold), _key([gold, row.question])), unit, question_marks(given, self.settings.prompt)
 
-    def _encode(self, record: Record) -> tuple[Record, Iterator[Example]]:
+    def _encode(self, record: Record) -> tuple[Record, list[Example]]:
         if isinstance(record, Text):
-            return record, self.encoder.text(record, self.settings.seq_len)
-        if isinstance(record, Chat):
-            return record, iter([self.encoder.chat(record, self.report.account)])
-        return self._fit(record)
+            return record, list(self.encoder.text(record, self.settings.usual_len))
+        if isinstance(record, Question):
+            row, example = self._fit(record)
+            return row, [example]
+        examples: list[Example] = []
+        for example in self.encoder.chat(record, self.report.account):  # from the last answer to the first
+            examples.append(example)
+            if len(example.ids) > self.settings.seq_len:
+                break
+        return record, examples[::-1]
 
-    def _fit(self, row: Question) -> tuple[Question, Iterator[Example]]:
+    def _fit(self, row: Question) -> tuple[Question, Example]:
         """The row, with its gold passages cut if they are too long, and its example without distractors."""
-        settings = self.settings
+        settings, report = self.settings, self.report
+        limit = settings.usual_len if any(passage.page for passage in row.passages) else settings.seq_len
 
         def encode(row: Question) -> Example:
             gold = replace(row, passages=[passage for passage in row.passages if passage.gold])
-            return self.encoder.question(gold, settings.prompt, settings.seq_len, self.report.account)[0]
+            return self.encoder.question(gold, settings.prompt, limit, report.account)[0]
 
         size = sum(len(passage.text) for passage in row.passages if passage.gold)
-        whole = encode(row) if size <= _MOST_CHARS * settings.seq_len else None
-        chars = min(settings.passage_chars, size)
-        while settings.cuts_passages and (whole is None or len(whole.ids) > settings.seq_len):
+        whole = encode(row) if size <= _MOST_CHARS * limit else None
+        chars = min(settings.passage_chars(limit), size)
+        while settings.cuts_passages and (whole is None or len(whole.ids) > limit):
             if chars < _SHORTEST_EXCERPT or (cut := shortened(row, chars)) is None:
                 break
-            if len((example := encode(cut)).ids) <= settings.seq_len:
-                self.report.shortened += 1
+            if len((example := encode(cut)).ids) <= limit:
+                report.shortened += 1
+                report.excerpt_chars = max(report.excerpt_chars, chars)
+                report.needed_len = max(report.needed_len, limit)
                 if row.answers and not any(contains_answer(passage.text, row.answers) for passage in cut.passages):
-                    self.report.account.note(
-                        "the answer is not in its long passage, which was cut by their common words"
-                    )
-                return cut, iter([example])
+                    report.account.note("the answer is not in its long passage, which was cut by their common words")
+                return cut, example
             chars = chars * 3 // 4
-        return row, iter([whole or encode(row)])
+        return row, whole or encode(row)
 
     def finish(self, unit: dict[str, Any], pool: DistractorPool, held_out: bool) -> tuple[Example, Question | None]:
         report, settings = self.report, self.settings
@@ -291,6 +296,7 @@ class _Builder:
             report.short_of_distractors += len(row.passages) < len(unit["passages"]) + settings.distractors
         else:
             example, fitted = Example(**unit), None
+        report.needed_len = max(report.needed_len, settings.seq_len if report.cut else len(example.ids))
         report.examples += 1
         report.held_out += held_out
         report.tokens += len(example.ids)
@@ -305,12 +311,12 @@ class _Builder:
         if not report.rows:
             reasons = [f" {line}" for level, line in report.account.lines(report.source) if "left out" in line]
             raise DataError(f"{report.source} has no rows{' to use' * bool(reasons)}.{''.join(reasons)}")
-        if not report.examples:
-            cure = "Raise --seq-len." if report.too_long else "Each chat needs an assistant turn with content."
+        if 2 * report.too_long > report.rows or not report.examples:
+            cure = "Raise --seq-len if the model's context and the memory allow, or shorten the rows."
             raise DataError(
-                f"No row of {report.source} is usable: {report.too_long} are longer than {self.settings.seq_len} "
-                "tokens "
-                f"and {report.nothing_to_learn} have nothing to learn from (first at {report.first_dropped}). {cure}"
+                f"Most of {report.source} would be lost. Of its {report.rows} rows, {report.too_long} are longer than "
+                f"{self.settings.seq_len} tokens and {report.nothing_to_learn} have nothing to learn from (first at "
+                f"{report.first_dropped}). {cure if report.too_long else 'Each chat needs an answer with content.'}"
             )
         if report.questions and not self._answered:
             raise DataError(

@@ -35,10 +35,11 @@ def _key(name: str) -> str:
 class Documents:
     """A page is named by its path or the end of it, with or without the suffix, or else by its first heading."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, encoding: str | None = None) -> None:
         if not folder.is_dir():
             raise DataError(f"--documents takes a folder of pages, and {folder} is none.")
         self.folder, self.account, self.named = folder, Account(), False
+        self._encoding = encoding
         self._text = lru_cache(maxsize=4)(self._read)
         self._pages = [file.relative_to(folder).as_posix() for file in files_under(folder, self.account, ["text"])]
         if not self._pages:
@@ -81,7 +82,7 @@ class Documents:
         return sorted(next((names[key] for key in keys for names in self._by_name if key in names), ()))
 
     def _read(self, page: str, account: Account | None = None) -> str:
-        with open_text(path := self.folder / page, account) as stream:
+        with open_text(path := self.folder / page, self._encoding, account) as stream:
             if len(text := stream.read(MAX_ROW_CHARS + 1)) > MAX_ROW_CHARS:
                 raise too_large(str(path))
         return require_text(text, path, 1).strip()

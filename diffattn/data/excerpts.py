@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from diffattn.data.records import Question, contains_answer
+from diffattn.data.records import Question, answer_pattern, contains_answer
 
 _MOST_PLACES, _NEARBY = 500, 150
 _BREAKS = ("\n\n", "\n", ". ", " ")
@@ -53,7 +53,7 @@ def _excerpt(text: str, row: Question, chars: int) -> str | None:
     lower = text.lower()
     weights = {word: 1 / count for word in sorted(words) if (count := lower.count(word))}
     rarest = sorted(weights, key=weights.__getitem__, reverse=True)[:3]
-    patterns = [rf"(?<!\w){re.escape(answer)}(?!\w)", re.escape(answer)] if answer else []
+    patterns = [answer_pattern(answer)] if contains_answer(text, row.answers[:1]) else []
     for pattern in [*patterns, "|".join(map(re.escape, rarest)) or ("(?!)" if answer else "^")]:
         if places := [found.span() for found in islice(re.finditer(pattern, text, re.IGNORECASE), _MOST_PLACES)]:
             break

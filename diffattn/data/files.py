@@ -1,5 +1,6 @@
 """Finds data files, and opens them however they were saved."""
 
+import codecs
 import io
 import lzma
 import re
@@ -15,7 +16,7 @@ import fsspec
 from diffattn.checkpoint.ownership import is_output, written_files
 from diffattn.data.account import Account
 from diffattn.data.splits import Purpose, files_for
-from diffattn.errors import DataError
+from diffattn.errors import DataError, SettingsError
 
 MAX_ROW_CHARS = 16_000_000
 FORMATS = {
@@ -27,10 +28,13 @@ FORMATS = {
     ".arrow": "arrow",
 }
 COMPRESSIONS = (".gz", ".zst", ".xz", ".bz2")
-# Of those that fit a file, the first is taken.
-_ENCODINGS = {"utf_8": "UTF-8", "utf_32": "UTF-32", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
-_SAMPLE_BYTES = 1 << 22
-_MOST_CHAOS = 0.2  # almost any bytes decode as Windows-1252, so the result must also look like text
+_BYTE_ORDER_MARKS = {  # the longer first, since UTF-32's begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")  # a NUL, or a byte that did not decode
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\.(md|markdown|txt|text)", re.IGNORECASE)
 _OF_SAVE_TO_DISK = re.compile(r"(dataset_infos?|dataset_dict)\.json|cache-\w+\.arrow")
@@ -113,22 +117,27 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-@contextmanager
-def open_text(path: Path, account: Account | None = None) -> Iterator[TextIO]:
-    """Open a file as text, with its line ends normalized. Check what is read with `require_text`."""
-    from charset_normalizer import from_bytes  # not at the top: generated examples work without it
+def check_encoding(name: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), "utf-8" if name is None else name)
+    except (LookupError, TypeError, ValueError):
+        raise SettingsError(f"--encoding takes a name such as cp1252, cp1251 or shift_jis; not {name!r}.") from None
 
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None, account: Account | None = None) -> Iterator[TextIO]:
+    """Open a file as text, with its line ends normalized. Check what is read with `require_text`.
+
+    The encoding is never guessed, since a wrong guess garbles the text without an error.
+    """
     with open_bytes(path) as stream:
-        sample = stream.read(_SAMPLE_BYTES)
-        if len(sample) == _SAMPLE_BYTES:  # it must not end inside a character
-            sample = next(sample[:n] for n in range(len(sample), -1, -4) if sample[n - 2 : n].isascii())
-        matches = from_bytes(sample, threshold=1000, cp_isolation=list(_ENCODINGS))
-        fitting = {match.encoding for match in matches if match.encoding != "cp1252" or match.chaos < _MOST_CHAOS}
-        encoding = next((name for name in _ENCODINGS if name in fitting), "utf_8")
-        if account:
-            account.encodings.setdefault(_ENCODINGS[encoding], []).append(str(path))
+        start = stream.read(4)
         stream.seek(0)
-        yield io.TextIOWrapper(stream, encoding.replace("utf_8", "utf_8_sig"), errors="surrogateescape")
+        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+        encoding = next(marked, encoding or "utf-8")
+        if account:
+            account.encodings.setdefault(encoding.removesuffix("-sig").upper(), []).append(str(path))
+        yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
 def require_text(text: str, path: Path, first_line: int) -> str:
@@ -137,7 +146,8 @@ def require_text(text: str, path: Path, first_line: int) -> str:
         if found[0] == "\0":
             raise DataError(f"{path}, line {line}: a NUL character. Remove it, or if this is UTF-16, save it as UTF-8.")
         raise DataError(
-            f"{path}, line {line}: this is not UTF-8 text, and its encoding cannot be told. Save it as UTF-8."
+            f"{path}, line {line}: this is not UTF-8 text, nor in an encoding that was named. Save the file as UTF-8, "
+            "or name the encoding of your data: --encoding cp1252 for Excel's Western CSV."
         )
     return text
 

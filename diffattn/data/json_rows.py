@@ -132,7 +132,8 @@ class _Document:
             return [None] if count else items  # an empty row stands for those that were passed on
         if kind == "start_map":
             fields, column = dict[str, Any](), None
-            for _, name in self._until("end_map"):
+            for _, spelled in self._until("end_map"):
+                name = spelled.replace(_NAN, "NaN")
                 fields[name] = yield from self._value(next(self._events), name, depth + 1)
                 if column or (depth == 1 and name.isdecimal() and self._held - start > _PIECE):
                     (column := column or _Column()).take_from(fields)

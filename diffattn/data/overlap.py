@@ -95,9 +95,13 @@ def chat_marks(chat: Chat) -> Marks:
 
 
 def question_marks(row: Question, prompt: str) -> Marks:
-    """A question was trained on if it was with one of its gold passages, or as a chat that ends in its answer."""
+    """A question was trained on if it was with one of its gold passages or pages, or as a chat that ends in its answer.
+
+    `row` must have its passages whole, since where they are cut depends on the settings.
+    """
     question = _hash(_normal(row.question))
     own = [_hash(question, _normal(passage.text)) for passage in row.passages if passage.gold]
+    own += [_hash(question, "page", passage.page) for passage in row.passages if passage.gold and passage.page]
     own += chat_marks(as_chat(row, prompt)).leaves
     bare = [{"role": "user", "content": row.question}]
     closed_book = (Chat([*bare, {"role": "assistant", "content": answer}]) for answer in row.answers)

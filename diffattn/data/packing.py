@@ -17,7 +17,10 @@ _OPEN_SEQUENCES = 16
 
 
 class PackWriter:
-    """Puts each example into the first of a few open sequences that has room. An example is never divided."""
+    """Puts each example into the first of a few open sequences that has room. An example is never divided.
+
+    One that is longer than `seq_len` is a sequence by itself.
+    """
 
     def __init__(self, path: Path, seq_len: int, pack: bool) -> None:
         self._seq_len, self._most_open = seq_len, _OPEN_SEQUENCES if pack else 0
@@ -58,6 +61,12 @@ class Packs:
     @cached_property
     def _bounds(self) -> np.ndarray:
         return np.concatenate([[0], np.fromfile(self.path.with_suffix(".ends"), np.int64)])
+
+    def is_whole(self) -> bool:
+        """Whether both of its files are there, and end at the same token."""
+        if not (self.path.is_file() and self.path.with_suffix(".ends").is_file()):
+            return False
+        return 0 < 4 * self._bounds[-1] == self.path.stat().st_size
 
     @property
     def lengths(self) -> np.ndarray:

@@ -42,7 +42,7 @@ def read_records(
     reading: Reading | None = None,
     account: Account | None = None,
 ) -> Iterator[tuple[str, Record]]:
-    """`source` is a path, or a Hub data set as `owner/name[:config[:split]]`. `purpose` picks a folder's split."""
+    """`source` is a path, or a Hub data set as `owner/name[:config[:split]]`. `purpose` picks the split."""
     reading, account = reading or Reading(), account or Account()
     if isinstance(source, InMemory):
         rows = chain(_memory_rows(source, purpose))
@@ -50,7 +50,7 @@ def read_records(
         files = data_files(path, purpose, account, reading.documents.holds if reading.documents else None)
         rows = chain.from_iterable(_file_rows(file, reading, account) for file in files)
     elif format_of(path) is None and not source.startswith(".") and (hub := _HUB_DATA_SET.fullmatch(source)):
-        rows = chain(_hub_rows(hub[1], hub[2] or None, hub[3] or "train"))
+        rows = chain(_hub_rows(hub[1], hub[2] or None, hub[3], purpose or "train"))
     else:
         raise DataError(f"There is no file or folder {source}. Check the path.")
     for where, row in rows:
@@ -78,7 +78,7 @@ def _file_rows(path: Path, reading: Reading, account: Account) -> Rows:
     elif kind == "workbook":
         yield from workbook_rows(path, reading, account)
     else:
-        with open_text(path, account) as stream:
+        with open_text(path, reading.encoding, account) as stream:
             if kind == "table":
                 yield from table_rows(stream, path, reading, account)
             else:
@@ -113,12 +113,17 @@ def _arrow_rows(path: Path, kind: str) -> Rows:
         raise DataError(f"Cannot read {path} as {kind.title()}: {error}") from error
 
 
-def _hub_rows(name: str, config: str | None, split: str) -> Rows:
+def _hub_rows(name: str, config: str | None, split: str | None, purpose: Purpose) -> Rows:
     import datasets  # not at the top: files and generated examples work without it
 
     try:
-        for number, row in enumerate(datasets.load_dataset(name, config, split=split, streaming=True), 1):
+        rows = datasets.load_dataset(name, config, split=split, streaming=True)
+        if split is None:  # a data set that was uploaded without splits has the one that is called train
+            rows = rows["train" if list(rows) == ["train"] else split_for(purpose, list(rows), name)]
+        for number, row in enumerate(rows, 1):
             yield f"{name}, row {number}", row
+    except DataError as error:
+        raise DataError(f"{error} Name it as in {name}:{config or ''}:SPLIT.") from None
     except Exception as error:  # the network, the Hub and every format's reader raise their own
         raise DataError(
             f"There is no file or folder {name}, and it could not be read as a Hub data set: "

@@ -1,7 +1,13 @@
 """What a row can be: a text, a chat, or a question about passages."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
+
+# A letter or a digit, but not of the scripts in which words touch: Thai, Lao, Tibetan, Burmese, Khmer, Chinese,
+# Japanese and Korean.
+_SPACED_LETTER = r"[^\W\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
+_JUDGEMENTS = ("yes", "no", "true", "false")
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,24 @@ class Question:
 Record = Text | Chat | Question
 
 
+def split_thought(turn: dict[str, Any]) -> tuple[str, str]:
+    """A turn's thought, which may stand in its content or beside it, and the rest of its content."""
+    if turn["role"] != "assistant":
+        return "", turn["content"]
+    inline, closed, content = turn["content"].rpartition("</think>")
+    thought = turn.get("reasoning_content", "") + inline.replace("<think>", "")
+    return thought.strip(), content.lstrip("\n") if closed else content
+
+
+def answer_pattern(answer: str) -> str:
+    """Matches the answer, but not inside a longer word."""
+    before = f"(?<!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, answer[:1]) else ""
+    after = f"(?!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, answer[-1:]) else ""
+    return before + re.escape(answer) + after
+
+
 def contains_answer(text: str, answers: list[str]) -> bool:
+    """A yes or a no is a judgement, which the same word in a passage does not give."""
     text = text.casefold()
-    return any(answer.casefold() in text for answer in answers)
+    quoted = (answer for answer in map(str.casefold, answers) if answer.rstrip(".!") not in _JUDGEMENTS)
+    return any(answer in text and re.search(answer_pattern(answer), text) for answer in quoted)

@@ -1,7 +1,6 @@
 """The rows of CSV and TSV files, and of workbooks."""
 
 import csv
-import datetime
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from diffattn.data.account import Account
-from diffattn.data.files import MAX_ROW_CHARS, lines_of, open_bytes, too_large
+from diffattn.data.files import MAX_ROW_CHARS, lines_of, too_large
 from diffattn.data.forms import EXPECTED_FIELDS, Reading
 from diffattn.data.forms.cells import Cell
 from diffattn.data.forms.fields import normal_key
+from diffattn.data.workbooks import read_sheets
 from diffattn.errors import DataError
 
 Rows = Iterator[tuple[str, Any]]
@@ -87,32 +87,20 @@ def _under_header(records: Rows, delimiter: str | None) -> Rows:
 
 def workbook_rows(path: Path, reading: Reading, account: Account) -> Rows:
     """The rows of each visible sheet that has a header."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
     found = False
-    try:
-        with open_bytes(path) as stream, CalamineWorkbook.from_filelike(stream) as book:
-            for sheet in book.sheets_metadata:
-                name, rows = f"{path}, sheet {sheet.name}", book.get_sheet_by_name(sheet.name).to_python(False)
-                top = ([_shown(cell) for cell in row] for row in rows[:_LINES_ABOVE_HEADER])
-                start = next((number for number, cells in enumerate(top) if reading.is_header(cells)), None)
-                if sheet.visible != SheetVisibleEnum.Visible or start is None:
-                    if rows:
-                        account.leave_out(name, "it is hidden, or no header names its columns")
-                    continue
-                found = True
-                if any(any(row) for row in rows[:start]):
-                    account.enter(f"{name}, row 1")
-                    account.note(_ABOVE_HEADER, minor=True)
-                numbered = enumerate(rows[start:], start + 1)
-                yield from _under_header(((f"{name}, row {n}", list(map(_shown, row))) for n, row in numbered), None)
-    except CalamineError as error:
-        raise DataError(f"Cannot read {path} as a workbook: {error}") from error
+    for sheet in read_sheets(path):
+        name, top = f"{path}, sheet {sheet.name}", sheet.rows[:_LINES_ABOVE_HEADER]
+        start = next((number for number, cells in enumerate(top) if reading.is_header(cells)), None)
+        if not sheet.is_visible or start is None:
+            if any(map(any, sheet.rows)):
+                account.leave_out(name, "it is hidden, or no header names its columns")
+            continue
+        found = True
+        if any(map(any, top[:start])):
+            account.enter(f"{name}, row 1")
+            account.note(_ABOVE_HEADER, minor=True)
+        width = max(map(len, sheet.rows))
+        numbered = enumerate(sheet.rows[start:], start + 1)
+        yield from _under_header(((f"{name}, row {n}", row + [""] * (width - len(row))) for n, row in numbered), None)
     if not found:
         raise DataError(f"{path}: no sheet has a header that names the columns. {EXPECTED_FIELDS}")
-
-
-def _shown(cell: Any) -> str:
-    if isinstance(cell, float):
-        return f"{cell:.15g}"  # the digits that a spreadsheet keeps
-    return str(cell.date() if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() else cell)

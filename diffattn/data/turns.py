@@ -34,7 +34,7 @@ def answer_spans(render: Render, messages: Messages, turns: list[int], text: str
                 return spans
         except ValueError:
             pass  # the template minds the fences
-    _refuse_too_many(len(turns))
+    refuse_too_many(len(turns))
     return spans_one_at_a_time(render, messages, turns, text)
 
 
@@ -74,7 +74,7 @@ def _spans_between_fences(
     piece_of = {turn: bisect(fences, turn) for turn in turns}
     spans = {}
     groups = [list(group) for _, group in groupby(turns, piece_of.__getitem__)]
-    _refuse_too_many(max(map(len, groups)))
+    refuse_too_many(max(map(len, groups)))
     for nth_of_each_group in zip_longest(*groups):
         chosen = {turn for turn in nth_of_each_group if turn is not None}
         others = _FENCES.split(render(_replaced(fenced, chosen)))
@@ -87,7 +87,7 @@ def _spans_between_fences(
     return [spans[turn] for turn in turns]
 
 
-def _refuse_too_many(renderings: int) -> None:
+def refuse_too_many(renderings: int) -> None:
     if renderings > MAX_RENDERINGS:
         raise ValueError(
             f"the limit is {MAX_RENDERINGS} assistant turns in a row, or in a whole chat if the chat template rewrites "

@@ -57,7 +57,7 @@ def _asking(record: dict[str, Any]) -> list[str]:
             lines = ['content = "YOUR MESSAGE"']
         case _:
             return []
-    if step.get("own_template"):
+    if step.get("own_template", True):  # it is false for a model that was saved without the template of its training
         lines += [
             'chat = [{"role": "user", "content": content}]',
             'inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")',

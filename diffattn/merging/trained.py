@@ -17,6 +17,7 @@ from diffattn.merging.temperature import TEMPERATURE_NAME, merge_temperatures
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 from diffattn_settings.recipe import RecipeSettings
 
+_ADAPTER_PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds the rows themselves
 
 
@@ -25,9 +26,17 @@ def is_small(name: str) -> bool:
     return f".{MIX_NAME}." in name or f".{TEMPERATURE_NAME}." in name
 
 
+def rows_name(table: str, recipe: RecipeSettings) -> str:
+    """The name under which a checkpoint holds the trained rows of the embedding or the head."""
+    return (_ADAPTER_PREFIX if recipe.trains == "lora" else "") + table.removesuffix(".weight") + _ROWS
+
+
+def trained_file(recipe: RecipeSettings) -> str:
+    return ADAPTER_WEIGHTS if recipe.trains == "lora" else "model.safetensors"
+
+
 def trained_tensors(saved: Path, recipe: RecipeSettings) -> Tensors:
-    entry = ADAPTER_WEIGHTS if recipe.trains == "lora" else "model.safetensors"
-    return read_file(WeightFile.at(saved / entry))
+    return read_file(WeightFile.at(saved / trained_file(recipe)))
 
 
 def merged_tensors(start: Checkpoint, trained: Tensors, recipe: RecipeSettings) -> Tensors:
@@ -36,16 +45,16 @@ def merged_tensors(start: Checkpoint, trained: Tensors, recipe: RecipeSettings) 
     A QLoRA adapter is merged into the unquantized weights, as those are what `start` holds.
     """
     base, layout = dict(start.tensors), start.layout
+    others = {name: tensor for name, tensor in trained.items() if not name.endswith(_ROWS)}
     if recipe.trains == "lora":
-        changed = _with_lora(base, trained, recipe, layout)
-        if layout.tied and layout.embedding in changed:
-            base.pop(layout.head, None)  # a stale copy would untie them
+        changed = _with_lora(base, others, recipe, layout)
     elif recipe.trains == "temperature":
-        changed = merge_temperatures(base, trained, layout)
+        changed = merge_temperatures(base, others, layout)
     else:
-        changed = _as_stored(trained, base, layout)
-        if layout.tied and layout.embedding in changed and layout.head not in changed:
-            base.pop(layout.head, None)  # a stale copy would untie them
+        changed = _as_stored(others, base, layout)
+    changed |= _with_rows(base, trained, recipe, layout)
+    if layout.tied and layout.embedding in changed and layout.head not in changed:
+        base.pop(layout.head, None)  # a stale copy would untie them
 
     def stored(name: str) -> torch.dtype:
         wide = is_small(name) or (name in base and base[name].dtype.itemsize > 2)
@@ -63,18 +72,23 @@ def _with_lora(base: Tensors, adapter: Tensors, recipe: RecipeSettings, layout: 
             left, right = right.T, left.T
         return torch.addmm(base[name].load().float(), left, right, alpha=recipe.lora_scale)
 
-    def with_rows(table: LazyTensor, rows: LazyTensor) -> torch.Tensor:
-        return table.load().float().index_copy(0, torch.tensor(recipe.token_rows), rows.load().float())
-
-    adapter = {name.removeprefix("base_model.model."): tensor for name, tensor in adapter.items()}
-    changed = {name: tensor for name, tensor in adapter.items() if ".lora_" not in name and _ROWS not in name}
-    for name in (layout.embedding, layout.head):
-        if rows := adapter.get(name.removesuffix(".weight") + _ROWS):
-            table = layout.with_tied_head(base)[name]
-            changed[name] = ComputedTensor(torch.float32, table.shape, partial(with_rows, table, rows))
+    adapter = {name.removeprefix(_ADAPTER_PREFIX): tensor for name, tensor in adapter.items()}
+    changed = {name: tensor for name, tensor in adapter.items() if ".lora_" not in name}
     for name in (name.replace(".lora_A.", ".") for name in adapter if ".lora_A." in name):
         a, b = (adapter[name.removesuffix("weight") + f"lora_{part}.weight"] for part in "AB")
         changed[name] = ComputedTensor(torch.float32, base[name].shape, partial(merge, name, a, b))
+    return changed
+
+
+def _with_rows(base: Tensors, trained: Tensors, recipe: RecipeSettings, layout: Layout) -> Tensors:
+    def merge(table: LazyTensor, rows: LazyTensor) -> torch.Tensor:
+        return table.load().float().index_copy(0, torch.tensor(recipe.token_rows), rows.load().float())
+
+    changed: Tensors = {}
+    for name in (layout.embedding, layout.head):
+        if rows := trained.get(rows_name(name, recipe)):
+            table = layout.with_tied_head(base)[name]
+            changed[name] = ComputedTensor(torch.float32, table.shape, partial(merge, table, rows))
     return changed
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 
 from diffattn.checkpoint.computed import Computed
@@ -11,14 +10,12 @@ from diffattn.checkpoint.loading import is_out_of_memory
 from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.tensors import total_bytes
-from diffattn.collapsing.calibration import MOST_EXAMPLES, Calibration, default_tokens
+from diffattn.collapsing.calibration import FEWEST_TOKENS, Calibration, calibration_corpus, default_tokens
 from diffattn.collapsing.choosing import most_layers
 from diffattn.collapsing.layers import Fitted
-from diffattn.data.account import Account
-from diffattn.data.corpus import CorpusSettings, build_corpus
-from diffattn.data.encoding import Encoder, Example
+from diffattn.data.encoding import Example
 from diffattn.data.forms import Reading
-from diffattn.data.readers import as_source, read_records
+from diffattn.data.readers import as_source
 from diffattn.errors import CheckpointError, SettingsError, VerificationError
 from diffattn.hardware import Hardware
 from diffattn.hub_configs.upload import finish_push, prepare_push
@@ -27,9 +24,6 @@ from diffattn.model_writer import new_record, write_model
 from diffattn.sources import open_model
 from diffattn.stages.convert.inspection import Summary, summarize
 from diffattn_settings.commands import Collapse
-from diffattn_settings.recipe import DEFAULT_PROMPT
-
-_FEWEST_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -73,8 +67,8 @@ def plan_collapse(model: Checkpoint, options: Collapse) -> None:
         raise SettingsError("--max-kl must be a number of at least 0.")
     if options.all and options.max_kl != Collapse.max_kl:
         raise SettingsError("--all collapses every layer whatever the KL. Leave out --max-kl.")
-    if options.tokens is not None and options.tokens < _FEWEST_TOKENS:
-        raise SettingsError(f"--tokens must be at least {_FEWEST_TOKENS}.")
+    if options.tokens is not None and options.tokens < FEWEST_TOKENS:
+        raise SettingsError(f"--tokens must be at least {FEWEST_TOKENS}.")
     if options.seq_len is not None and not 8 <= options.seq_len <= model.context:
         raise SettingsError(f"--seq-len must be from 8 to {model.context}, which is the model's context.")
 
@@ -108,16 +102,11 @@ def run_collapse(model: Checkpoint, options: Collapse, target: Output) -> Collap
 
 
 def _examples(model: Checkpoint, options: Collapse, seq_len: int, scratch: Path) -> Iterator[Example] | None:
-    reading, account = Reading.of(options), Account()
+    reading = Reading.of(options)
     if options.data is None:
         reading.check_all_was_used()
         return None
-    source = as_source(options.data, "data")
-    prompt = (model.last_finetune or {}).get("recipe", {}).get("prompt", DEFAULT_PROMPT)
-    settings = CorpusSettings(seq_len, prompt, 0, False, 0, reading.documents)
-    records = islice(read_records(source, "train", reading, account), MOST_EXAMPLES)
-    encoder = Encoder(model.tokenizer, rows=model.vocabulary)
-    corpus = build_corpus(str(source), records, encoder, settings, scratch / "data", 0, account=account)
+    corpus = calibration_corpus(model, as_source(options.data, "data"), reading, seq_len, scratch)
     reading.check_all_was_used()
-    corpus.report.log(settings)
+    corpus.report.log(corpus.settings)
     return corpus.train.examples()

@@ -38,6 +38,11 @@ from diffattn_settings.declaring import values_of
 
 logger = logging.getLogger(__name__)
 
+_READ_DIFFERENTLY = (
+    "This run began with another reading of its data. So its models may have been taught differently, and may have "
+    "seen some of the examples that are now held out."
+)
+
 
 @dataclass(frozen=True)
 class RetrofitResult:
@@ -89,24 +94,27 @@ def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState, ranks: 
     inputs = ranks.first(lambda: training.read_data(home.output.scratch(), prompt_is_used_later=asks_questions))
     held_out = HeldOut(inputs.held_out_examples(), inputs.overlap)
     evaluation = plan_evaluation([source], measuring, inputs.trained_on, held_out, inputs.held_out_questions)
-    evaluation = replace(evaluation, training_examples=inputs.some_training_examples(MOST_EXAMPLES))
+    evaluation = replace(evaluation, training_texts=inputs.some_training_texts(source.tokenizer, MOST_EXAMPLES))
     log_inputs(inputs, training.recipe, evaluation.fewest_units)
     evaluation.announce()
     job = replace(
         training.job(inputs), base_folder=str(home.output.path / "converted") if conversion.converts else None
     )
+    job = replace(job, recipe=_as_begun(job.recipe, begun))
     job.announce_memory()
     plain = replace(job.recipe, lora_rank=Recipe.lora_rank)
     control = Job(source, plain, job.hardware, inputs, match, follows_training=True)
     jobs = {"model": job} | ({"control": control} if options.control else {})
 
     identity = {
-        "settings": own | training.recipe.outcome_settings(),
+        "settings": own | training.recipe.outcome_settings() | {"seq_len": job.recipe.seq_len},
         "asked": asked,
         "source": fingerprint(source, training.format_1),
         "data": [[report.fingerprint for report in inputs.reports], inputs.weights],
     }
     begun = ranks.first(lambda: _check_start(home, begun, identity, jobs))
+    if begun and begun.earlier_data:
+        evaluation = replace(evaluation, notes=[*evaluation.notes, _READ_DIFFERENTLY])
     return RetrofitPlan(conversion, jobs, evaluation, identity, begun)
 
 
@@ -159,6 +167,15 @@ def _request(
         logger.info("LoRA is unlikely to fit this GPU, so the recipe is qlora.")
         request = read_request("qlora", options.settings)
     return request, asked, begun
+
+
+def _as_begun(recipe: Recipe, begun: RunState | None) -> Recipe:
+    """What a run of an earlier format worked out from its data stays, though that data may be read differently now."""
+    if not (begun and begun.is_of_earlier_format and _has_trained(begun)):
+        return recipe
+    stage = RunState(Output(begun.output.path / "model"), "finetune")
+    saved = stage.saved()["settings"] if stage.exists() else {}
+    return replace(recipe, **{key: saved[key] for key in ("max_steps", "token_rows") if key in saved})
 
 
 def _match(recipe: Recipe, conversion: ConversionPlan) -> Match | None:
@@ -220,7 +237,7 @@ def _evaluate(plan: RetrofitPlan, folder: Path, final: Path, ranks: Ranks) -> Ev
     report = RunState(Output(folder / "report"), "evaluate")
     is_new = not report.own_runs()
     folders = {"retrofit": str(final / "model"), "control": str(final / "control")}
-    return run_evaluation(plan.evaluation, models, report.output, is_new, ranks, pairs, True, folders)
+    return run_evaluation(plan.evaluation, models, report.output, is_new, ranks, pairs, True, folders, final / "report")
 
 
 def _note_in_card(evaluation: EvaluationResult, model: FinetuneResult) -> None:

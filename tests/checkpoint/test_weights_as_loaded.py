@@ -13,16 +13,14 @@ from tests.support.runs import weights
 from tests.support.tiny import load, logits
 from tests.support.tolerances import STORED, assert_differs, assert_same
 
-HEAD, EMBEDDING, END = "lm_head.weight", "model.embed_tokens.weight", 2
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 ROWS = [{"prompt": f"Box {n}?", "completion": f"Shelf {n}."} for n in range(4)]
 
 
 @pytest.mark.slow
 def test_a_head_of_its_own_is_kept_though_the_config_says_tied(tmp_path):
-    model = tiny.random_model("llama", tie_word_embeddings=False, pad_token_id=None)
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        table.weight.data[END] = 0  # so that LoRA trains these rows
-    source = tiny.save(model, tmp_path / "source")
+    source = tiny.with_untrained_end(tmp_path / "source", tie_word_embeddings=False)  # so that LoRA trains its rows
+    model = load(source)
     tiny.edit_json(source / "config.json", tie_word_embeddings=True)
     expected = logits(load(source))
 

@@ -97,7 +97,7 @@ def records(path):
 
 def encoded(found):
     encoder = Encoder(tiny.tokenizer())
-    return [encoder.chat(as_chat(r, DEFAULT_PROMPT) if isinstance(r, Question) else r) for r in found]
+    return [next(encoder.chat(as_chat(r, DEFAULT_PROMPT) if isinstance(r, Question) else r)) for r in found]
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -14,7 +14,8 @@ from diffattn.stages.finetune.sizing import checkpoint_bytes
 from tests.support.launching import free_port, launch_arguments, on_two_ranks
 from tests.support.processes import cli, run
 from tests.support.runs import assert_same_update, last_step, log, update_distance, weights
-from tests.support.tiny import random_model, save
+from tests.support.tiny import random_model, save, with_untrained_end
+from tests.support.tolerances import UPDATE, assert_same
 
 pytestmark = [
     pytest.mark.slow,
@@ -152,3 +153,20 @@ def test_the_evaluate_command_divides_its_tasks_and_shares_an_error(zoo, tmp_pat
     assert not ended and "`seed` was 0" in printed and "Traceback" not in printed
     alone = cli(*command, tmp_path / "alone")
     assert means(out) == means(tmp_path / "alone") and 0 < printed.count(" took ") < alone.count(" took ")
+
+
+@presets("fsdp2")
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.sweep), True])
+def test_an_untrained_end_token_is_trained_as_in_one_process(arguments, tune, tmp_path, out, preset, tied):
+    blank = with_untrained_end(tmp_path / "blank", tie_word_embeddings=tied, num_hidden_layers=1)
+    flags = ["--batch-size", 4, "--max-steps", 3, "--set", "precision=fp32", "--set", "save_every=1"]
+    command = arguments(out, *flags, "--resume", model=blank)
+    ended, printed = on_two_ranks(preset, tmp_path, command, kill_at=".partial/checkpoint-2/trainer_state")
+    assert not ended and (out / "checkpoints/checkpoint-1").exists(), printed
+    ended, printed = on_two_ranks(preset, tmp_path, command)
+    assert ended, printed
+    alone = tune("alone", *flags, model=blank)
+    assert_same_update(out, alone, blank)
+    for name in {"model.embed_tokens.weight", "lm_head.weight"} & weights(blank).keys():
+        assert weights(out)[name][2].any() and not weights(blank)[name][2].any()
+        assert_same(weights(out)[name][2], weights(alone)[name][2], UPDATE)

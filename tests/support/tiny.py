@@ -65,6 +65,14 @@ def save(model, folder, **options):
     return folder
 
 
+def with_untrained_end(folder, family="llama", **changes):
+    """Like many base models, it has rows of zeros for the token that ends a turn."""
+    model = random_model(family, pad_token_id=None, **changes)
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.weight.data[tokenizer().eos_token_id] = 0
+    return save(model, folder)
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

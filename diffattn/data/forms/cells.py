@@ -11,11 +11,26 @@ _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _TOKEN = re.compile(rf"{_STRING}|,\s*(?:dtype|shape)=(?:\([^)]*\)|[^,)]*)|[\w.+-]+\(?|\S")
 _STRUCTURED = re.compile(r"""\s*(?:\[\s*)+(?:\{\s*["']|["']|array\()|\s*\{\s*["']""")
 
+# What stands in place of a value: a spreadsheet's errors, also in an export to CSV, and two marks of our own.
+NO_VALUE, OTHER_LANGUAGE = "#NO STORED VALUE!", "#DATE IN ANOTHER LANGUAGE!"
+_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!)|Err:\d{3}")
+
 
 class Cell(str):
     """Text from a table, which may have been something else before."""
 
     __slots__ = ()
+
+
+def fault_in(value: Any) -> str | None:
+    """Why a cell has no value that could be taught, if that is so."""
+    if not isinstance(value, Cell):
+        return None
+    if value == NO_VALUE:
+        return "is a formula without a stored value. Open the file in a spreadsheet, and save it"
+    if value == OTHER_LANGUAGE:
+        return "is a date with names in another language than English. Save the sheet as CSV"
+    return "shows a spreadsheet's error, such as #N/A" if _ERROR.fullmatch(value) else None
 
 
 def decoded(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
@@ -9,8 +10,25 @@ from diffattn.data.forms import names
 from diffattn.data.forms.cells import required
 from diffattn.data.forms.fields import Fields, LeftOut, as_list, as_text
 
-_COLUMN = re.compile(r"(?:option|choice|answer|op|ans)_?([a-j]|\d)|([a-j])")
+_COLUMN = re.compile(r"(?:option|choice|answer|op|ans)_?([a-j]|\d)")
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _KEY = ("answerkey", "answer_key", *names.ANSWERS, *names.REPLY, "answer_index", "answer_idx", "label", "correct")
+
+
+def _bare_letters(row: Fields) -> dict[str, str]:
+    """Columns such as `a` and `b` may hold anything. They are choices only if the row's answer picks one of them."""
+    letters = list(takewhile(row.values.__contains__, "abcdefghij"))
+    answer = str(row.peek(*_KEY)).strip()
+    is_one = answer.strip("().").lower() in letters
+    if len(letters) > 2 and not is_one:
+        texts = [str(row.peek(letter)).strip() for letter in letters]
+        if _NUMBER.fullmatch(answer) and (answer in texts or 0 <= float(answer) <= len(letters)):
+            raise ValueError(
+                f"the columns {', '.join(letters)} may be choices, of which the answer {answer} picks one. If they "
+                "are, name them option_a, option_b and so on. If not, add --columns a="
+            )
+        is_one = answer in texts
+    return {letter: letter for letter in letters if is_one}
 
 
 @dataclass(frozen=True)
@@ -38,7 +56,7 @@ class Choices:
                     for i in items
                 ]
         else:
-            columns = {key: found[1] or found[2] for key in row.values if (found := _COLUMN.fullmatch(key))}
+            columns = {key: found[1] for key in row.values if (found := _COLUMN.fullmatch(key))} or _bare_letters(row)
             is_lettered = {"a", "b"} <= set(columns.values()) and row.values.keys().isdisjoint(("completion", "output"))
             is_numbered = {"1", "2"} <= set(columns.values()) and not any(key.startswith("ans") for key in columns)
             pairs = [(columns[key], row.text(key)) for key in columns] if is_lettered or is_numbered else []

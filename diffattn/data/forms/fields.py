@@ -10,7 +10,7 @@ from typing import Any
 from diffattn.data.account import Account
 from diffattn.data.files import MAX_ROW_CHARS
 from diffattn.data.forms import names
-from diffattn.data.forms.cells import decoded, is_printed_object, required
+from diffattn.data.forms.cells import decoded, fault_in, is_printed_object, required
 
 _TRUTH = {
     **dict.fromkeys("true yes y good correct accepted chosen desirable wahr vrai verdadero".split(), True),
@@ -94,6 +94,8 @@ class Fields:
         return self.values.get(self.key(*keys) or "-")
 
     def take(self, *keys: str) -> Any:
+        if fault := fault_in(self.peek(*keys)):
+            raise LeftOut(f"its `{self.key(*keys)}` {fault}")
         self._read.add(self.key(*keys) or "-")
         return self.peek(*keys)
 

@@ -1,6 +1,5 @@
 """Tells a row's form from its fields."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from diffattn.data.account import Account
 from diffattn.data.documents import Documents
+from diffattn.data.files import check_encoding
 from diffattn.data.forms import names
 from diffattn.data.forms.cells import decoded
 from diffattn.data.forms.chats import chat, preference
@@ -33,6 +33,7 @@ class Reading:
 
     columns: dict[str, str] = field(default_factory=dict)  # for each of our fields, the user's; "" for none
     documents: Documents | None = None
+    encoding: str | None = None  # of the text files that have no byte-order mark; by default UTF-8
     format_1: bool = False  # a run of that format left out the titles of passages, and must go on so
     found: set[str] = field(default_factory=set)  # those of `columns` that some row has had
 
@@ -51,8 +52,9 @@ class Reading:
             raise SettingsError(
                 f"--columns: diffattn has no field `{unknown}`. Write its own name first, as in question={unknown}."
             )
-        pages = None if options.documents is None else Documents(Path(os.fspath(options.documents)).expanduser())
-        return cls(columns, pages, format_1)
+        check_encoding(options.encoding)
+        pages = None if options.documents is None else Documents(Path(options.documents).expanduser(), options.encoding)
+        return cls(columns, pages, options.encoding, format_1)
 
     def check_all_was_used(self) -> None:
         if missing := [column for name, column in self.columns.items() if column and name not in self.found]:
@@ -159,7 +161,7 @@ def _note_unused(fields: Fields) -> None:
 def _inner_rows(fields: Fields, filled: set[str]) -> list[Any]:
     """The rows of an object that only wraps a list of them, or the questions of one of SQuAD's paragraphs."""
     if "qas" in fields.values:
-        context = {"context": fields.take("context")}
+        context = {"context": fields.values.pop("context", None)}
         return [
             context | inner.values for inner in (Fields(q, fields.account) for q in as_list(fields.take("qas"), "qas"))
         ] or [None]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from diffattn.checkpoint.computed import Computed
-from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
+from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint, with_dtype
 from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.projections import load_mix
 from diffattn.checkpoint.streaming import Trace, run_streamed
@@ -99,8 +99,7 @@ def plan_export(model: Checkpoint, options: Export) -> ExportPlan:
     if not model.is_differential:
         raise CheckpointError(f"{model.name} is a plain {model.family} model already, and needs no export.")
     fold, dtype = _fold(model, options.to), _DTYPES[options.dtype] if options.dtype else model.dtype
-    spellings = [key for key in ("dtype", "torch_dtype") if key in fold.raw_config] or ["dtype"]
-    raw_config = fold.raw_config | dict.fromkeys(spellings, dtype_name(dtype))
+    raw_config = with_dtype(fold.raw_config, dtype)
     exported = Checkpoint(model.location, raw_config, _accepted_config(raw_config))
     exported.tensors = fold.tensors | fold.scaled
     if options.dtype:

@@ -1,30 +1,46 @@
-"""Each question of the `qa` task beside the models' replies."""
+"""Each question of the `qa` task beside the models' replies.
+
+These are the user's own rows. They have files of their own, since the report and `results.json` get passed around.
+"""
 
 import csv
 import io
+from pathlib import Path
 from typing import Any
 
 from diffattn.data.prompts import NO_ANSWER
+from diffattn.stages.evaluate.pages import template
 from diffattn.stages.evaluate.tasks.qa import words
 
 
-def answer_rows(results: dict[str, Any]) -> list[dict[str, Any]]:
-    """The replies of the models themselves, without their ablations."""
-    given = {
-        name: results["outcomes"][name].get("qa", {}).get("details", {}).get("answers") for name in results["models"]
-    }
+def take_replies(outcomes: dict[str, dict[str, Any]]) -> dict[str, list[str]]:
+    """Remove the rows from the outcomes, and return each arm's replies."""
+    replies = {}
+    for arm, by_task in outcomes.items():
+        if answers := by_task.get("qa", {}).get("details", {}).pop("answers", None):
+            replies[arm] = [answer["prediction"] for answer in answers]
+    return replies
+
+
+def answer_rows(questions: list[dict[str, Any]], replies: dict[str, list[str]]) -> list[dict[str, Any]]:
     rows = []
-    for number, question in enumerate(results.get("questions", [])):
+    for number, question in enumerate(questions):
         gold = question["answers"] or [NO_ANSWER]
-        replies = {name: answers[number]["prediction"] for name, answers in given.items() if answers}
-        right = {name: words(reply) in map(words, gold) for name, reply in replies.items()}
-        differ = len({tuple(words(reply)) for reply in replies.values()}) > 1
-        rows.append(question | {"answers": gold, "replies": replies, "right": right, "differ": differ})
+        given = {name: all_replies[number] for name, all_replies in replies.items()}
+        right = {name: words(reply) in map(words, gold) for name, reply in given.items()}
+        differ = len({tuple(words(reply)) for reply in given.values()}) > 1
+        rows.append(question | {"answers": gold, "replies": given, "right": right, "differ": differ})
     return rows
 
 
-def answers_csv(results: dict[str, Any]) -> str:
-    rows, text = answer_rows(results), io.StringIO()
+def write_answers(rows: list[dict[str, Any]], folder: Path) -> None:
+    page = template(Path(__file__).with_name("answers.html.jinja")).render(answers=rows)
+    (folder / "answers.html").write_text(page, "utf-8", "replace")
+    (folder / "answers.csv").write_text(_as_csv(rows), "utf-8-sig", "replace", newline="")
+
+
+def _as_csv(rows: list[dict[str, Any]]) -> str:
+    text = io.StringIO()
     header = ["question", "passages", "gold answers", "models differ"]
     table = [header + [column for name in rows[0]["replies"] for column in (name, f"{name} is right")]]
     for row in rows:

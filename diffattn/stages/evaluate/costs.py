@@ -30,7 +30,7 @@ def describe(subject: Subject, checkpoint: Checkpoint, length: int) -> dict[str,
         for mix in subject.mixes:
             mix.combine = partial(noting, mix, mix.combine)  # type: ignore[method-assign]
             patches.callback(delattr, mix, "combine")
-        _, cache = subject.extend(ids[:2])
+        first_logits, cache = subject.extend(ids[:2])
     for module in filter(is_diffllama_attention, model.modules()):
         with align_module_device(module):
             lambdas[module.layer_idx] = diffllama_lambda(module).item()
@@ -52,6 +52,7 @@ def describe(subject: Subject, checkpoint: Checkpoint, length: int) -> dict[str,
     return {
         "model_type": checkpoint.config.model_type,
         "variant": checkpoint.variant,
+        "finite": not first_logits.isnan().any().item(),
         "parameters": model.num_parameters(),
         "cache_bytes_per_token": sum(tensor.nbytes for tensor in held) // 2,
         "prefill_tokens_per_second": len(ids) / median(seconds for seconds, _ in prefills),

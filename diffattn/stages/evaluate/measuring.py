@@ -18,8 +18,16 @@ from diffattn.checkpoint.inference import on_own_device
 from diffattn.checkpoint.loaded import Loaded
 from diffattn.checkpoint.loading import free_memory, is_out_of_memory
 from diffattn.checkpoint.model import Checkpoint
-from diffattn.collapsing.calibration import FEWEST_EXAMPLES, Calibration, default_tokens
+from diffattn.collapsing.calibration import (
+    FEWEST_EXAMPLES,
+    FEWEST_TOKENS,
+    Calibration,
+    calibration_corpus,
+    default_tokens,
+)
 from diffattn.collapsing.layers import Fitted
+from diffattn.data.forms import Reading
+from diffattn.data.readers import InMemory
 from diffattn.errors import SettingsError
 from diffattn.hardware import Hardware
 from diffattn.probe import NotProbeable
@@ -80,13 +88,16 @@ def _fits_one_device(model: Checkpoint, plan: EvaluationPlan) -> bool:
 def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:
     """The model with one map in every layer, and what the report says of that. No example that is scored is fitted."""
     length = min(plan.settings.lengths)
-    tokens = min(2 * plan.settings.samples * length, default_tokens())
-    has_enough = len({tuple(example.ids) for example in plan.training_examples}) >= FEWEST_EXAMPLES
-    calibration = Calibration.of(model, plan.training_examples if has_enough else None, tokens, length, scratch)
+    tokens = max(min(2 * plan.settings.samples * length, default_tokens()), FEWEST_TOKENS)
+    has_data = len(set(plan.training_texts)) >= FEWEST_EXAMPLES
+    rows = InMemory("the training data", [{"text": text} for text in plan.training_texts])
+    examples = calibration_corpus(model, rows, Reading(), length, scratch).train.examples() if has_data else None
+    calibration = Calibration.of(model, examples, tokens, length, scratch)
     fitted = Fitted(model, calibration, scratch)
     (found,) = fitted.measure([list(fitted.errors)], calibration.reporting)
     by_layer = [(layer, math.sqrt(error)) for layer, error in fitted.errors.items()]
     details = {"kl": found.kl, "agreement": found.agreement, "error_by_layer": by_layer, "lambda_over_training": []}
+    details |= {"tokens": tokens, "seq_len": length, "has_data": has_data}  # for `collapse`, to make the same model
     return Computed.of(model, *fitted.checkpoint(list(fitted.errors))), details
 
 

@@ -1,9 +1,10 @@
 """Evaluation from end to end: plan, measure one model at a time, compare, report."""
 
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,8 @@ from diffattn.hardware import Hardware
 from diffattn.interface import takes
 from diffattn.ranks import Ranks
 from diffattn.sources import listed, open_several, short_names
-from diffattn.stages.evaluate.advice import advise
-from diffattn.stages.evaluate.answers import answers_csv
+from diffattn.stages.evaluate.advice import COLLAPSE_DATA_FILE, advise
+from diffattn.stages.evaluate.answers import answer_rows, take_replies, write_answers
 from diffattn.stages.evaluate.measuring import measure
 from diffattn.stages.evaluate.planning import EvaluationPlan, plan_evaluation
 from diffattn.stages.evaluate.report import render_report
@@ -44,6 +45,7 @@ class EvaluationResult:
     verdicts: list[str]  # a sentence for each comparison
     results: dict[str, Any]  # as in results.json
     next_step: str = ""  # which model to ship, with the command
+    answers: list[dict[str, Any]] = field(default_factory=list)  # each question of `qa`, with the models' replies
 
 
 @takes(Evaluate)
@@ -81,10 +83,11 @@ def run_evaluation(
     extra_pairs: Sequence[tuple[str, str]] = (),
     restart_if_changed: bool = False,
     folders: dict[str, str] | None = None,
+    final: Path | None = None,
 ) -> EvaluationResult:
     """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report.
 
-    `folders` has the models that will be moved, by name.
+    If the models and the report will be moved, `folders` and `final` say where to.
     """
     home = Scores(target)
 
@@ -101,7 +104,7 @@ def run_evaluation(
         begun = None if overwrite else home.begun(asked)
         if begun:  # it keeps its dtype, which may have been chosen on another machine
             as_begun = replace(plan, dtype=getattr(torch, begun.saved()["settings"]["dtype"]))
-            if begun.is_format_1:
+            if begun.is_of_earlier_format:
                 begun.upgrade(as_begun, models, identity(as_begun))
             if restart_if_changed and (changes := begun.changes(identity(as_begun))):
                 logger.warning("Evaluating again from the start: %s.", changes)
@@ -112,22 +115,27 @@ def run_evaluation(
         with home.running(identity(plan), begun) as scores:
             yield scores, plan.dtype
 
-    def write(into: Output, results: dict[str, Any]) -> None:
-        with into.staged({}, keep_run=True) as folder:
-            write_object(folder / "results.json", results)
-            (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
-            if results["questions"]:
-                (folder / "answers.csv").write_text(answers_csv(results), "utf-8-sig", "replace", newline="")
-
     with ranks.first_enters(target.locked), ranks.first_enters(partial(running, plan)) as (scores, dtype):
-        results = _results(replace(plan, dtype=dtype), models, scores, extra_pairs, ranks)
-        places = {name: model.name for name, model in models.items()} | (folders or {})
+        results, answers = _results(replace(plan, dtype=dtype), models, scores, extra_pairs, ranks)
+        places = {name: model.name for name, model in models.items() if not isinstance(model, Loaded)} | (folders or {})
         # Results get shared, so they name a folder only by the end of its path.
-        ends = {name: name for name in models} | {name: Path(path).name for name, path in (folders or {}).items()}
-        results["advice"] = asdict(advise(results, ends))
-        ranks.first(lambda: write(scores.output, results))
+        ends = {name: name for name in places} | {name: Path(path).name for name, path in (folders or {}).items()}
+        results["advice"] = asdict(advise(results, ends, target.path.name))
+        ranks.first(lambda: _write(scores.output, results, answers, plan.training_texts))
     verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
-    return EvaluationResult(target.path / "report.html", verdicts, results, advise(results, places).in_words)
+    next_step = advise(results, places, str(final or target.path)).in_words
+    return EvaluationResult(target.path / "report.html", verdicts, results, next_step, answers)
+
+
+def _write(into: Output, results: dict[str, Any], answers: list[dict[str, Any]], training_texts: Sequence[str]) -> None:
+    with into.staged({}, keep_run=True) as folder:
+        write_object(folder / "results.json", results)
+        (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
+        if answers:
+            write_answers(answers, folder)
+        if COLLAPSE_DATA_FILE in results["advice"]["command"]:
+            lines = (json.dumps({"text": text}) + "\n" for text in training_texts)
+            (folder / COLLAPSE_DATA_FILE).write_text("".join(lines), encoding="utf-8")
 
 
 def _results(
@@ -136,7 +144,8 @@ def _results(
     scores: Scores,
     extra_pairs: Sequence[tuple[str, str]],
     ranks: Ranks,
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The content of `results.json`, and the rows that stay out of it."""
     arms: list[Arm] = []
     for index, (name, checkpoint) in enumerate(models.items()):
         arms.append(Arm(name, index, "", arms[0].name if index else None))
@@ -168,6 +177,7 @@ def _results(
         "versions": library_versions(),
         "models": {name: descriptions.pop(name) for name in models},
         "collapsed": descriptions,
-        "questions": next((task.questions() for task in plan.tasks if isinstance(task, QA)), []),
     }
-    return finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context)
+    replies = {name: found for name, found in take_replies(outcomes).items() if name in models}
+    questions = next((task.questions() for task in plan.tasks if isinstance(task, QA)), [])
+    return finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context), answer_rows(questions, replies)

@@ -14,7 +14,7 @@ from diffattn.checkpoint.inference import scoring_dtype
 from diffattn.checkpoint.loading import require_bitsandbytes
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.tensors import dtype_name
-from diffattn.data.encoding import Encoder, Example
+from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn, has_all_hashes
 from diffattn.data.records import Question
@@ -27,7 +27,7 @@ from diffattn.stages.evaluate.tasks.icl import ICL
 from diffattn.stages.evaluate.tasks.needles import Needles
 from diffattn.stages.evaluate.tasks.numerics import Outliers, Quantization
 from diffattn.stages.evaluate.tasks.perplexity import HeldOut, Perplexity
-from diffattn.stages.evaluate.tasks.qa import QA, request_size
+from diffattn.stages.evaluate.tasks.qa import QA, USUAL_DISTRACTORS, request_size
 from diffattn_settings.commands import Evaluating
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from diffattn_settings.values import check_prompt
@@ -48,7 +48,7 @@ class EvaluationPlan:
     ablation: bool
     notes: list[str]  # where the examples are not what was asked for
     overlap: dict[str, int]  # by task, the examples that were left out because a model was trained on them
-    training_examples: Sequence[Example] = ()  # to fit a collapsed model on; without them, general text serves
+    training_texts: Sequence[str] = ()  # to fit a collapsed model on; without them, general text serves
 
     @property
     def fewest_units(self) -> int:
@@ -145,12 +145,13 @@ def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: Tra
         raise SettingsError(
             f"--lengths asks for {max(lengths)} tokens, and the context of {shortest.name} is {shortest.context}."
         )
+    distractors = USUAL_DISTRACTORS if options.distractors is None else options.distractors
     return Settings(
         lengths=lengths,
         samples=options.samples or (4 if on_cpu else 20),
         seed=options.seed,
         prompt=_prompt(options.prompt, models),
-        distractors=_numbers((3, 9) if options.distractors is None else options.distractors, "--distractors", least=0),
+        distractors=_numbers(distractors, "--distractors", least=0),
         text=None if options.text is None else os.fspath(options.text),
         qa=None if options.qa is None else os.fspath(options.qa),
         trained_on=trained_on,

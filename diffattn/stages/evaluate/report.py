@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from diffattn.stages.evaluate.advice import advise
-from diffattn.stages.evaluate.answers import answer_rows
 from diffattn.stages.evaluate.pages import line_chart, template
 from diffattn.stages.evaluate.results import comparison_rows
 
@@ -40,7 +39,7 @@ def render_report(results: dict[str, Any]) -> str:
     page = template(Path(__file__).with_name("report.html.jinja"))
     advice = results.get("advice") or asdict(advise(results, {name: name for name in models}))
     lead = None if advice["lead"] is None else results["comparisons"][advice["lead"]]
-    opening = {"advice": advice, "lead": lead, "bars": lead and _bars(results, lead), "answers": answer_rows(results)}
+    opening = {"advice": advice, "lead": lead, "bars": lead and _bars(results, lead)}
     return page.render(results=results, details=details, charts=charts, rows=comparison_rows, shade=_shade, **opening)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from diffattn.stages.evaluate.comparison import compare, interval_level, sentence
 from diffattn.stages.evaluate.settings import Task
 
-RESULTS_FORMAT = 1
+RESULTS_FORMAT = 2  # format 1 also held the user's questions and the replies
 OFF, COLLAPSED = "off", "collapsed"
 
 

@@ -13,8 +13,9 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.output import sync
 from diffattn.checkpoint.ownership import RUN_FILE
 from diffattn.checkpoint.run_state import RunState
+from diffattn.data.templates import ChatTemplate
 from diffattn.stages.evaluate.planning import EvaluationPlan
-from diffattn.stages.evaluate.results import OFF
+from diffattn.stages.evaluate.results import COLLAPSED, OFF
 
 logger = logging.getLogger(__name__)
 
@@ -35,31 +36,37 @@ class Scores(RunState):
         return read_object(path)
 
     def upgrade(self, plan: EvaluationPlan, models: dict[str, Checkpoint], identity: dict[str, Any]) -> None:
-        """Bring a run of format 1 up to date, if it is of these settings and models. Scores in doubt are dropped.
+        """Bring a run of an earlier format up to date, if it is of these settings and models.
 
-        Its fingerprints do not show that a model is unchanged, so the files' times have to.
+        Scores that today's rules would change are dropped. The fingerprints of format 1 do not show that a model is
+        unchanged, so there the files' times have to.
         """
-        saved = self.saved()
-        as_it_knew_them = [[name, fingerprint(model, format_1=True)] for name, model in models.items()]
+        saved, format_1 = self.saved(), self.is_format_1
+        as_it_knew_them = [[name, fingerprint(model, format_1, tokenizer=True)] for name, model in models.items()]
         if self.changed_settings(identity["settings"]) or saved["models"] != as_it_knew_them:
             return
         began = (self.output.path / RUN_FILE).stat().st_mtime
+        everything = {"costs", *(task.name for task in plan.tasks)}
         outdated = {
             task.name
             for task in plan.tasks
-            if task.outgrows_format_1 or saved["examples"].get(task.name) != identity["examples"][task.name]
+            if (format_1 and task.outgrows_format_1)
+            or saved["examples"].get(task.name) != identity["examples"][task.name]
         }
         for index, (name, model) in enumerate(models.items()):
-            parts = outdated
-            if last_modified(model) > began or needs_rounding(model, plan.dtype):  # format 1 did not round
-                parts = {"costs", *(task.name for task in plan.tasks)}
+            parts = set(outdated)
+            if ChatTemplate(model.tokenizer).may_think:  # it was scored from a prompt that its users do not get
+                parts |= {"needles", "qa", "attention"}
+            if format_1 and (last_modified(model) > began or needs_rounding(model, plan.dtype)):  # it did not round
+                parts = everything
             files = [self._file(index, part, form) for part in parts for form in ("", OFF)]
+            files += [self._file(index, part, COLLAPSED) for part in everything]  # no command could repeat that fit
             if dropped := [path for path in files if path.exists()]:
                 logger.warning("%s: %d stored results may be outdated, and are measured again.", name, len(dropped))
             for path in dropped:
                 path.unlink()
         kept = [name for index, name in enumerate(models) if any(self.path.glob(f"{index}-*.json"))]
-        self.save(identity | {"unverified": kept})
+        self.save(identity | {"unverified": kept if format_1 else saved.get("unverified", [])})
 
     def doubts(self) -> list[str]:
         """Notes for the report on scores that were kept on the evidence of file times, which a copy resets."""

@@ -39,7 +39,8 @@ class Settings:
         if self.text is None:
             return SAMPLE_TEXT.read_text("utf-8").strip()
         parts, size, account = [], 0, Account()
-        for where, record in read_records(self.text, "test", None if self.qa else self.reading, account):
+        reading = Reading(encoding=self.reading.encoding) if self.qa else self.reading  # the columns are those of --qa
+        for where, record in read_records(self.text, "test", reading, account):
             if not isinstance(record, Text):
                 raise DataError(f"{where}: --text takes plain text, and this row is a chat or a question.")
             parts.append(record.text)

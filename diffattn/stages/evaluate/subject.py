@@ -1,8 +1,10 @@
 """A loaded model, and the few ways in which tasks use it."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.compat import CACHE_ARGUMENT
 from diffattn.data.encoding import Encoder
 from diffattn.modeling_diff.diff_mix import Mix
+
+THOUGHT_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -108,16 +112,27 @@ class Subject:
         return scored
 
     def complete(self, requests: Sequence[tuple[Sequence[int], int]]) -> list[Reply]:
-        """Each request is a prompt, and the most tokens to generate after it."""
+        """Each request is a prompt, and the most tokens in its answer. A model that may think gets room for that."""
         replies = []
         stops = self.model.generation_config.eos_token_id or []
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         for batch in self._batches(requests, self.batch_size):
-            prompts, limits = zip(*batch, strict=True)
-            width = max(map(len, prompts))
-            ids = self.tensor([[0] * (width - len(row)) + list(row) for row in prompts])
-            mask = self.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts])
-            rows = self.model.generate(ids, attention_mask=mask, max_new_tokens=max(limits))[:, width:].tolist()
-            for row, limit in zip(rows, limits, strict=True):
-                end = next((index for index, token in enumerate(row[:limit]) if token in stops), limit)
-                replies.append(Reply(self.encoder.tokenizer.decode(row[:end], skip_special_tokens=True), end < limit))
+            width = max(len(prompt) for prompt, _ in batch)
+            ids = self.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt, _ in batch])
+            mask = self.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt, _ in batch])
+            room = max(limit for _, limit in batch)
+            if self.encoder.template.end_of_opening is not None:
+                room = max(room, min(room + THOUGHT_TOKENS, context - width))
+            rows = self.model.generate(ids, attention_mask=mask, max_new_tokens=room)[:, width:].tolist()
+            for row, (_, limit) in zip(rows, batch, strict=True):
+                generated = list(takewhile(lambda token: token not in stops, row))
+                answer = self._answer_in(generated)
+                text = self.encoder.tokenizer.decode(answer[:limit], skip_special_tokens=True)
+                replies.append(Reply(text, ended=len(generated) < len(row) and len(answer) < limit))
         return replies
+
+    def _answer_in(self, generated: list[int]) -> list[int]:
+        encoder = self.encoder
+        if encoder.template.end_of_opening is None:
+            return generated
+        return encoder.tokens(encoder.template.answer_in(encoder.tokenizer.decode(generated)))

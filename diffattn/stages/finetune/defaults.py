@@ -1,6 +1,7 @@
 """Fills in the settings that a recipe leaves to the hardware, the model and the data."""
 
 import math
+from bisect import bisect
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,14 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.compat import supports_flash, supports_sdpa
 from diffattn.hardware import Hardware
 from diffattn.packed_attention import PACKED
+from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.memory import can_quantize, estimate_memory
 from diffattn.stages.finetune.recipe import Recipe
 
 GENERATED_STEPS = 100
 _CUSTOMARY_LR, _TEMPERATURE_LR = 2e-4, 1e-2
-_USABLE = 0.9  # of a GPU's memory, which leaves room for an error in the estimate
+_USABLE = 0.9  # of a device's memory, which leaves room for an error in the estimate
+_LENGTH_STEP = 512
 _STUDY_LR, _STUDY_WIDTH = 1e-3, 576  # see docs/study.md
 
 
@@ -30,9 +33,11 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
     config = checkpoint.config
     per_pass = recipe.micro_batch_size * hardware.ranks
     precision = recipe.precision or hardware.precision(config)
-    recipe = replace(recipe, pack=recipe.pack and checkpoint.layout.family.packs)
+    pack_len = recipe.pack_len or recipe.seq_len or min(512 if hardware.on_cpu else 2048, checkpoint.context)
+    recipe = replace(recipe, pack=recipe.pack and checkpoint.layout.can_pack(pack_len))
     defaults: dict[str, Any] = {
-        "seq_len": min(512 if hardware.on_cpu else 2048, checkpoint.context),
+        "seq_len": pack_len,
+        "pack_len": pack_len,
         "batch_size": per_pass * math.ceil((2 if hardware.on_cpu else 8) / per_pass),
         "gradient_checkpointing": not hardware.on_cpu,
         "precision": precision,
@@ -46,6 +51,18 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
     if recipe.trains == "temperature":  # it has one rate, which either name sets
         defaults["lr"] = defaults["lambda_lr"] = recipe.lambda_lr or recipe.lr or defaults["lambda_lr"]
     return replace(recipe, **{name: value for name, value in defaults.items() if getattr(recipe, name) is None})
+
+
+def longest_that_fits(recipe: Recipe, model: Checkpoint, hardware: Hardware, match: Match | None) -> int:
+    """The most tokens in a sequence that the model's context and the memory allow, and at least `recipe.seq_len`."""
+
+    def is_too_long(length: int) -> bool:
+        return estimate_memory(model, replace(recipe, seq_len=length), hardware, match).peak > _USABLE * hardware.memory
+
+    if not is_too_long(model.context):
+        return model.context
+    lengths = range(recipe.seq_len, model.context, _LENGTH_STEP)
+    return lengths[max(bisect(lengths, False, key=is_too_long) - 1, 0)] if lengths else recipe.seq_len
 
 
 def _backend(model: Checkpoint, hardware: Hardware, precision: str) -> str:

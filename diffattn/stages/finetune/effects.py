@@ -23,12 +23,14 @@ class Effects:
         recipe, given = self.request.recipe, self.request.given
         idle: dict[str, str] = {}
         if recipe.trains != "lora":
-            names = ("lora_rank", "lora_scale", "lora_dropout", "lora_targets", "token_rows")
+            names = ("lora_rank", "lora_scale", "lora_dropout", "lora_targets")
             idle |= dict.fromkeys(names, f"`trains: {recipe.trains}` uses no LoRA")
         elif matched:
             idle["lora_rank"] = "--match chooses the ranks"
         if recipe.trains == "lora" and recipe.lora_targets == "all" and model.has_experts:
             idle["lora_targets"] = "in a model with experts, LoRA reaches only attention"
+        if recipe.trains == "full":
+            idle["token_rows"] = "`trains: full` trains all the rows"
         if recipe.trains == "temperature":
             idle["weight_decay"] = "temperatures are not decayed"
             if recipe.lambda_lr not in (None, recipe.lr):

@@ -13,36 +13,52 @@ import torch
 from tqdm.auto import tqdm
 
 from diffattn.checkpoint.inference import load_for_scoring, on_own_device, precision_of, scoring_dtype, token_losses
+from diffattn.checkpoint.json_files import write_object
 from diffattn.checkpoint.loading import free_memory, is_out_of_memory
-from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.location import CONFIG_FILE
+from diffattn.checkpoint.model import Checkpoint, open_checkpoint, with_dtype
+from diffattn.checkpoint.tensors import dtype_name
 from diffattn.data.encoding import Example
+from diffattn.errors import DivergedError
 from diffattn.stages.finetune.job import Job
 
 logger = logging.getLogger(__name__)
 
 
-def held_out_losses(job: Job, saved: Checkpoint, scratch: Path) -> dict[str, Any]:
-    """Measure the loss before and after, for the record. If that fails, the model is saved without the figures."""
+def held_out_losses(job: Job, folder: Path, scratch: Path) -> dict[str, Any]:
+    """Measure the loss before and after, for the record. A model that overflows in its own dtype is given fp32."""
     if not job.inputs.held_out:
         return {}
-    dtype = scoring_dtype([saved])
-    precision = precision_of(saved, dtype)
-    losses, placement = [], on_own_device() if job.hardware.ranks > 1 else {}  # the other ranks are waiting
+    saved = open_checkpoint(folder)
     try:
-        for model in (job.start, saved):
-            loaded = load_for_scoring(model, dtype, scratch=scratch, **placement)
-            losses.append(loss_and_accuracy(loaded, job.inputs.held_out_examples(), job.inputs.scored)[0])
-            del loaded
-            free_memory()
+        after = _loss(job, saved, scoring_dtype([saved]), scratch)
+        if not math.isfinite(after) and saved.dtype.itemsize < 4:
+            logger.info("The tuned model overflows in %s, so its config asks for float32.", dtype_name(saved.dtype))
+            write_object(folder / CONFIG_FILE, with_dtype(saved.raw_config, torch.float32))
+            saved = open_checkpoint(folder)
+            after = _loss(job, saved, torch.float32, scratch)
+        dtype = scoring_dtype([saved])
+        before = _loss(job, job.start, dtype, scratch)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         logger.warning("There was not enough memory to score the saved model, so it has no held-out loss.")
         return {}
-    if not all(map(math.isfinite, losses)):
-        logger.warning("The held-out loss is not finite in %s. Load this model in a wider dtype.", precision)
+    if not math.isfinite(after):
+        raise DivergedError("The tuned model's held-out loss is not finite. Start again with a lower --lr.")
+    if not math.isfinite(before):
+        logger.warning("The starting model overflows in %s, so the held-out losses are left out.", dtype_name(dtype))
         return {}
-    return {"loss_before": losses[0], "loss_after": losses[1], "loss_precision": precision}
+    return {"loss_before": before, "loss_after": after, "loss_precision": precision_of(saved, dtype)}
+
+
+def _loss(job: Job, model: Checkpoint, dtype: torch.dtype, scratch: Path) -> float:
+    placement = on_own_device() if job.hardware.ranks > 1 else {}  # the other ranks are waiting
+    loaded = load_for_scoring(model, dtype, scratch=scratch, **placement)
+    loss, _ = loss_and_accuracy(loaded, job.inputs.held_out_examples(), job.inputs.scored)
+    del loaded
+    free_memory()
+    return loss
 
 
 @torch.no_grad()

@@ -11,10 +11,11 @@ from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.data.account import Account
-from diffattn.data.corpus import HELD_OUT_SHARE, Corpus, CorpusSettings, DataReport, build_corpus
+from diffattn.data.corpus import Corpus, CorpusSettings, DataReport, build_corpus
 from diffattn.data.encoding import Encoder, Example
 from diffattn.data.forms import Reading
 from diffattn.data.generated import generated_questions
+from diffattn.data.holding_out import HELD_OUT_SHARE
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
 from diffattn.data.readers import InMemory, read_records
@@ -45,8 +46,9 @@ class Inputs:
     def held_out_examples(self) -> Iterator[Example]:
         return chain.from_iterable(packs.examples() for packs in self.held_out)
 
-    def some_training_examples(self, most: int) -> list[Example]:
-        return [example for packs in self.train for example in islice(packs.examples(), most // len(self.train))]
+    def some_training_texts(self, tokenizer: Any, most: int) -> list[str]:
+        examples = (example for packs in self.train for example in islice(packs.examples(), most // len(self.train)))
+        return [tokenizer.decode(example.ids, clean_up_tokenization_spaces=False) for example in examples]
 
     @property
     def overlap(self) -> int:
@@ -84,9 +86,16 @@ def prepare_inputs(
     """
     format_1, documents = reading.format_1, reading.documents
     settings = CorpusSettings(
-        recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed, documents, not format_1
+        recipe.seq_len,
+        recipe.prompt,
+        recipe.distractors,
+        recipe.pack,
+        recipe.seed,
+        documents,
+        recipe.pack_len,
+        not format_1,
     )
-    encoder = Encoder(model.tokenizer, format_1, model.vocabulary)
+    encoder = Encoder(model.tokenizer, model.vocabulary)
     corpora: list[Corpus] = []
 
     def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, **options: Any) -> None:
@@ -107,7 +116,7 @@ def prepare_inputs(
         read(source, "train", most_held_out, share * most_tokens + spare * recipe.seq_len)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
-        rows = generated_questions(count, recipe.seq_len, recipe.seed)
+        rows = generated_questions(count, recipe.pack_len, recipe.seed)
         add(GENERATED, ((GENERATED, row) for row in rows), most_held_out)
     train = [corpus.train for corpus in corpora]
     trained_on = sum((corpus.trained_on for corpus in corpora), TrainedOn.by([model]))

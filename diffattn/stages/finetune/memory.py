@@ -85,7 +85,8 @@ def _activations(model: Checkpoint, recipe: Recipe, slack: float) -> float:
     kept = len(layers) * width * recipe.dtype.itemsize + max(layers) if recipe.gradient_checkpointing else sum(layers)
     # The logits of one chunk, their log-softmax, the gradient of each, and as many again for a teacher.
     loss = 16 * min(CHUNK_LOGITS, tokens * vocabulary) * (2 if recipe.kl_weight else 1)
-    return slack * tokens * (kept + max(layers)) + loss + 8 * vocabulary * width * (recipe.trains == "full")
+    head_gradient = 8 * vocabulary * width if recipe.trains == "full" or recipe.token_rows else 0
+    return slack * tokens * (kept + max(layers)) + loss + head_gradient
 
 
 def _saved_by_layer(model: Checkpoint, layer: int, recipe: Recipe) -> float:

@@ -16,6 +16,7 @@ from torch.nn import functional
 from diffattn.data.packing import IGNORED
 from diffattn.families import finish_logits
 from diffattn.stages.finetune.balancing import balancing_loss
+from diffattn.stages.finetune.token_rows import ROWS_MODULE
 
 CHUNK_LOGITS = 1 << 25  # 134 MB in fp32
 # The gradient is taken before the loss scale is known. This factor keeps its small entries above fp16's underflow.
@@ -83,12 +84,14 @@ def summed_loss(
             return loss
         with torch.no_grad():
             theirs = teacher.head or head
-            wanted = functional.linear(teacher.hidden[rows].to(theirs.weight.dtype), theirs.weight, _bias(theirs))
+            wanted = functional.linear(teacher.hidden[rows].to(theirs.weight.dtype), theirs.weight, theirs.bias)
             wanted = finish(wanted.float()).log_softmax(-1)
         return loss + kl_weight * functional.kl_div(predicted, wanted, log_target=True, reduction="sum")
 
     def in_place_of_logits(module: Any, args: Any, logits: Tensor) -> Tensor:
-        return _ChunkedLoss.apply(hidden[0], head.weight, _bias(head), loss_of, torch.is_grad_enabled())
+        rows = getattr(model, ROWS_MODULE, None)
+        weight = head.weight if rows is None else rows.in_head(head.weight)
+        return _ChunkedLoss.apply(hidden[0], weight, head.bias, loss_of, torch.is_grad_enabled())
 
     def in_place_of_output(module: Any, args: Any, output: Any) -> dict[str, Tensor]:
         routers = output.get("router_logits")  # if `output_router_logits` is on
@@ -124,11 +127,6 @@ def _input_of_head(model: Any, batch: dict[str, Tensor]) -> Iterator[list[Tensor
 
     with model.get_output_embeddings().register_forward_pre_hook(take):
         yield kept
-
-
-def _bias(head: Any) -> Tensor | None:
-    """PEFT's wrapper of a head with trained rows shows only the weight."""
-    return next(part.bias for part in head.modules() if isinstance(part, torch.nn.Linear))
 
 
 def _supervised(batch: dict[str, Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """Checks a fine-tuning run and prepares its data, before any weight is loaded."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,11 +9,12 @@ from typing import Any
 
 from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.run_state import RunState
+from diffattn.data.corpus import PAGE_DISTRACTORS
 from diffattn.data.forms import Reading
 from diffattn.data.readers import as_source
 from diffattn.errors import CheckpointError
 from diffattn.hardware import Hardware
-from diffattn.stages.finetune.defaults import complete
+from diffattn.stages.finetune.defaults import complete, longest_that_fits
 from diffattn.stages.finetune.effects import Effects
 from diffattn.stages.finetune.inputs import Inputs, Source, prepare_inputs
 from diffattn.stages.finetune.job import Job
@@ -22,7 +24,7 @@ from diffattn.stages.finetune.refusals import check_can_run, check_length, check
 from diffattn.stages.finetune.turn_end import with_token_rows
 from diffattn_settings.commands import Training
 
-PAGE_DISTRACTORS = 3
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class TrainingPlan:
     options: Training
     effects: Effects
     format_1: bool  # it goes on with a run of that format
+    fits_seq_len: bool  # the recipe has the longest that is possible, and the job gets what the data needs
 
     def read_data(self, scratch: Path, prompt_is_used_later: bool = False) -> Inputs:
         reading = Reading.of(self.options, self.format_1)
@@ -48,7 +51,11 @@ class TrainingPlan:
     def job(self, inputs: Inputs) -> Job:
         steps = self.recipe.max_steps or self.recipe.epochs * sum(map(len, inputs.train)) / self.recipe.batch_size
         check_length(steps, self.recipe.batch_size)
-        recipe = with_token_rows(self.recipe, self.start, inputs.end_token, self.hardware)
+        recipe = with_token_rows(self.recipe, self.start, inputs.end_token)
+        if self.fits_seq_len:
+            recipe = replace(recipe, seq_len=max(recipe.pack_len, *(report.needed_len for report in inputs.reports)))
+            if recipe.seq_len > recipe.pack_len:
+                logger.info("So that long rows stay whole, a sequence may have %s tokens.", f"{recipe.seq_len:,}")
         return Job(self.start, replace(recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
 
 
@@ -82,10 +89,15 @@ def plan_training(
     (sources, held_out), hardware = data_of(options), Hardware.detect()
     effects = Effects(request, resumed=begun is not None)
     effects.check_model(start, matched=bool(match), has_data=bool(sources), has_eval_data=bool(held_out))
-    recipe = complete(request.recipe.or_saved(begun.defaults() if begun else {}), start, hardware, not sources)
+    recipe = request.recipe.or_saved(begun.defaults() if begun else {})
+    fits_seq_len = recipe.seq_len is None and bool(sources)
+    recipe = complete(recipe, start, hardware, generated=not sources)
     if options.documents and "distractors" not in request.given:
         recipe = replace(recipe, distractors=PAGE_DISTRACTORS)
     if begun and recipe.token_rows is None and "token_rows" not in begun.saved()["settings"]:
         recipe = replace(recipe, token_rows=[])  # it began before there was such a setting
     check_can_run(recipe, start, hardware)
-    return TrainingPlan(start, recipe, hardware, match, options, effects, bool(begun and begun.is_format_1))
+    if fits_seq_len:
+        recipe = replace(recipe, seq_len=longest_that_fits(recipe, start, hardware, match))
+    format_1 = bool(begun and begun.is_format_1)
+    return TrainingPlan(start, recipe, hardware, match, options, effects, format_1, fits_seq_len)

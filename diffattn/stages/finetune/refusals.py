@@ -47,6 +47,8 @@ def check_can_run(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware) ->
     check_length(recipe.max_steps or 1, recipe.batch_size)
     if recipe.seq_len > checkpoint.context:
         raise SettingsError(f"--seq-len is {recipe.seq_len}, and the model's context is {checkpoint.context}.")
+    if recipe.pack_len > recipe.seq_len:
+        raise SettingsError(f"`pack_len` is {recipe.pack_len}, which is more than --seq-len.")
     if recipe.batch_size % (recipe.micro_batch_size * hardware.ranks):
         raise SettingsError(
             f"--batch-size ({recipe.batch_size}) counts the sequences of a step on all devices, so it must be a "
@@ -58,10 +60,6 @@ def check_can_run(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware) ->
         raise SettingsError("fp16 needs a GPU. Leave `precision` out, or go on where the run began.")
     if recipe.load_in_4bit and hardware.sharding == "DeepSpeed" and hardware.stage == 3:
         raise SettingsError("ZeRO-3 cannot divide 4-bit weights. Use the lora recipe, or the zero2 or ddp preset.")
-    if recipe.token_rows and hardware.sharding:
-        raise SettingsError(
-            f"`token_rows` does not work under {hardware.sharding}. Use the ddp preset or the full recipe."
-        )
     if max(recipe.token_rows or [0]) >= (checkpoint.vocabulary or 1):
         raise SettingsError(f"`token_rows` must be ids below {checkpoint.vocabulary}, the size of the embedding.")
     if hardware.sharding and hardware.on_cpu:

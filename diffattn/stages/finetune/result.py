@@ -9,7 +9,7 @@ from typing import Any
 
 from diffattn.checkpoint.json_files import read_object
 from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE
-from diffattn.checkpoint.model import open_checkpoint
+from diffattn.checkpoint.output import Output
 from diffattn.checkpoint.ownership import TRAINER_STATE
 from diffattn.checkpoint.record import read_record
 from diffattn.checkpoint.tensors import total_bytes
@@ -24,7 +24,7 @@ from diffattn.stages.finetune.held_out import held_out_losses
 from diffattn.stages.finetune.inputs import GENERATED
 from diffattn.stages.finetune.job import Job
 from diffattn.stages.finetune.run_folder import RunFolder
-from diffattn.stages.finetune.turn_end import add_stop_token
+from diffattn.stages.finetune.turn_end import save_turn_files
 
 
 @dataclass(frozen=True)
@@ -72,20 +72,20 @@ def write_result(job: Job, run: RunFolder) -> None:
         else "chats"
         if inputs.end_token is not None
         else None,
-        "own_template": bool(start.tokenizer and start.tokenizer.chat_template),
         "generated_data": inputs.reports[0].source == GENERATED,
     }
     record, tensors = new_record(start, "finetune", details), merged_tensors(start, trained, recipe)
     run.output.require_space(total_bytes(tensors))
     with run.output.staged(record, keep_run=True) as folder:
         write_model(folder, start, start.raw_config, tensors, record, inputs.trained_on)
-        add_stop_token(folder, start, inputs.end_token)
+        save_turn_files(folder, start, inputs.end_token)
         (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
         if recipe.trains == "lora":
             (folder / ADAPTER_FOLDER).mkdir()
             for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
                 shutil.copyfile(saved / name, folder / ADAPTER_FOLDER / name)
-        record["steps"][-1] |= held_out_losses(job, open_checkpoint(folder), run.output.scratch())
+            save_turn_files(folder / ADAPTER_FOLDER, start, inputs.end_token)
+        record["steps"][-1] |= held_out_losses(job, folder, run.output.scratch())
         write_card(folder, start, start.config, record)
 
 
@@ -95,9 +95,10 @@ def is_result_of(job: Job, folder: Path, start: str | None = None) -> bool:
     if step.get("command") != "finetune" or not (folder / CONFIG_FILE).exists():
         return False
     settings = job.recipe.outcome_settings()
+    known_as = ([report.fingerprint for report in job.inputs.reports], RunFolder(Output(folder)).earlier_data)
     return (
         all(settings.get(key, value) == value for key, value in step["recipe"].items())
-        and [data["fingerprint"] for data in step["data"]] == [report.fingerprint for report in job.inputs.reports]
+        and [data["fingerprint"] for data in step["data"]] in known_as
         and step["data_weights"] == job.inputs.weights
         and start in (None, step["start"])
     )

@@ -22,13 +22,16 @@ class Schedule(Dataset):
         self._sources = sources
         self._source = rng.permutation(np.repeat(np.arange(len(sources)), counts))
         self._index, self.lengths = np.empty_like(self._source), np.empty_like(self._source)
+        is_first_pass = np.empty(len(self), bool)
         for number, (source, count) in enumerate(zip(sources, counts, strict=True)):
             order = np.concatenate([rng.permutation(len(source)) for _ in range(count // len(source) + 1)])[:count]
             self._index[self._source == number] = order
             self.lengths[self._source == number] = source.lengths[order]
+            is_first_pass[self._source == number] = np.arange(count) < len(source)
 
-        # The longest go first, so that a run which cannot fit in memory fails at once.
-        longest = np.argsort(-self.lengths, kind="stable")[:batch_size]
+        # The longest go first, so that a run which cannot fit in memory fails at once. Their repeats do not.
+        firsts = np.flatnonzero(is_first_pass)
+        longest = firsts[np.argsort(-self.lengths[firsts], kind="stable")[:batch_size]]
         order = np.concatenate([longest, np.delete(np.arange(len(self)), longest)])
         self._source, self._index, self.lengths = self._source[order], self._index[order], self.lengths[order]
 

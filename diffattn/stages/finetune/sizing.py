@@ -6,6 +6,7 @@ from diffattn.compat import unsharded
 from diffattn.hardware import Hardware
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
+from diffattn.stages.finetune.token_rows import tables_of
 from diffattn.stages.finetune.trainable import count_lora, make_trainable
 
 
@@ -15,12 +16,13 @@ def parameter_sizes(checkpoint: Checkpoint) -> dict[str, int]:
 
 
 def count_trained(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
+    rows = len(recipe.token_rows or ()) * len(tables_of(checkpoint)) * checkpoint.text_config.hidden_size
     if recipe.trains == "lora":
-        return count_lora(checkpoint, recipe, match)
+        return rows + count_lora(checkpoint, recipe, match)
     with unsharded():
         model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
     tied = checkpoint.layout.head if checkpoint.layout.tied else None  # a skeleton keeps it apart
-    return sum(p.numel() for name, p in model.named_parameters() if p.requires_grad and name != tied)
+    return rows + sum(p.numel() for name, p in model.named_parameters() if p.requires_grad and name != tied)
 
 
 def checkpoint_bytes(checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, match: Match | None = None) -> int:

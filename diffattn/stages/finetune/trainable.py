@@ -94,9 +94,8 @@ def count_lora(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> i
     """What PEFT will train. Letting it build the adapters to count them would take seconds for a large model."""
     config, skeleton = lora_config(checkpoint, recipe, match), checkpoint.layout.model
     adapters = sum(n * config.rank_pattern.get(name, config.r) for name, n in _lora_targets(checkpoint, recipe).items())
-    rows = sum(map(len, (config.trainable_token_indices or {}).values()))
     mixes = sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
-    return adapters + mixes + rows * skeleton.get_input_embeddings().weight.shape[1]
+    return adapters + mixes
 
 
 def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
@@ -107,13 +106,11 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> 
         budget = match.parameters - sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
         by_kind = sorted(per_rank, key=lambda name: str(layout.within_layer(name)))  # each kind across all depths
         rank, raised = _ranks_for(budget, {name: per_rank[name] for name in by_kind})
-    tables = [name.removesuffix(".weight") for name in [layout.embedding, *[layout.head] * (not layout.tied)]]
     return LoraConfig(
         task_type="CAUSAL_LM",
         target_modules=_target_names(skeleton, per_rank),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in skeleton.modules()),
         modules_to_save=[MIX_NAME] if checkpoint.is_differential else None,
-        trainable_token_indices=dict.fromkeys(tables, recipe.token_rows) if recipe.token_rows else None,
         r=rank,
         lora_alpha=recipe.lora_scale * rank,
         rank_pattern=dict.fromkeys(raised, rank + 1),

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from diffattn.modeling_diff.diff_mix import BLEND_NAME, Mix
 from diffattn.stages.finetune.objective import Teacher, final_states, summed_loss
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.run_folder import RunFolder
+from diffattn.stages.finetune.token_rows import ROWS_MODULE, TokenRows
 
 _MOST_OVERFLOWS = 20  # by then the loss scale has fallen below one
 
@@ -32,9 +34,14 @@ _MOST_OVERFLOWS = 20  # by then the loss scale has fallen below one
 class DiffTrainer(TrainerHooks, Trainer):
     """A `Trainer` whose training data is a `Schedule`, which has already fixed the order of the sequences."""
 
-    def __init__(self, recipe: Recipe, run: RunFolder, teacher: Any | None, **arguments: Any) -> None:
+    def __init__(
+        self, recipe: Recipe, run: RunFolder, teacher: Any | None, add_files: Callable[[Path], None], **arguments: Any
+    ) -> None:
+        """`add_files` writes what else belongs in a checkpoint."""
         super().__init__(compute_metrics=_mean_over_tokens, **arguments)
         self.recipe, self.run, self.teacher = recipe, run, teacher
+        self._add_files = add_files
+        self._rows: TokenRows | None = getattr(self.model, ROWS_MODULE, None)
         self.model_accepts_loss_kwargs = True  # it then counts a step's supervised tokens, and does not scale the loss
         # PEFT keeps a frozen original beside each copy that it trains.
         self.mixes: list[Any] = [
@@ -54,6 +61,7 @@ class DiffTrainer(TrainerHooks, Trainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:
             named = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad]
+            named.sort(key=lambda pair: pair[0] != f"{ROWS_MODULE}.embedding")  # a checkpoint has its state first
             decayed = set(self.get_decay_parameter_names(self.model))
             groups = [
                 {
@@ -87,7 +95,7 @@ class DiffTrainer(TrainerHooks, Trainer):
             self._fsdp_has_not_run = False
         if self.teacher is not None:
             return Teacher(final_states(self.teacher.eval(), inputs), self.teacher.get_output_embeddings())
-        with self.model.disable_adapter():
+        with self.model.disable_adapter(), self._rows.off() if self._rows else nullcontext():
             hidden = final_states(self.model.eval(), inputs)
         self.model.train()
         return Teacher(hidden)
@@ -167,11 +175,15 @@ class DiffTrainer(TrainerHooks, Trainer):
         state = {name: tensor.detach().cpu() for name, tensor in whole if self.args.should_save}
         if not self.args.should_save:
             return
+        rows = [state.pop(name) for name in list(state) if name.startswith(f"{ROWS_MODULE}.")]
         if isinstance(self.model, PeftModel):
             self.model.save_pretrained(output_dir, state_dict=state, save_embedding_layers=False)
         else:  # not `save_pretrained`: it stops at a generation config that it dislikes, and renames experts
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             save_file(state, Path(output_dir) / "model.safetensors", metadata={"format": "pt"})
+        if self._rows:
+            self._rows.save(rows, Path(output_dir))
+        self._add_files(Path(output_dir))
 
 
 def _whole(tensor: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -22,8 +23,10 @@ from diffattn.stages.finetune.norm_ramp import NormRamp
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.run_folder import RunFolder
 from diffattn.stages.finetune.schedule import Schedule
+from diffattn.stages.finetune.token_rows import TokenRows
 from diffattn.stages.finetune.trainable import load_model, make_trainable
 from diffattn.stages.finetune.trainer import DiffTrainer
+from diffattn.stages.finetune.turn_end import save_turn_files
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +85,8 @@ def train(job: Job, run: RunFolder) -> None:
         trainer = _build_trainer(job, arguments, run)
         signals = SaveOnSignal(trainer.accelerator)
         trainer.add_callback(signals)
-        with signals.listening(), sharing_buffers():
+        with signals.listening(), sharing_buffers(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys.*trainable_tokens")  # `TokenRows` has them
             trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
         trainer.accelerator.free_memory()  # DeepSpeed would hold on to the model
     except RuntimeError as error:
@@ -112,6 +116,8 @@ def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> Di
         enable_checkpointing(model)
     set_seed(recipe.seed)
     model = make_trainable(model, checkpoint, recipe, job.match, job.hardware.sharding)
+    if recipe.token_rows:
+        TokenRows(checkpoint, recipe, next(reversed(run.checkpoints()), None)).attach(model)
     # Under LoRA, the teacher is the model itself with its adapter off.
     needs_teacher = recipe.kl_weight and recipe.trains != "lora"
     teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None
@@ -120,6 +126,7 @@ def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> Di
             recipe,
             replace(run, base={"base": job.base_name, "revision": checkpoint.origin.commit}),
             teacher,
+            partial(save_turn_files, model=checkpoint, end=inputs.end_token),
             model=model,
             args=arguments,
             train_dataset=Schedule(inputs.train, inputs.weights, recipe.max_steps, recipe.batch_size, recipe.seed),

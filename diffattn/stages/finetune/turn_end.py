@@ -9,8 +9,9 @@ from transformers import GenerationConfig
 
 from diffattn.checkpoint.json_files import read_object, write_object
 from diffattn.checkpoint.model import Checkpoint
+from diffattn.checkpoint.side_files import GENERATION_FILE, TEMPLATE_FILE, copy_side_files, vocabulary_files
 from diffattn.checkpoint.tensors import LazyTensor
-from diffattn.hardware import Hardware
+from diffattn.data.templates import plain_template
 from diffattn.stages.finetune.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -19,22 +20,17 @@ _USUAL_ROWS, _MOST_ADDED = 1000, 64
 _ALL_BUT_ZERO, _ALL_BUT_EQUAL = 0.01, 0.999
 
 
-def with_token_rows(recipe: Recipe, model: Checkpoint, end: int | None, hardware: Hardware) -> Recipe:
-    """Have LoRA train the rows of the token `end` if they are untrained, or warn that this run cannot."""
+def with_token_rows(recipe: Recipe, model: Checkpoint, end: int | None) -> Recipe:
+    """Have the rows of the token `end` trained, if they never were."""
+    if recipe.trains == "full":
+        return replace(recipe, token_rows=[])
     if recipe.token_rows is not None:
         return recipe
-    if end is None or recipe.trains == "full" or not _is_untrained(model, end):
+    if end is None or not _is_untrained(model, end):
         return replace(recipe, token_rows=[])
     name = model.tokenizer.convert_ids_to_tokens(end) if model.tokenizer else end
-    if recipe.trains == "lora" and not hardware.sharding:
-        logger.info("The token %s, which ends a turn, is untrained in this model. So its rows are trained too.", name)
-        return replace(recipe, token_rows=[end])
-    logger.warning(
-        "The token %s, which ends a turn, is untrained in this model, so the tuned model may never stop. "
-        "The full recipe trains it, and so does lora without sharding.",
-        name,
-    )
-    return replace(recipe, token_rows=[])
+    logger.info("The token %s, which ends a turn, is untrained in this model. So its rows are trained too.", name)
+    return replace(recipe, token_rows=[end])
 
 
 def _is_untrained(model: Checkpoint, token: int) -> bool:
@@ -58,13 +54,23 @@ def _is_untrained(model: Checkpoint, token: int) -> bool:
     return any(is_blank(tensors[name]) for name in ([layout.head] if layout.tied else [layout.head, layout.embedding]))
 
 
-def add_stop_token(folder: Path, model: Checkpoint, end: int | None) -> None:
-    """Edit the generation config of the model in `folder`, which was tuned from `model`."""
-    path = folder / "generation_config.json"
-    settings = read_object(path) if path.exists() else GenerationConfig.from_model_config(model.config).to_diff_dict()
+def save_turn_files(folder: Path, model: Checkpoint, end: int | None) -> None:
+    """Write what `model` lacks to be asked as it was taught: a chat template, and `end` among its stop tokens.
+
+    `folder` holds the tuned model, its adapter or a training checkpoint. `end` is `None` if no turns were taught.
+    """
+    if end is None or model.tokenizer is None:
+        return
+    paths = model.side_paths
+    if not model.tokenizer.chat_template:
+        copy_side_files({name: paths[name] for name in vocabulary_files(paths)}, model.tokenizer, folder)
+        (folder / TEMPLATE_FILE).write_text(plain_template(model.tokenizer), encoding="utf-8")
+    if GENERATION_FILE in paths:
+        settings = read_object(paths[GENERATION_FILE])
+    else:
+        settings = GenerationConfig.from_model_config(model.config).to_diff_dict()
     given = settings.get("eos_token_id")
     stops = given if isinstance(given, list) else [] if given is None else [given]
-    if end is not None and end not in stops:
+    if end not in stops:
         settings.pop("_from_model_config", None)  # which tells Transformers that it may go by the config instead
-        write_object(path, settings | {"eos_token_id": [*stops, end]})
-        logger.info("Token %d ends a turn, so it is now a stop token in %s.", end, path.name)
+        write_object(folder / GENERATION_FILE, settings | {"eos_token_id": [*stops, end]})

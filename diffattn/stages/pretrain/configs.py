@@ -1,11 +1,12 @@
 """Reads what `pretrain` is given as CONFIG: named sizes, config files, or the configs of existing models."""
 
+import difflib
 import hashlib
 import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,15 @@ SIZES = {
     "3b": (3072, 28, 24, 8192),
 }
 _OF_THE_FILES = ("architectures", "auto_map", "_name_or_path", "quantization_config", "transformers_weights")
+_READ_IF_GIVEN = ("model_type", "head_dim", "partial_rotary_factor", "original_max_position_embeddings")
+_OTHER_NAMES = {
+    "num_hidden_layers": ("num_layers", "n_layer", "n_layers", "layers", "depth"),
+    "hidden_size": ("d_model", "n_embd", "dim", "hidden_dim", "width"),
+    "num_attention_heads": ("num_heads", "n_head", "n_heads", "heads"),
+    "num_key_value_heads": ("num_kv_heads", "n_kv_head", "n_kv_heads", "kv_heads"),
+    "intermediate_size": ("d_ff", "n_inner", "ffn_dim", "mlp_dim"),
+    "max_position_embeddings": ("n_positions", "max_seq_len", "context_length", "block_size"),
+}
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,7 @@ def _read(name: str, revision: str | None) -> Size:
         require_config(name, location.files)
         label, path = (path.resolve() if path.is_dir() else path).name, location.folder / CONFIG_FILE
     config = require_supported(raw := read_object(path), name)
+    _refuse_idle_keys(raw, config, name)
     text = config.get_text_config()
     family = "llama" if config.model_type == DIFFLLAMA else source_type(text)
     if family not in FAMILIES:
@@ -99,6 +110,24 @@ def _read(name: str, revision: str | None) -> Size:
     variant = DIFFLLAMA if config.model_type == DIFFLLAMA else variant
     label = re.sub(r"[^\w.]+", "-", label).strip(".-") or "model"
     return Size(label, kept | {"model_type": family}, digest_of(raw), variant, layers, lambda_init, location)
+
+
+def _refuse_idle_keys(raw: dict[str, Any], config: Any, name: str) -> None:
+    """Transformers keeps a key that it does not know, and builds the model with the default in its place.
+
+    A config that it saved often has keys for other programs, so there only a misnamed size is refused.
+    """
+    known = {field.name for field in fields(config)} | {*config.attribute_map, *_OF_THE_FILES, *_READ_IF_GIVEN}
+    for key in sorted(raw.keys() & config.to_dict().keys() - known):
+        meant = next((size for size, others in _OTHER_NAMES.items() if key in others), None)
+        if meant and getattr(config, meant, raw[key]) != raw[key]:
+            cure = f"Name it `{meant}`."
+        elif meant or "transformers_version" in raw:
+            continue
+        else:
+            near = difflib.get_close_matches(key, known, n=1)
+            cure = f"Did you mean `{near[0]}`?" if near else "Remove it."
+        raise SettingsError(f"{name} has `{key}`, which a {config.model_type} model ignores. {cure}")
 
 
 def _require_one_series(sizes: Sequence[Size]) -> None:

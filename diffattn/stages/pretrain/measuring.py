@@ -53,5 +53,5 @@ def plan_tasks(plan: PretrainingPlan, models: Sequence[Checkpoint], data: Prepar
                 notes.append(f"The {name} task is left out, because it does not fit in so few tokens.")
         options = replace(options, tasks=tasks)
     found = plan_evaluation(models, options, data.inputs.trained_on, HeldOut(data.test.examples()))
-    examples = data.inputs.some_training_examples(MOST_EXAMPLES)
-    return replace(found, training_examples=examples, notes=[*found.notes, *notes])
+    texts = data.inputs.some_training_texts(data.tokenizer, MOST_EXAMPLES)
+    return replace(found, training_texts=texts, notes=[*found.notes, *notes])

@@ -22,14 +22,17 @@ from diffattn.stages.finetune.planning import data_names, data_of
 from diffattn.stages.pretrain.configs import digest_of
 from diffattn.stages.pretrain.experiment import Experiment
 from diffattn.stages.pretrain.planning import DATA_STAGE, PretrainingPlan, has_trained, plan_pretraining, read_recipe
-from diffattn.stages.pretrain.prepared import glance, records_of, sources_of, write_prepared
+from diffattn.stages.pretrain.prepared import Prepared, glance, records_of, sources_of, write_prepared
 from diffattn.stages.pretrain.vocabulary import DEFAULT_VOCABULARY, SAMPLE_CHARS, trained_tokenizer
 from diffattn_settings.commands import Evaluating, Measuring, Pretrain
 from diffattn_settings.declaring import values_of
 
 logger = logging.getLogger(__name__)
 
-_DECIDE_THE_DATA = "tokens max_steps vocab_size seq_len pack prompt distractors max_rows held_out_examples".split()
+_DECIDE_THE_DATA = (
+    *("tokens", "max_steps", "vocab_size", "seq_len", "pack_len", "pack"),
+    *("prompt", "distractors", "max_rows", "held_out_examples"),
+)
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,7 @@ def _prepare(plan: PretrainingPlan, run: RunState) -> None:
     stage, options, recipe = Output(run.output.path / DATA_STAGE), plan.options, plan.recipe
     with stage.locked():
         if holds_result(stage.path):
+            Prepared(stage.path).require_whole()
             return
         stage.check(overwrite=True)
         if (tokenizer := plan.tokenizer) is None:
@@ -147,4 +151,4 @@ def _prepare(plan: PretrainingPlan, run: RunState) -> None:
             reading.check_all_was_used()
         Effects(plan.request, resumed=False).check_data(inputs, prompt_is_used_later=bool(options.qa))
         log_inputs(inputs, recipe)
-        write_prepared(inputs, tokenizer, recipe.seq_len, recipe.pack, stage)
+        write_prepared(inputs, tokenizer, recipe.pack_len, recipe.pack, stage)

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 from diffattn.checkpoint.json_files import read_object, write_object
 from diffattn.checkpoint.location import locate
 from diffattn.checkpoint.output import Output
+from diffattn.checkpoint.record import read_record
 from diffattn.checkpoint.side_files import TRAINED_ON_FILE, load_tokenizer, vocabulary_files
 from diffattn.data.account import Account
 from diffattn.data.corpus import DataReport
@@ -68,6 +69,20 @@ class Prepared:
     @cached_property
     def _index(self) -> dict[str, Any]:
         return read_object(self.folder / _INDEX)
+
+    def require_whole(self) -> None:
+        """A copy to another machine may have been cut short."""
+        all_packs = [*self.inputs.train, *self.inputs.held_out, self.test]
+        damaged = [packs.path.name for packs in all_packs if not packs.is_whole()]
+        damaged += [name for name in read_record(self.folder)["files"] if not (self.folder / name).is_file()]
+        hashes = self.folder / TRAINED_ON_FILE
+        if hashes.is_file() and self._index.get("hashed_bytes") not in (None, hashes.stat().st_size):
+            damaged.append(hashes.name)
+        if damaged:
+            raise DataError(
+                f"{self.folder / damaged[0]} is incomplete. Copy the folder {self.folder.name} again, "
+                "or delete it to have the data prepared again."
+            )
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -129,6 +144,7 @@ def write_prepared(inputs: Inputs, tokenizer: Any, seq_len: int, pack: bool, sta
         tokenizer.save_pretrained(folder)
         reports = [{key: getattr(report, key) for key in _REPORTED} for report in inputs.reports]
         counts = {"sources": len(inputs.train), "validation": math.ceil(count / 2)}
+        counts["hashed_bytes"] = (folder / TRAINED_ON_FILE).stat().st_size
         write_object(
             folder / _INDEX, {**counts, "weights": inputs.weights, "end": inputs.end_token, "reports": reports}
         )

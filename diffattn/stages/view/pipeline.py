@@ -20,7 +20,7 @@ from diffattn.checkpoint.record import read_record
 from diffattn.checkpoint.soundness import require_finite
 from diffattn.checkpoint.tensors import dtype_name
 from diffattn.data.encoding import Encoder
-from diffattn.data.files import format_of, open_text, require_text
+from diffattn.data.files import check_encoding, format_of, open_text, require_text
 from diffattn.errors import CheckpointError, DataError, OutputError, SettingsError
 from diffattn.interface import takes
 from diffattn.maps import Maps, attention_maps, places
@@ -48,7 +48,7 @@ class ViewResult:
 def view(options: View) -> ViewResult:
     """Write `view.html`, a page that needs no network. The result also shows in a notebook."""
     models, target = open_several(listed(options.models), options.tokenizer), Output.at(options.out)
-    ids, tokens = _tokens(models, _text(options.text), options.chat)
+    ids, tokens = _tokens(models, _text(options.text, options.encoding), options.chat)
     queries = _queries(options.queries, len(ids), sum(map(_maps_in, models)))
     if (target.path / RUN_FILE).exists() or set(read_record(target.path).get("files", [])) - {PAGE_FILE}:
         raise OutputError(f"{target.path} holds a model or a report. Give the page a folder of its own.")
@@ -77,9 +77,10 @@ def _maps(model: Checkpoint, ids: list[int], queries: list[int], dtype: torch.dt
     return by_layer
 
 
-def _text(given: Any) -> str:
+def _text(given: Any, encoding: str | None) -> str:
+    check_encoding(encoding)
     if os.path.isfile(path := os.path.expanduser(given)):
-        with open_text(Path(path)) as stream:
+        with open_text(Path(path), encoding) as stream:
             given = require_text(stream.read(_MOST_CHARS + 1), Path(path), 1)
     elif not isinstance(given, str) or (len(given.split()) == 1 and format_of(Path(given[-99:]))):
         raise DataError(f"There is no file {given}. Check the path.")
@@ -94,11 +95,7 @@ def _tokens(models: list[Checkpoint], text: str, chat: bool) -> tuple[list[int],
 
     def spelled(encoder: Encoder) -> tuple[list[int], str]:
         try:
-            return (
-                (encoder.lead, encoder.prompt_text([{"role": "user", "content": text}]))
-                if chat
-                else (encoder.bos, text)
-            )
+            return ([], encoder.template.prompt([{"role": "user", "content": text}])) if chat else (encoder.bos, text)
         except ValueError as error:
             raise DataError(f"--chat: {error}") from error
 

@@ -27,9 +27,9 @@ def sentence_of_each_token(example: Haystack, encoder: Encoder) -> tuple[list[in
     text = example.prompt(encoder)
     encoded = encoder.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     bounds = torch.tensor([*accumulate((len(s) + 1 for s in example.sentences), initial=text.index(example.context))])
-    last_characters = torch.tensor([-1] * len(encoder.lead) + [end - 1 for _, end in encoded.offset_mapping])
+    last_characters = torch.tensor([end - 1 for _, end in encoded.offset_mapping])
     sentences = torch.bucketize(last_characters, bounds, right=True) - 1
-    return encoder.lead + encoded.input_ids, sentences.masked_fill(last_characters >= bounds[-1] - 1, -1)
+    return encoded.input_ids, sentences.masked_fill(last_characters >= bounds[-1] - 1, -1)
 
 
 class Attention(Task):

@@ -37,14 +37,14 @@ class Haystack:
     def prompt(self, encoder: Encoder) -> str:
         """The text up to the first value. It begins the answer for the model, so that style does not count."""
         keys = " and of ".join(f"safe {key}" for _, key, _ in self.asked)
-        text = encoder.prompt_text(
+        text = encoder.answer_start(
             [{"role": "user", "content": f"{self.context}\n\nTell me the combination of {keys}."}]
         )
         return text + ("" if text[-1].isspace() else " ") + _statement(self.asked[0][1])
 
     def encode(self, encoder: Encoder) -> tuple[list[int], list[slice]]:
         """The prompt and the whole answer, and where each value stands, counted from the end."""
-        ids, spans = encoder.lead, []
+        spans = []
         text = self.prompt(encoder)
         for number, (_, key, value) in enumerate(self.asked):
             text += f". {_statement(key)}" if number else ""
@@ -52,7 +52,7 @@ class Haystack:
             text += f" {value}"
             spans.append((start, len(encoder.tokens(text))))
         total = spans[-1][1]
-        return ids + encoder.tokens(text), [slice(start - total, stop - total or None) for start, stop in spans]
+        return encoder.tokens(text), [slice(start - total, stop - total or None) for start, stop in spans]
 
 
 def build_haystack(setting: str, length: int, depth: float, encoder: Encoder, rng: random.Random) -> Haystack:

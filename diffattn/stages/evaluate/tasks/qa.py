@@ -25,6 +25,7 @@ from diffattn.stages.evaluate.settings import Measure, Outcome, Settings, Task
 from diffattn.stages.evaluate.subject import Subject
 
 POSITIONS = {"first": 0.0, "middle": 0.5, "last": 1.0}
+USUAL_DISTRACTORS = (3, 9)
 MOST_AS_IS = 10_000
 ANSWER_TOKENS = 24  # the least room for a reply
 
@@ -93,7 +94,8 @@ def reply_tokens(row: Question, encoder: Encoder) -> int:
 
 def request_size(row: Question, prompt: str, encoder: Encoder) -> tuple[int, int]:
     """The tokens of a question's prompt, and the most of its reply."""
-    return len(encoder.prompt(as_chat(row, prompt).messages[:-1])), reply_tokens(row, encoder)
+    opening = len(encoder.tokens(encoder.template.opening.strip(" ")))
+    return len(encoder.prompt(as_chat(row, prompt).messages[:-1])), opening + reply_tokens(row, encoder)
 
 
 def reply_lines(row: Question) -> int:
@@ -125,8 +127,10 @@ class QA(Task):
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         self.prompt = settings.prompt
         documents = settings.reading.documents if settings.qa else None
-        # Pages are cut so that the most passages fill about the longest length, at three characters a token.
-        self._chars = 3 * max(settings.lengths) // (max(settings.distractors) + 2)
+        # Pages are cut so that the passages fill about the longest length, at three characters a token. More than the
+        # usual distractors make a longer context, and not shorter passages.
+        self._chars = 3 * max(settings.lengths) // (min(max(settings.distractors), max(USUAL_DISTRACTORS)) + 2)
+        self._cut = self._uncuttable = 0
         self._rng = random.Random(settings.seed)
         self._pool = DistractorPool(settings.seed, documents.pieces(self._chars) if documents else ())
         wanted = MOST_AS_IS if settings.as_is else len(settings.distractors) * len(POSITIONS) * settings.samples
@@ -145,8 +149,12 @@ class QA(Task):
             self.notes = [f"Only the first {wanted:,} questions are asked, and {left:,} are left out."] * bool(left)
         else:
             self.examples, self.notes = self._in_cells(chosen, settings)
-        if self.overlap:
-            self.notes = [*self.notes, f"{self.overlap} questions overlap the training data, and are left out."]
+        counts = {
+            "questions overlap the training data, and are left out.": self.overlap,
+            f"questions had their pages cut to {self._chars} characters. Raise --lengths to keep more.": self._cut,
+            "questions are left out, because nothing shows which part of a long page they need.": self._uncuttable,
+        }
+        self.notes = [*self.notes, *(f"{count} {words}" for words, count in counts.items() if count)]
 
     def _in_cells(self, chosen: list[Question], settings: Settings) -> tuple[list[Asked], list[str]]:
         """The examples for each number of distractors and each place of the gold passage, and notes on them."""
@@ -180,22 +188,26 @@ class QA(Task):
     def _unseen(self, settings: Settings, wanted: int) -> Iterator[Question]:
         """The distinct questions that no model was trained on. The others still lend their passages as distractors."""
 
-        def distinct() -> Iterator[Question]:
+        def distinct() -> Iterator[tuple[Question, Question]]:
+            """Each as it was given, and with its pages cut."""
             enough, seen = min(max(2 * wanted, 4 * max(settings.distractors), 100), 20_000), set()
-            for row in (
-                _read(settings.qa, settings.reading, self._chars)
-                if settings.qa
-                else settings.questions or generated_ships(enough, self._rng)
-            ):
+            rows = _read(settings.qa, settings.reading) if settings.qa else settings.questions
+            for whole in rows or generated_ships(enough, self._rng):
+                row = shortened(whole, self._chars) if settings.qa and whole.passages[0].page else whole
+                if row is None:
+                    self._uncuttable += 1
+                    continue
                 self._pool.offer(row)
                 if (key := hash(repr(row))) not in seen:
                     seen.add(key)
-                    yield row
+                    self._cut += row != whole
+                    yield whole, row
 
         if not (settings.qa and settings.trained_on.files):
-            yield from distinct()
+            yield from (row for _, row in distinct())
             return
-        for row, is_trained_on in settings.trained_on.sift((r, question_marks(r, self.prompt)) for r in distinct()):
+        marked = ((row, question_marks(whole, self.prompt)) for whole, row in distinct())
+        for row, is_trained_on in settings.trained_on.sift(marked):
             self.overlap += is_trained_on
             if not is_trained_on:
                 yield row
@@ -215,7 +227,7 @@ class QA(Task):
         ]
 
     def longest(self, encoder: Encoder) -> int:
-        return max(len(prompt) + limit for prompt, limit in self._requests(encoder))
+        return max(sum(request_size(example.row, self.prompt, encoder)) for example in self.examples)
 
     def run(self, subject: Subject) -> Outcome:
         requests = self._requests(subject.encoder)
@@ -254,15 +266,10 @@ def _distractors(row: Question) -> int:
     return sum(not passage.gold for passage in row.passages)
 
 
-def _read(source: str, reading: Reading, page_chars: int) -> Iterator[Question]:
+def _read(source: str, reading: Reading) -> Iterator[Question]:
     account = reading.documents.account if reading.documents else Account()
     for where, record in read_records(source, "test", reading, account):
         if not isinstance(record, Question):
             raise DataError(f"{where}: --qa takes rows with a question, passages and answers. See --columns.")
-        if not record.passages[0].page:
-            yield record
-        elif cut := shortened(record, page_chars):
-            yield cut
-        else:
-            account.note("a row is left out, because nothing shows which part of its long page it needs")
+        yield record
     account.log(source)
