@@ -58,7 +58,7 @@ def study(run: Path, text: str, scratch: Path) -> None:
     before = held_out.run(Subject(model, encoder)).scores["loss"]
     with diffattn.second_map(model, 0):
         show("second map off", model)
-    show("the source", load(open_checkpoint(tuned.source_repo or SOURCE)))
+    show("the source", load(open_checkpoint(tuned.source["repo_id"] or SOURCE)))
     show(f"collapsed to {plain.config.model_type}", model := load(plain))
     after = held_out.run(Subject(model, encoder)).scores["loss"]
     print(

@@ -29,8 +29,8 @@ def write_data(kind: str, size: int, folder: Path) -> Path:
                 stream.write(" ".join(words)[: size - stream.tell()])
         return folder / "data.txt"
     turns = [{"role": ("user", "assistant")[n % 2], "content": " ".join(words[n % 99 :][:12])} for n in range(size)]
-    short = {"messages": turns[:2]}  # the long ones may not fit the model's context, and a run needs one that does
-    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, [short, *[{"messages": turns}] * CHATS])))
+    short = {"messages": turns[:2]}  # the long ones may not fit the model's context, and half of the rows must
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, [short, {"messages": turns}] * CHATS)))
     return folder / "data.jsonl"
 
 

@@ -46,7 +46,7 @@ def is_diffllama_attention(module: Any) -> bool:
 
 
 def is_head(stored_name: str) -> bool:
-    return stored_name.endswith(("lm_head.weight", "embed_out.weight"))
+    return stored_name.endswith(("_head.weight", "embed_out.weight"))
 
 
 def variants_of(family: Family) -> list[str]:

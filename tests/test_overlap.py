@@ -122,10 +122,10 @@ def test_evaluate_knows_what_a_model_and_its_ancestors_were_trained_on(zoo, tmp_
     options = {"qa": write(tmp_path / "qa.jsonl", map(question, range(2, 9))), "text": tmp_path / "text.txt"}
     options |= {"tasks": "qa,perplexity", "lengths": [512], "distractors": [1], "samples": 9}
 
-    results = diffattn.evaluate([zoo.smallest(), model], tmp_path / "report", **options).results
+    evaluation = diffattn.evaluate([zoo.smallest(), model], tmp_path / "report", **options)
+    results = evaluation.results
     assert results["overlap"]["qa"] == 4
-    for outcomes in results["outcomes"].values():
-        assert {answer["answers"][0] for answer in outcomes["qa"]["details"]["answers"]} == {"6", "7", "8"}
+    assert {row["answers"][0] for row in evaluation.answers} == {"6", "7", "8"}
     scored = results["outcomes"]["exported"]["perplexity"]["details"]["tokens"]
     (model / TRAINED_ON_FILE).unlink()
     unchecked = diffattn.evaluate(model, tmp_path / "unchecked", **options).results
@@ -142,3 +142,16 @@ def test_questions_that_all_overlap_give_no_score(zoo, tmp_path, out):
     result = diffattn.retrofit(zoo.smallest(), out, data=data, qa=data, tasks="qa", held_out_examples=0, **SHORT)
     assert result.evaluation.results["measures"] == {}
     assert "6 questions overlap the training data" in (out / "model/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_question_about_a_page_is_known_wherever_the_page_was_cut(zoo, tmp_path, out):
+    (pages := tmp_path / "pages").mkdir()
+    for number in range(6):
+        (pages / f"{number}.md").write_text(f"{prose(number, 150)} The code is X{number}. {prose(9 + number, 150)}")
+    rows = [{"question": f"Code {n}?", "answer": f"X{n}", "page": f"{n}.md"} for n in range(6)]
+    data, asked = write(tmp_path / "a.jsonl", rows[:4]), write(tmp_path / "b.jsonl", rows)
+    settings = {"max_steps": 1, "seq_len": 400, "held_out_examples": 0}
+    assert diffattn.finetune(zoo.smallest(), out, data=data, documents=pages, **settings).data[0].shortened == 4
+    options = {"qa": asked, "documents": pages, "tasks": "qa", "lengths": [256], "distractors": [1]}
+    assert plan_evaluation([open_checkpoint(out)], Evaluating(**options)).overlap == {"qa": 4}

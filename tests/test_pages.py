@@ -105,6 +105,8 @@ def test_the_report(browser, report, width):
         assert not page.locator("#comparisons table").is_visible()
         page.locator("#comparisons summary").press("Enter")
         assert page.locator("#comparisons table").is_visible()
+        page.click("a[href='answers.html']")
+        page.wait_for_selector("#differ")
         questions = page.locator("article:visible")
         assert questions.count() == 9
         page.click("label[for=differ]")
@@ -113,6 +115,18 @@ def test_the_report(browser, report, width):
         assert questions.locator(".gold").inner_text() == "near 0"
         page.locator("#differ").press("Space")
         assert questions.count() == 9
+
+
+@pytest.mark.slow
+def test_the_users_rows_are_only_in_the_files_of_answers(report):
+    for name, holds_rows in (
+        ("report.html", False),
+        ("results.json", False),
+        ("answers.html", True),
+        ("answers.csv", True),
+    ):
+        content = (report / name).read_text(encoding="utf-8")
+        assert [part in content for part in ("near 0", "=1+1", "=cmd")] == [holds_rows] * 3, name
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from diffattn.errors import OutputError, SettingsError
 logger = logging.getLogger(__name__)
 
 # In format 1, a model's fingerprint covers only the first row of each tensor, a data folder is read whatever its
-# splits, and a training checkpoint has no list of its files. Up to format 2, some rows gave other tokens than they do now.
+# splits, and a training checkpoint has no list of its files. Up to format 2, some rows gave other tokens.
 RUN_FORMAT = 3
 _EARLIER_DATA = "data as first read"
 _DESCRIBING = ("format", "command", "settings", "asked", "unverified", _EARLIER_DATA)

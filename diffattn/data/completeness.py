@@ -11,6 +11,7 @@ from diffattn.data.records import Chat, split_thought
 def check_rendering(chat: Chat, text: str, spans: dict[int, tuple[int, int]], account: Account) -> None:
     """`spans` are those of the taught turns in `text`. A loss that changes what the chat teaches is a `ValueError`."""
     whole, last = _Finder(text), max(spans, default=-1)
+    taught = set(chat.taught)
 
     def lose(what: str, fatal: bool = False, minor: bool = False) -> None:
         if fatal:
@@ -30,6 +31,8 @@ def check_rendering(chat: Chat, text: str, spans: dict[int, tuple[int, int]], ac
         thought, content = split_thought(turn)
         if index in spans and not own.has(thought):
             lose("a thought")
+        elif index not in taught and not own.has(thought):
+            lose("the thought of a turn that is not taught")
         if not own.has(content):
             kinds = {"system": "the system text", "tool": "a tool's result", "user": "a turn of the user"}
             lose(

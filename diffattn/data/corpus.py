@@ -316,7 +316,7 @@ class _Builder:
             raise DataError(
                 f"Most of {report.source} would be lost. Of its {report.rows} rows, {report.too_long} are longer than "
                 f"{self.settings.seq_len} tokens and {report.nothing_to_learn} have nothing to learn from (first at "
-                f"{report.first_dropped}). {cure if report.too_long else 'Each chat needs an answer with content.'}"
+                f"{report.first_dropped}). {cure if report.too_long else 'Each chat needs an assistant turn.'}"
             )
         if report.questions and not self._answered:
             raise DataError(

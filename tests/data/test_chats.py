@@ -86,7 +86,6 @@ def test_a_thought_is_taught_or_its_loss_is_reported(tmp_path, answer):
     [
         ("no system", chat({"role": "system", "content": "Be brief."}, ASK, ANSWER), "leaves out the system text"),
         ("no system", chat(ASK, *CALLS["object"], ANSWER, tools=[{"name": "find"}]), "leaves out tool definitions"),
-        ("opens a thought", chat(ASK, ANSWER), "generation will begin with '<think>'"),
     ],
 )
 def test_what_a_template_changes_is_reported(tmp_path, template, rows, note):

@@ -1,5 +1,6 @@
 """The split, distractors, packing and the account of the rows."""
 
+import json
 import tracemalloc
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from diffattn.data.generated import generated_questions
 from diffattn.data.packing import IGNORED, collate
 from diffattn.data.readers import read_records
 from diffattn.data.records import Chat, Passage, Question, Text
+from diffattn.stages.finetune.schedule import Schedule
 from tests.support import tiny
 from tests.support.configs import FIRST
 from tests.support.tiny import load, logits
@@ -144,3 +146,35 @@ def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path):
 
     small = peak(800)  # enough to fill the reader's buffers
     assert peak(8000) - small < 200_000  # the text grows by 1.5 MB, and its tokens by 6 MB
+
+
+@pytest.mark.parametrize("sizes", [(190, 10), (10, 190), (100, 100), (199, 1)])
+@pytest.mark.parametrize("passages", ["ab", "cd", "ef"])
+def test_few_passages_do_not_hold_out_most_of_the_questions(out, sizes, passages):
+    texts = [text for text, size in zip(passages, sizes, strict=True) for _ in range(size)]
+    rows = [Question(f"{n}?", [Passage(text, True)], ["x"]) for n, text in enumerate(texts)]
+    assert build(rows, out, most_held_out=64).report.held_out == 10
+
+
+@pytest.mark.parametrize(
+    ("answer", "passages", "gold"),
+    [
+        ("no", ["Snow falls.", "It is no use.", "Rain."], [True, True, True]),
+        ("Ann", ["Annual report.", "It was Ann's."], [False, True]),
+        ("19", ["In 1990.", "There are 19."], [False, True]),
+        ("東京", ["大阪です。", "首都は東京です。"], [False, True]),
+        ("1990", ["于1991年", "于1990年"], [False, True]),
+    ],
+)
+def test_a_passage_is_gold_only_if_it_has_the_answer_as_a_word(tmp_path, answer, passages, gold):
+    (tmp_path / "a.json").write_text(json.dumps([{"question": "?", "passages": passages, "answer": answer}]))
+    ((_, row),) = read_records(str(tmp_path / "a.json"))
+    assert [passage.gold for passage in row.passages] == gold
+
+
+@pytest.mark.parametrize("epochs", [1, 4])
+def test_the_longest_sequences_come_first_but_not_their_repeats(out, epochs):
+    packs = build([Text("x" * length) for length in range(10, 22)], out, 0, pack=False).train
+    lengths = Schedule([packs], None, steps=3 * epochs, batch_size=4, seed=0).lengths.reshape(epochs, 12)
+    assert lengths[0, :4].tolist() == sorted(packs.lengths)[:-5:-1]
+    assert all(sorted(epoch) == sorted(packs.lengths) for epoch in lengths)

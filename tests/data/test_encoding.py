@@ -13,13 +13,16 @@ REWRITING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
     "{% if loop.last %}<think>{{ m.content.split('</think>')[0][7:] if '</think>' in m.content }}</think>{% endif %}"
     "{{ m.content.split('</think>')[-1] }}{% else %}{{ m.content }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 TRIMMING = (
     "{{ bos_token }}{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' "
     "else ' ' + m.content | trim + ' ' + eos_token }}{% endfor %}"
 )
 OPENS_A_THOUGHT = tiny.CHATML.replace("{% endif %}", "<think>{% endif %}")
-NO_END = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n\n{% endfor %}"
+NO_END = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}\n\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
 
 
 def chat(*contents, **options):
@@ -28,17 +31,18 @@ def chat(*contents, **options):
 
 def supervised(template, record):
     encoder = Encoder(tiny.tokenizer(template))
-    return [text for text, learned in encoder.decode_runs(encoder.chat(record)) if learned]
+    examples = list(encoder.chat(record))[::-1]
+    return [text for example in examples for text, learned in encoder.decode_runs(example) if learned]
 
 
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
         (tiny.CHATML, ["<think>x</think>Yes" + END, "<think>y</think>東京 " + END]),
-        (REWRITING, ["Yes" + END, "y</think>東京 " + END]),
-        (TRIMMING, ["<think>x</think>Yes " + END, "<think>y</think>東京 " + END]),
+        (REWRITING, ["<think>x</think>Yes" + END, "<think>y</think>東京 " + END]),
+        (TRIMMING, [" <think>x</think>Yes " + END, " <think>y</think>東京 " + END]),
         (NO_END, ["<think>x</think>Yes", "<think>y</think>東京 " + END]),
-        (None, ["<think>x</think>Yes" + END, "<think>y</think>東京 " + END]),
+        (None, [" <think>x</think>Yes" + END, " <think>y</think>東京 " + END]),
     ],
 )
 def test_only_the_assistants_words_and_end_of_turn_are_supervised(template, expected):
@@ -54,7 +58,7 @@ def test_turns_in_the_prompt_or_after_the_last_answer_are_not():
 
 def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day():
     encoder = Encoder(tiny.tokenizer("{{ strftime_now('%d %b %Y') }}" + tiny.CHATML))
-    assert encoder.decode_runs(encoder.chat(chat("a", "b")))[0][0].startswith("01 Jan 2025")
+    assert encoder.decode_runs(next(encoder.chat(chat("a", "b"))))[0][0].startswith("01 Jan 2025")
 
 
 def test_a_tool_call_is_supervised():
@@ -67,7 +71,11 @@ def test_a_tool_call_is_supervised():
 @pytest.mark.parametrize("template", [tiny.CHATML, None])
 def test_there_is_one_bos(template):
     encoder = Encoder(tiny.tokenizer(template))
-    for example in (encoder.chat(chat("a", "b")), *encoder.text(Text("<s>a"), 16), *encoder.text(Text("xyz" * 20), 16)):
+    for example in (
+        *encoder.chat(chat("a", "b")),
+        *encoder.text(Text("<s>a"), 16),
+        *encoder.text(Text("xyz" * 20), 16),
+    ):
         assert example.ids[0] == 0 and example.ids.count(0) == 1
 
 
@@ -84,7 +92,7 @@ def test_a_long_text_is_cut_and_loses_nothing():
 def test_the_generation_prompt_is_the_start_of_the_training_example(template):
     encoder, record = Encoder(tiny.tokenizer(template)), chat("Who?", "Ann")
     prompt = encoder.prompt(record.messages[:1])
-    assert encoder.chat(record).ids[: len(prompt)] == prompt
+    assert next(encoder.chat(record)).ids[: len(prompt)] == prompt
 
 
 def test_braces_stay_text_and_no_answer_is_taught_as_such():

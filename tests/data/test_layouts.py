@@ -203,3 +203,16 @@ def test_the_commands_take_pages(zoo, tmp_path, pages, out):
     (outcome,) = diffattn.evaluate(zoo.smallest(), out, documents=pages, **options).results["outcomes"].values()
     assert {cell["distractors"] for cell in outcome["qa"]["details"]["cells"]} >= {1}
     assert "No row names a page" in cli_error("finetune", zoo.smallest(), tmp_path / "other", *flags[2:])
+
+
+def test_columns_named_by_letters_are_choices_only_if_the_answer_picks_one(tmp_path):
+    def first(**fields):
+        return Lesson(tmp_path, [{"question": "Which?", **fields}])
+
+    for answer in (1, 4, 7):
+        lesson = first(a=3, b=4, answer=answer)
+        assert lesson.taught == [str(answer)] and "A. 3" not in lesson.examples[0] and "`a` is not used" in lesson.notes
+    assert first(a="oak", b="elm", answer="B").taught == ["B. elm"]
+    assert "C. ash" in first(a="oak", b="elm", c="ash", answer="elm").examples[0]
+    with pytest.raises(DataError, match="may be choices"):
+        first(a=3, b=4, c=5, answer=1)

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from diffattn.data import tokenizing
+from diffattn.data import tokenizing, turns
 from diffattn.data.encoding import Encoder
 from diffattn.data.records import Chat, Text
 from diffattn.stages.evaluate.settings import SAMPLE_TEXT
@@ -52,7 +52,7 @@ def test_the_tokenizer_never_gets_a_long_line_whole(monkeypatch):
     monkeypatch.setattr(type(tokenizer), "__call__", lambda s, text, **o: sizes.append(len(text)) or real(s, text, **o))
     line = " ".join(PROSE.split() * (300_000 // len(PROSE)))
     list(encoder.text(Text(line), 512))
-    encoder.chat(Chat([{"role": "user", "content": line}, {"role": "assistant", "content": "Yes."}]))
+    next(encoder.chat(Chat([{"role": "user", "content": line}, {"role": "assistant", "content": "Yes."}])))
     assert max(sizes) < 1.1 * tokenizing.WINDOW_CHARS and sum(sizes) < 2.1 * len(line)
 
 
@@ -66,18 +66,29 @@ def random_chat(rng, length):
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, None, REWRITING, TRIMMING, NO_END, WITH_CALLS, COUNTS_CHARACTERS])
-def test_a_long_chat_is_supervised_as_if_its_turns_were_found_one_at_a_time(template):
+def test_a_long_chat_is_supervised_as_if_its_turns_were_found_one_at_a_time(template, monkeypatch):
     encoder, rng = Encoder(tiny.tokenizer(template)), random.Random(0)
-    chats = [random_chat(rng, 40) for _ in range(10)]
-    found = list(map(encoder.chat, chats))
-    assert found == list(map(Encoder(encoder.tokenizer, format_1=True).chat, chats))
-    assert all(0 < sum(example.supervised) < len(example.ids) for example in found)
+    chats = [random_chat(rng, 40) for _ in range(4)]
+    found = [list(encoder.chat(chat)) for chat in chats]
+    monkeypatch.setattr(turns, "_FEW_TURNS", 100)
+    assert found == [list(encoder.chat(chat)) for chat in chats]
+    assert all(0 < sum(example.supervised) < len(example.ids) for examples in found for example in examples)
 
 
-def test_a_long_chat_is_rendered_three_times(monkeypatch):
-    encoder, renderings = Encoder(tiny.tokenizer(REWRITING)), []
-    monkeypatch.setattr(encoder, "_render", lambda *a, real=encoder._render: renderings.append(a) or real(*a))
-    encoder.chat(Chat([{"role": ("user", "assistant")[n % 2], "content": str(n)} for n in range(2000)]))
-    assert len(renderings) == 3
+def test_a_long_chat_is_rendered_as_often_as_a_shorter_one(monkeypatch):
+    def alternating(count):
+        return Chat([{"role": ("user", "assistant")[n % 2], "content": str(n)} for n in range(count)])
+
+    encoder, renderings, counts = Encoder(tiny.tokenizer()), [], []
+    next(encoder.chat(alternating(4)))
+    monkeypatch.setattr(
+        encoder.template, "_apply", lambda *a, f=encoder.template._apply, **o: renderings.append(a) or f(*a, **o)
+    )
+    for count in (40, 1200):
+        assert len(list(encoder.chat(alternating(count)))) == 1
+        counts.append(len(renderings))
+    assert counts[1] == 2 * counts[0] < 30
     with pytest.raises(ValueError, match="limit is 500 assistant turns"):
-        encoder.chat(Chat([{"role": "assistant", "content": "a"}] * 501))
+        list(encoder.chat(Chat([{"role": "assistant", "content": "a"}] * 502)))
+    with pytest.raises(ValueError, match="limit is 500 assistant turns"):
+        list(Encoder(tiny.tokenizer(REWRITING)).chat(alternating(1002)))

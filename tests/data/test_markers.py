@@ -94,7 +94,7 @@ def test_each_marker_is_in_the_example_or_in_the_report(tmp_path, template):
             assert "arguments" in json.dumps(row) and "leaves out a tool" in str(error)
             outcomes["refused"] += 1
             continue
-        (example,), taught = lesson.examples, "".join(lesson.taught)
+        example, taught = "".join(lesson.examples), "".join(lesson.taught)
         for marker, excuses in maker.excuses.items():
             assert marker in example or any(excuse in lesson.notes for excuse in excuses), (marker, row)
             outcomes[marker in example] += 1

@@ -15,7 +15,6 @@ import pyarrow.parquet
 import pytest
 
 from diffattn import DataError
-from diffattn.data import files
 from diffattn.data.encoding import Encoder
 from diffattn.data.files import MAX_ROW_CHARS
 from diffattn.data.prompts import as_chat
@@ -23,6 +22,7 @@ from diffattn.data.readers import read_records
 from diffattn.data.records import Passage, Question, Text
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
+from tests.support.processes import cli, cli_error
 from tests.support.rows import Lesson
 
 QUESTIONS = [
@@ -140,20 +140,48 @@ def test_what_datasets_writes(tmp_path):
             assert encoded(record for _, record in read_records(str(source), "train")) == encoded(QUESTIONS)
 
 
-def test_the_encoding_that_was_taken_is_reported(tmp_path):
-    for encoding, name in (("cp1252", "Windows-1252"), ("utf-8", "UTF-8"), ("utf-16", "UTF-16")):
-        (tmp_path / "a.csv").write_text("prompt;completion\nOù?;Zoë’s café – 5 €\n", encoding)
-        lesson = Lesson(tmp_path, tmp_path / "a.csv")
-        assert lesson.taught == ["Zoë’s café – 5 €"] and f"a.csv as {name}." in lesson.notes
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_utf_8_and_what_a_byte_order_mark_names_are_read(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("prompt;completion\nOù?;Zoë’s café – 5 €\n", encoding)
+    lesson = Lesson(tmp_path, tmp_path / "a.csv", encoding=None if encoding == "utf-8" else "cp1251")
+    assert (
+        lesson.taught == ["Zoë’s café – 5 €"] and f"a.csv as {encoding.removesuffix('-sig').upper()}." in lesson.notes
+    )
 
 
-def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path, monkeypatch):
-    rng = random.Random(0)
-    monkeypatch.setattr(files, "_SAMPLE_BYTES", 64)
-    for _ in range(300):
-        text = "".join(rng.choices([*"aéÉ東→±ß€½×🙂", "{}", "$#@", "the "], k=rng.choice([3, 20, 200]))).strip()
-        (tmp_path / "a.txt").write_text(text, "utf-8")
-        assert records(tmp_path / "a.txt") == [Text(text)]
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1252", "Zoë’s café"), ("cp1251", "Выход"), ("cp1250", "Łódź"), ("shift_jis", "東京")]
+)
+def test_another_encoding_is_refused_until_it_is_named(zoo, tmp_path, out, encoding, text):
+    (tmp_path / "a.csv").write_text(f"prompt,completion\nWhat?,This\nWhere?,{text}\n", encoding)
+    command = ["finetune", zoo.smallest(), out, "--data", tmp_path / "a.csv", "--dry-run"]
+    message = cli_error(*command)
+    assert "a.csv, line 3" in message and "--encoding cp1252" in message
+    assert f"⟦{text}<|im_end|>⟧" in cli(*command, "--encoding", encoding)
+
+
+def test_one_stray_byte_is_named_and_garbles_nothing(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Zoë’s café is here.\n".encode() * 50 + b"It\x92s there.\n")
+    with pytest.raises(DataError, match="line 51: this is not UTF-8"):
+        records(tmp_path / "a.txt")
+
+
+def test_the_encoding_reaches_pages_and_the_texts_of_other_commands(zoo, tmp_path, out):
+    (pages := tmp_path / "pages").mkdir()
+    (pages / "a.md").write_text("Выход слева. " * 20, "cp1251")
+    rows = [{"question": "Where?", "answer": "left", "page": "a"}]
+    assert "Выход" in Lesson(tmp_path, rows, documents=pages, encoding="cp1251").examples[0]
+    for command in (["view"], ["evaluate", "--tasks", "perplexity", "--lengths", 64, "--samples", 1]):
+        command += [zoo.smallest(), "--text", pages / "a.md", "--out", out / command[0]]
+        assert "--encoding" in cli_error(*command) and "takes a name" in cli_error(*command, "--encoding", "base64")
+        cli(*command, "--encoding", "cp1251")
+
+
+def test_the_word_nan_stays_in_keys_and_texts(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"name": "clean", "arguments": {"dropNaN": "NaN rows"}}]}
+    rows = [{"messages": [{"role": "user", "content": "Clean it."}, call], "note": float("nan")}]
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
+    assert Lesson(tmp_path, tmp_path / "a.json").taught == ['<call>clean {"dropNaN": "NaN rows"}</call>']
 
 
 def test_a_stray_quote_that_swallows_rows_is_reported(tmp_path):
@@ -163,19 +191,26 @@ def test_a_stray_quote_that_swallows_rows_is_reported(tmp_path):
     assert "look like rows" not in Lesson(tmp_path, tmp_path / "a.csv").notes
 
 
-def test_a_hub_data_set_is_streamed(tmp_path, monkeypatch):
-    datasets, asked = pytest.importorskip("datasets"), []
-    (tmp_path / "rows.parquet").write_bytes(parquet(FORMS["messages"]))
+def test_a_hub_data_set_is_streamed_from_the_split_that_serves(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    for name, splits in {"whole": ("train", "validation", "test"), "single": ("train",), "scored": ("test",)}.items():
+        (tmp_path / name).mkdir()
+        for split in splits:
+            (tmp_path / name / f"{split}.parquet").write_bytes(parquet([{"text": split}]))
 
-    def load_dataset(name, config, split, streaming):
-        asked.append((name, config, split, streaming))
-        if name != "acme/chats":
-            raise FileNotFoundError("no such data set")
-        return datasets.IterableDataset.from_parquet(str(tmp_path / "rows.parquet"))
+    def load_dataset(name, config, real=datasets.load_dataset, **options):
+        assert options["streaming"]
+        return real(str(tmp_path / name.removeprefix("acme/")), config, cache_dir=tmp_path / "cache", **options)
+
+    def read(source, purpose):
+        return [record.text for _, record in read_records(source, purpose)]
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert encoded(records("acme/chats")) == encoded(records("acme/chats:small:dev")) == encoded(QUESTIONS)
-    assert asked == [("acme/chats", None, "train", True), ("acme/chats", "small", "dev", True)]
+    for purpose in ("train", "validation", "test"):
+        assert read("acme/whole", purpose) == [purpose]
+        assert read("acme/single", purpose) == read("acme/whole::train", purpose) == ["train"]
+    with pytest.raises(DataError, match=r"no train split.*acme/scored::SPLIT"):
+        read("acme/scored", "train")
     with pytest.raises(DataError, match="no file or folder acme/absent"):
         records("acme/absent")
 

@@ -2,50 +2,123 @@
 
 import json
 import re
+import shlex
+import shutil
+from math import nan
 
 import pytest
+import torch
 
 import diffattn
+from diffattn.stages.evaluate import advice
 from diffattn.stages.evaluate.advice import advise
-from diffattn.stages.evaluate.comparison import TIE, TOO_FEW
+from diffattn.stages.evaluate.results import Arm, assemble, finite_or_null
 from diffattn.stages.evaluate.subject import Subject
+from diffattn.stages.evaluate.tasks.perplexity import HeldOut, Perplexity
+from tests.support import tiny
+from tests.support.processes import cli
+from tests.support.runs import weights
+
+FOLDERS = {"source": "s", "retrofit": "model", "control": "my control"}
+COLLAPSE = "collapse model collapsed --all --tokens 99 --seq-len 33"
 
 
-def results(against_control, collapsed):
-    def comparison(model, against, *verdicts):
-        measures = {
-            key: {"verdict": verdict} for key, verdict in zip(("held_out.loss", "other"), verdicts, strict=True)
+def results(units=40, **losses):
+    """Each model has its loss on held-out data and on the packaged text. Its samples scatter around those."""
+    names = {"collapsed": "retrofit, collapsed"}
+    arms, outcomes = [], {}
+    for name, pair in losses.items():
+        against = {"source": None, "collapsed": "retrofit"}.get(name, "source")
+        arms.append(Arm(names.get(name, name), 0, "", against))
+        scatter = [0.01 * (-1) ** (unit + len(name)) for unit in range(units)]
+        outcomes[arms[-1].name] = {
+            task: {"scores": {"loss": [mean + step for step in scatter]}}
+            for task, mean in zip(("held_out", "perplexity"), pair, strict=True)
         }
-        return {"model": model, "against": against, "measures": measures}
-
+    content = assemble(arms, [HeldOut, Perplexity], outcomes, [("retrofit", "control")] if "control" in losses else [])
     plain = {"variant": None, "model_type": "llama", "tuned": True}
-    return {
-        "measures": {"held_out.loss": {"better": -1}, "other": {"better": 1}},
-        "models": {"source": plain | {"tuned": False}, "retrofit": plain | {"variant": "v2"}, "control": plain},
-        "comparisons": [
-            comparison("retrofit", "source", "better", "better"),
-            *([comparison("retrofit", "control", *against_control)] if against_control else []),
-            comparison("retrofit, collapsed", "retrofit", collapsed, TIE),
-        ],
-    }
+    models = {"source": plain | {"tuned": False}, "retrofit": plain | {"variant": "v2"}, "control": plain}
+    content["models"] = {name: model for name, model in models.items() if name in losses}
+    content["collapsed"] = {"retrofit, collapsed": {"tokens": 99, "seq_len": 33, "has_data": False}}
+    return finite_or_null(content | {"settings": {"qa": None, "text": None}})
 
 
 @pytest.mark.parametrize(
-    ("against_control", "collapsed", "answer", "command"),
+    ("retrofit", "control", "collapsed", "answer", "command"),
     [
-        ((TIE, TIE), TIE, "Not measurably", "push 'my control'"),
-        ((TOO_FEW, TOO_FEW), TIE, "This run cannot tell", "push 'my control'"),
-        ((TIE, "worse"), TIE, "No.", "push 'my control'"),
-        (("worse", "better"), TIE, "Partly", "push 'my control'"),
-        (("better", "worse"), TIE, "Partly", "collapse model"),
-        (("better", TIE), TIE, "Yes.", "collapse model"),
-        (("better", TIE), "worse", "Yes.", "push model"),
-        (None, TIE, "No fine-tuned control", "collapse model"),
+        ((2, 3), (2, 3), (2, 3), "Not measurably", "push 'my control'"),
+        ((2, 4), (2, 3), (2, 4), "No.", "push 'my control'"),
+        ((2, 2), (1, 3), (2, 2), "Partly", "push 'my control'"),
+        ((1, 4), (2, 3), (1, 4), "Partly", COLLAPSE),
+        ((1, 3), (2, 3), (1, 3), "Yes.", COLLAPSE),
+        ((1, 3), (2, 3), (2, 3), "Yes.", "push model"),
+        ((1, 3), (2, 3), (nan, nan), "Yes.", "push model"),
+        ((1, 3), None, (1, 3), "No fine-tuned control", COLLAPSE),
+        ((1, 3), (nan, nan), (2, 3), "control is not finite", "push model"),
+        ((nan, nan), (1, 3), (nan, nan), "retrofit is not finite", "push 'my control'"),
     ],
 )
-def test_the_retrofit_is_shipped_only_if_it_earns_its_cost(against_control, collapsed, answer, command):
-    advice = advise(results(against_control, collapsed), {"source": "s", "retrofit": "model", "control": "my control"})
-    assert answer in advice.answer and advice.command.startswith(f"diffattn {command} ")
+def test_the_retrofit_is_shipped_only_if_it_earns_its_cost(retrofit, control, collapsed, answer, command):
+    losses = {"source": (3, 3), "retrofit": retrofit, "collapsed": collapsed} | (
+        {"control": control} if control else {}
+    )
+    found = advise(results(**losses), FOLDERS)
+    assert answer in found.answer and found.command.startswith(f"diffattn {command}")
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        {"retrofit": (5, 3), "control": (4, 3)},
+        {"retrofit": (4, 3), "control": (5, 3)},
+        {"retrofit": (3, 4), "control": (3, 4)},
+        {"retrofit": (nan, nan), "control": (nan, nan)},
+        {"retrofit": (4, 2)},
+        {"retrofit": (5, 3), "control": (4, 3), "units": 3},
+    ],
+)
+def test_no_model_that_is_worse_than_its_source_is_shipped(losses):
+    found = advise(results(source=(3, 3), collapsed=losses["retrofit"], **losses), FOLDERS)
+    assert found.next_step.endswith("Keep source.") and not found.command
+
+
+def test_a_collapse_is_not_shipped_on_too_few_samples():
+    content = results(source=(9, 9), retrofit=(1, 3), control=(5, 3), collapsed=(1, 3))
+    assert "collapse model" in advise(content, FOLDERS).command
+    content["outcomes"]["retrofit, collapsed"]["held_out"]["scores"]["loss"][:2] = [-20, 22]
+    assert advise(content, FOLDERS).command.startswith("diffattn push model")
+
+
+@pytest.mark.slow
+def test_the_command_makes_the_collapse_that_was_scored(zoo, tmp_path, out, monkeypatch):
+    scored, real = [], Subject.load
+
+    def load(checkpoint, *args, **options):
+        scored.append({name: tensor.load() for name, tensor in checkpoint.tensors.items()})
+        return real(checkpoint, *args, **options)
+
+    monkeypatch.setattr(Subject, "load", load)
+    monkeypatch.setattr(advice, "_is_as_good", lambda *args: True)
+    monkeypatch.setattr(advice.Standing, "wins", True)
+    monkeypatch.chdir(tmp_path)
+    rows = [{"prompt": f"Box {n}?", "completion": f"Shelf {n}."} for n in range(60)]
+    settings = {"max_steps": 4, "lr": 0.01, "seq_len": 64, "tasks": "perplexity", "lengths": [64], "samples": 2}
+    step = diffattn.retrofit(zoo.smallest(), out, data=rows, **settings).evaluation.next_step
+    command = shlex.split(step.splitlines()[-1])[1:]
+    cli(*command)
+    assert weights(tmp_path / "collapsed").keys() == scored[-1].keys()
+    assert all(torch.equal(tensor, scored[-1][name]) for name, tensor in weights(tmp_path / "collapsed").items())
+    cli(*command[:-2], "--overwrite")  # without its data
+    assert not all(torch.equal(tensor, scored[-1][name]) for name, tensor in weights(tmp_path / "collapsed").items())
+
+
+@pytest.mark.slow
+def test_a_model_of_nan_is_found_though_its_scores_are_finite(zoo, tmp_path, out):
+    broken = shutil.copytree(zoo.smallest(), tmp_path / "broken")
+    tiny.edit_weights(broken, lambda tensors: tensors["model.norm.weight"].fill_(nan))
+    options = {"tasks": "needles", "lengths": [512], "samples": 1, "ablation": False}
+    step = diffattn.evaluate([broken, zoo.smallest_converted()], out, **options).next_step
+    assert "broken is not finite" in step and "Keep broken" not in step
 
 
 @pytest.mark.slow
@@ -55,7 +128,7 @@ def test_retrofit_asks_its_held_out_questions_and_the_card_asks_alike(zoo, out, 
     monkeypatch.setattr(Subject, "complete", lambda s, requests: asked.extend(requests) or real(s, requests))
     settings = {"max_steps": 2, "seq_len": 64, "prompt": "'{context}\n```{question}", "lengths": [64], "samples": 1}
     result = diffattn.retrofit(zoo.smallest(), out, data=rows, control=True, tasks="qa", **settings)
-    questions = result.evaluation.results["questions"]
+    questions = result.evaluation.answers
     assert len(questions) == 3 and all(row["question"].startswith("Who is") for row in questions)
     assert f"{out}/control" in result.evaluation.next_step and str(out) not in json.dumps(result.evaluation.results)
 

@@ -1,6 +1,8 @@
 """`diffattn evaluate` and its report."""
 
+import csv
 import json
+import re
 import shutil
 from functools import partial
 from html.parser import HTMLParser
@@ -65,7 +67,10 @@ def test_batch_size_changes_no_result(models, tmp_path):
         cli("evaluate", changed, "--out", tmp_path / str(size), *SMALL, *tasks, "--batch-size", size)
     one, three = (results(tmp_path / size)["outcomes"]["changed"] for size in "13")
     assert one["qa"] == three["qa"]
-    assert len({answer["prediction"] for answer in one["qa"]["details"]["answers"]}) > 1
+    answers = [
+        list(csv.DictReader((tmp_path / size / "answers.csv").open(encoding="utf-8", newline=""))) for size in "13"
+    ]
+    assert answers[0] == answers[1] and len({row["changed"] for row in answers[0]}) > 1
     for task in one:
         for key, values in one[task]["scores"].items():
             assert three[task]["scores"][key] == pytest.approx(values, abs=1e-4)
@@ -109,7 +114,7 @@ def test_other_architectures_a_baseline_and_users_files(models, tmp_path, out):
     assert found["means"]["gpt2"]["perplexity.loss"] == pytest.approx(
         torch.tensor(tiny.VOCABULARY).log().item(), abs=0.1
     )
-    assert found["outcomes"]["gpt2"]["qa"]["details"]["answers"][0]["question"] == "What?"
+    assert "What?" in (out / "answers.csv").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -160,7 +165,8 @@ def test_the_report_is_self_contained_and_markup_stays_text(models, tmp_path, ou
     found["outcomes"]["source"]["attention"]["details"]["example"]["sentences"][0] = "</p><script>{{ 7 * 7 }}</script>"
     page = Page(render_report(found))
     assert MARKUP in page.text and "<script>{{ 7 * 7 }}" in page.text
-    assert not page.tags & {"img", "script", "link", "iframe"} and not page.attributes & {"src", "href", "onerror"}
+    assert not page.tags & {"img", "script", "link", "iframe"} and not page.attributes & {"src", "onerror"}
+    assert re.findall('href="(.*?)"', render_report(found)) == ["answers.html", "answers.csv"]
     assert "url(" not in page.text
     parts = [
         f"{MARKUP} against source",

@@ -16,6 +16,7 @@ from diffattn.stages.finetune import objective, training
 from diffattn.stages.finetune.matching import Match
 from diffattn.stages.finetune.recipe import Recipe
 from diffattn.stages.finetune.sizing import count_trained
+from diffattn.stages.finetune.token_rows import TokenRows
 from diffattn.stages.finetune.trainable import make_trainable
 from tests.support import tiny
 from tests.support.cases import KINDS, every_family, usual_variant
@@ -124,9 +125,10 @@ def test_examples_are_packed_only_if_they_cannot_see_each_other(family, perturbe
 def test_the_foreseen_number_of_lora_parameters_is_pefts(perturbed):
     checkpoint, counts = open_checkpoint(perturbed), set()
     for recipe, match in ((Recipe(), None), (Recipe(token_rows=[2, 3]), None), (Recipe(), Match(54_321, frozenset()))):
-        built, _ = make_trainable(
-            build_skeleton(checkpoint.config), checkpoint, recipe, match
-        ).get_nb_trainable_parameters()
+        model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
+        if recipe.token_rows:
+            TokenRows(checkpoint, recipe, None).attach(model)
+        built, _ = model.get_nb_trainable_parameters()
         assert count_trained(checkpoint, recipe, match) == built
         counts.add(built)
     assert len(counts) == 3

@@ -283,3 +283,34 @@ def test_a_wrong_config_is_named(arguments, configs, zoo, tmp_path, out):
         assert words in cli_error(*arguments(out, config=config))
     assert "needs a Llama" in cli_error(*arguments(out, "--variant", "diffllama", config=other))
     assert "needs --data" in cli_error("pretrain", "3m", out) and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("extra", "cure"),
+    [
+        ({"num_layers": 2}, "Name it `num_hidden_layers`"),
+        ({"num_layers": 2, "transformers_version": "5.17.0"}, "Name it `num_hidden_layers`"),
+        ({"tie_embeddings": True}, "Did you mean `tie_word_embeddings`"),
+    ],
+)
+def test_a_key_that_the_model_would_ignore_is_refused(configs, tmp_path, out, extra, cure):
+    usual = json.loads(configs["small"].read_text()) | {"rope_theta": 5000, "torch_dtype": "float32", "head_dim": 8}
+    (path := tmp_path / "mine.json").write_text(json.dumps(usual | extra))
+    assert cure in cli_error("pretrain", path, out, "--dry-run")
+    for harmless in ({}, {"is_llama_config": True, "transformers_version": "5.17.0"}):
+        path.write_text(json.dumps(usual | harmless))
+        cli("pretrain", path, out, "--dry-run")
+
+
+@pytest.mark.slow
+def test_prepared_data_that_was_cut_short_is_refused(arguments, out):
+    cli(*arguments(out, "--prepare-only"))
+    for name in ("train-0.tokens", "train-0.ends", "test.tokens", "trained_on.hashes"):
+        whole = (path := out / "data" / name).read_bytes()
+        path.write_bytes(whole[:-8])
+        assert "is incomplete" in cli_error(*arguments(out))
+        path.write_bytes(whole)
+    path.unlink()
+    assert "delete it" in cli_error(*arguments(out))
+    shutil.rmtree(out / "data")
+    cli(*arguments(out))

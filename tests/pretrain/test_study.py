@@ -21,7 +21,7 @@ from tests.support.runs import last_step, weights
 def test_a_recall_example_supervises_the_right_values_and_nothing_else(tmp_path):
     tokenizer, rng = AutoTokenizer.from_pretrained(recall.write_task(tmp_path, 1)[1]), random.Random(1)
     for _ in range(20):
-        example = Encoder(tokenizer).chat(Chat(recall.example(rng)))
+        (example,) = Encoder(tokenizer).chat(Chat(recall.example(rng)))
         words = tokenizer.convert_ids_to_tokens(example.ids)
         pairs = dict(word.split("=") for word in words[: -2 * recall.ASKED])
         assert len(words) == len(pairs) + 2 * recall.ASKED <= recall.LONGEST

@@ -57,12 +57,12 @@ TEMPLATES = {
 class Lesson:
     """What a file or some rows teach. Each example is text, with its supervised parts in ⟦ ⟧."""
 
-    def __init__(self, folder, source, template="whole", columns=None, documents=None, **settings):
+    def __init__(self, folder, source, template="whole", columns=None, documents=None, encoding=None, **settings):
         if not isinstance(source, str | type(folder)):
             (path := folder / f"{next(_NUMBERS)}.jsonl").write_text("\n".join(map(json.dumps, source)))
             source = path
         encoder, account = Encoder(tiny.tokenizer(TEMPLATES[template])), Account()
-        reading = Reading.of(ReadsRows(columns=columns, documents=documents))
+        reading = Reading.of(ReadsRows(columns=columns, documents=documents, encoding=encoding))
         records = read_records(str(source), "train", reading, account)
         settings = replace(SETTINGS, documents=reading.documents, pack=False, **settings)
         corpus = build_corpus(

@@ -121,7 +121,7 @@ def advise(content: dict[str, Any], folders: dict[str, str], report_folder: str 
         answer += " No fine-tuned control was measured, so this does not show what the second map adds."
 
     sources = [name for name in content["models"] if not results.is_tuned(name) and results.is_finite(name)]
-    reasons = []
+    reasons: list[str] = []
     for name in (ours, other) if standing.wins else (other, ours):
         if not (fault := _fault(results, name, sources)):
             step, command = _shipping(results, name, folders.get(name), report_folder)

@@ -27,6 +27,8 @@ class Recipe(RecipeSettings):
 
     def or_saved(self, defaults: dict[str, Any]) -> "Recipe":
         """A run that goes on keeps the defaults that it began with, since they differ among machines and releases."""
+        if self.seq_len is not None:  # then `pack_len` follows it
+            defaults = defaults | {"pack_len": None}
         return replace(self, **{k: v for k, v in defaults.items() if k in SETTINGS and getattr(self, k) is None})
 
     def outcome_settings(self) -> dict[str, Any]:
