@@ -17,7 +17,7 @@ from diffattn_cli.app import app
 from tests.support.pages import SOURCE, anchors, blocks, commands
 from tests.support.processes import ROOT, cli
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.fixture

@@ -10,7 +10,10 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
+from diffattn.checkpoint.model import open_checkpoint
+from diffattn.stages.evaluate.planning import plan_evaluation
 from diffattn.stages.evaluate.report import render_report
+from diffattn_settings.commands import Evaluating
 from tests.support.processes import ROOT, cli, cli_error
 from tests.support.tiny import load, logits
 from tests.support.tolerances import STORED, assert_differs, assert_same
@@ -85,3 +88,15 @@ def test_results_open_and_a_rerun_takes_the_rows_out_of_them(name, report):
     assert json.loads(Path(report, "results.json").read_text())["means"]["source"] == old["means"]["source"]
     holders = {path.name for path in Path(report).glob("*.*") if question in path.read_text(encoding="utf-8")}
     assert holders == {"answers.html", "answers.csv"}
+
+
+def test_overlap_with_its_questions_about_pages_is_not_claimed_to_be_checked():
+    Path("pages").mkdir()
+    Path("pages/a.md").write_text("Box 1 is on shelf 7.")
+    Path("asked.jsonl").write_text(json.dumps({"question": "Where?", "answer": "shelf 7", "page": "a"}))
+    for options, is_checked in (
+        ({"qa": "asked.jsonl", "documents": "pages"}, False),
+        ({"qa": "questions.jsonl"}, True),
+    ):
+        notes = plan_evaluation([open_checkpoint("finetune")], Evaluating(tasks="qa", **options)).notes
+        assert ("was not checked" not in " ".join(notes)) == is_checked

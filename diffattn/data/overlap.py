@@ -114,6 +114,12 @@ def has_all_hashes(model: Checkpoint) -> bool:
     return run is None or bool(run.get("all_data_hashed") and TrainedOn.by([model]).files)
 
 
+def knows_its_pages(model: Checkpoint) -> bool:
+    """Earlier releases hashed a question only with the part of its page that training kept."""
+    steps = model.record.get("steps", [])
+    return all(step.get("pages_hashed") for step in steps if step.get("asked") == "questions")
+
+
 @dataclass(frozen=True)
 class TrainedOn:
     """Files of the hashes that training left behind. They are read in pieces, so they may be of any size."""

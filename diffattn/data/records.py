@@ -56,14 +56,15 @@ def split_thought(turn: dict[str, Any]) -> tuple[str, str]:
 
 
 def answer_pattern(answer: str) -> str:
-    """Matches the answer, but not inside a longer word."""
+    """Matches the answer however it is spaced, but not inside a longer word."""
     before = f"(?<!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, answer[:1]) else ""
     after = f"(?!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, answer[-1:]) else ""
-    return before + re.escape(answer) + after
+    return before + r"\s+".join(map(re.escape, answer.split())) + after
 
 
 def contains_answer(text: str, answers: list[str]) -> bool:
     """A yes or a no is a judgement, which the same word in a passage does not give."""
     text = text.casefold()
     quoted = (answer for answer in map(str.casefold, answers) if answer.rstrip(".!") not in _JUDGEMENTS)
-    return any(answer in text and re.search(answer_pattern(answer), text) for answer in quoted)
+    likely = (answer for answer in quoted if all(word in text for word in answer.split()))  # which is much quicker
+    return any(re.search(answer_pattern(answer), text) for answer in likely)

@@ -50,9 +50,9 @@ def _records(lines: Iterable[str], delimiter: str, path: Path, skipped: int, acc
     try:
         for cells in reader:
             if len(own) > 1 and len(cells) > 1 and all(_is_row(line, delimiter, len(cells)) for line in own):
-                account.enter(where)
-                account.note('a quoted cell holds lines that look like rows. If its " is a stray one, write it as ""')
-            yield where, cells
+                _leave_out_swallowed(where, len(own), account)
+            else:
+                yield where, cells
             own.clear()
             where = f"{path}, line {skipped + reader.line_num + 1}"
     except csv.Error as error:
@@ -61,6 +61,15 @@ def _records(lines: Iterable[str], delimiter: str, path: Path, skipped: int, acc
         raise DataError(
             f'{where}: broken quoting ({error}). Quote the whole cell, and write each " in it as "".'
         ) from None
+
+
+def _leave_out_swallowed(where: str, lines: int, account: Account) -> None:
+    """A stray quote makes one cell of the rows that follow it. A cell of two lines can look so by chance."""
+    cure = 'If its " is a stray one, write it as "". If not, save the file as a workbook or as JSONL'
+    if lines > 2:
+        raise DataError(f"{where}: a quoted cell holds {lines} lines that look like rows. {cure}.")
+    account.enter(where)
+    account.note(f"a row is left out, because a quoted cell holds two lines that look like rows. {cure}")
 
 
 def _is_row(line: str, delimiter: str, width: int) -> bool:

@@ -162,6 +162,7 @@ def test_few_passages_do_not_hold_out_most_of_the_questions(out, sizes, passages
         ("no", ["Snow falls.", "It is no use.", "Rain."], [True, True, True]),
         ("Ann", ["Annual report.", "It was Ann's."], [False, True]),
         ("19", ["In 1990.", "There are 19."], [False, True]),
+        ("5 €", ["It costs 25 €.", "It costs 5\xa0€."], [False, True]),
         ("東京", ["大阪です。", "首都は東京です。"], [False, True]),
         ("1990", ["于1991年", "于1990年"], [False, True]),
     ],

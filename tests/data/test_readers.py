@@ -184,9 +184,13 @@ def test_the_word_nan_stays_in_keys_and_texts(tmp_path):
     assert Lesson(tmp_path, tmp_path / "a.json").taught == ['<call>clean {"dropNaN": "NaN rows"}</call>']
 
 
-def test_a_stray_quote_that_swallows_rows_is_reported(tmp_path):
+def test_a_stray_quote_that_swallows_rows_teaches_nothing(tmp_path):
     (tmp_path / "a.tsv").write_text('prompt\tcompletion\na\tb\nc\t"d\ne\tf\ng\t3"\n')
-    assert "look like rows" in (notes := Lesson(tmp_path, tmp_path / "a.tsv").notes) and "line 3)" in notes
+    with pytest.raises(DataError, match="line 3: a quoted cell holds 3 lines that look like rows"):
+        records(tmp_path / "a.tsv")
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\na\tb\nc\t"d\ng\t3"\n')
+    lesson = Lesson(tmp_path, tmp_path / "a.tsv")
+    assert lesson.taught == ["b"] and "look like rows" in lesson.notes and "line 3)" in lesson.notes
     (tmp_path / "a.csv").write_text('prompt,completion\na,"b\nc, d"\n')
     assert "look like rows" not in Lesson(tmp_path, tmp_path / "a.csv").notes
 

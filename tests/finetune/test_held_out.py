@@ -1,6 +1,7 @@
 """The held-out loss is that of the model that the user loads."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -60,3 +61,13 @@ def test_a_model_too_large_to_score_is_still_saved(arguments, out, monkeypatch):
     monkeypatch.setattr(held_out, "load_for_scoring", lambda *args, **options: torch.empty(1 << 50))
     assert "not enough memory to score" in cli(*arguments(out))
     assert last_step(out)["loss_after"] is None and load(out)
+
+
+@pytest.mark.slow
+def test_a_tuned_model_that_overflows_its_own_dtype_is_saved_to_load_in_fp32(zoo, tmp_path, tune):
+    source = shutil.copytree(zoo.shallow(), tmp_path / "source")
+    tiny.edit_weights(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(1e6))
+    tiny.edit_json(source / "config.json", dtype="float16")
+    assert not tiny.logits(tiny.load(source, dtype="auto")).isfinite().all()
+    tuned = tune("tuned", model=source)
+    assert tiny.logits(tiny.load(tuned, dtype="auto")).isfinite().all()

@@ -247,3 +247,10 @@ def test_the_command_lists_what_each_family_supports():
     rows = {line.split()[0]: line.split()[1:] for line in cli("families").splitlines() if line.strip()}
     assert FAMILIES.keys() <= rows.keys() and len(FAMILIES) >= 60
     assert rows["llama"] == ["all", "yes", "yes", "no"] and rows["deepseek_v3"][:3] == ["shared,", "v2", "no"]
+
+
+def test_llama_4_does_not_pack_rows_that_reach_its_scale_by_place(tmp_path, out):
+    source = tiny.save(tiny.random_model("llama4_text", attn_temperature_tuning=True, floor_scale=200), tmp_path / "a")
+    for seq_len, packs in ((199, True), (200, False)):
+        options = {"data": [{"text": "a b"}] * 4, "seq_len": seq_len, "dry_run": True}
+        assert diffattn.finetune(source, out, **options).recipe["pack"] == packs

@@ -16,7 +16,7 @@ from diffattn.checkpoint.model import Checkpoint
 from diffattn.checkpoint.tensors import dtype_name
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Reading
-from diffattn.data.overlap import TrainedOn, has_all_hashes
+from diffattn.data.overlap import TrainedOn, has_all_hashes, knows_its_pages
 from diffattn.data.records import Question
 from diffattn.errors import SettingsError
 from diffattn.hardware import Hardware
@@ -116,7 +116,8 @@ def plan_evaluation(
         _check_fits(model, models[0], usable, settings)
     notes = [note for task in built for note in task.notes]
     notes += [f"The {task.name} task has no examples left." for task in built if task.overlap and not task.examples]
-    if (options.text or options.qa) and not all(map(has_all_hashes, models)):
+    lacks_pages = options.documents is not None and not all(map(knows_its_pages, models))
+    if (options.text or options.qa) and (lacks_pages or not all(map(has_all_hashes, models))):
         notes.append("Some of the fine-tuning data is not on record, so overlap with it was not checked.")
     overlap = {task.name: task.overlap for task in built if task.overlap}
     loading = (scoring_dtype(models), options.load_in_4bit, options.batch_size or 1)

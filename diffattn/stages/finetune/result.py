@@ -59,6 +59,7 @@ def write_result(job: Job, run: RunFolder) -> None:
         "held_out": inputs.scored,
         "overlap": inputs.overlap,
         "all_data_hashed": has_all_hashes(start),
+        "pages_hashed": True,
         "recipe": asdict(recipe),
         "processes": job.hardware.ranks,
         "sharding": job.hardware.sharding,
