@@ -1,10 +1,12 @@
 """Writes a whole model folder from tensors and a config, carrying the rest over from the model it came from."""
 
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
 from diffattn.checkpoint.json_files import write_object
+from diffattn.checkpoint.licence_files import may_be_licence
 from diffattn.checkpoint.loading import library_versions
 from diffattn.checkpoint.location import CONFIG_FILE
 from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
@@ -18,16 +20,18 @@ from diffattn.hub_configs.card import licence_terms, model_card, with_verdicts
 from diffattn.hub_configs.remote_code import remote_code
 from diffattn.modeling_diff.diff_config import DiffConfig
 
+logger = logging.getLogger(__name__)
+
 # Fields that describe the folder which a config was read from.
 _NOT_CARRIED = ("auto_map", "_name_or_path", "transformers_weights")
 
 
 def new_record(parent: Checkpoint, command: str, details: dict[str, Any]) -> dict[str, Any]:
     """The history for `diffattn.json`. It is uploaded with the model, so it names Hub repos and never paths."""
-    return {
-        "source": parent.source,
-        "steps": [*parent.record.get("steps", []), {"command": command, **details, "versions": library_versions()}],
-    }
+    step = {"command": command, **details, "versions": library_versions()}
+    if parent.location.repo_id not in (None, parent.source.get("repo_id")):
+        step["parent"] = parent.location.repo_id
+    return {"source": parent.source, "steps": [*parent.record.get("steps", []), step]}
 
 
 def note_evaluation(folder: Path, verdicts: list[str]) -> None:
@@ -68,6 +72,8 @@ def write_model(
     raw_config = {key: value for key, value in raw_config.items() if key not in _NOT_CARRIED}
     config = config_from_dict(raw_config)
     copy_side_files(parent.side_paths, parent.tokenizer, folder)
+    for name in sorted(filter(may_be_licence, parent.location.files - parent.side_paths.keys())):
+        logger.warning("%s is not copied. If it is the model's licence, name it LICENSE.", name)
     if isinstance(config, DiffConfig):
         raw_config["auto_map"] = config.remote_auto_map()
     for path in remote_code(config):

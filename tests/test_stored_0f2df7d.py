@@ -65,6 +65,9 @@ def test_a_run_whose_data_is_now_read_differently_keeps_its_training_and_says_so
     assert "other tokens" in printed and "step 1/3" not in printed and printed.count("step 3/3  loss") == 1
     assert Path("thinking-unfinished/model/model.safetensors").read_bytes() == before
     assert "another reading of its data" in Path("thinking-unfinished/report/report.html").read_text()
+    assert (
+        "held_out" not in json.loads(Path("thinking-unfinished/report/results.json").read_text())["outcomes"]["source"]
+    )
     assert "step 3/3" not in cli(*command("thinking", "thinking-unfinished"))
     Path("questions.jsonl").write_text(Path("questions.jsonl").read_text().replace("shelf", "rack"))
     assert "the data changed" in cli_error(*command("thinking", "thinking-unfinished"))

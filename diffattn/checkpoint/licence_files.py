@@ -10,7 +10,7 @@ _KINDS = {"license", "licence", "notice", "notices", "copying", "policy"}
 _QUALIFIERS = {
     *"model models code weights use acceptable prohibited agreement terms third party thirdparty".split(),
     *"apache mit bsd gpl lgpl lesser cc by nc sa rail openrail community research open v".split(),
-    *"meta nvidia tongyi qianwen tencent falcon".split(),
+    *"meta nvidia ibm google microsoft tongyi qianwen tencent falcon en zh cn".split(),
     *(re.split("[^a-z]", family)[0] for family in FAMILIES),
 }
 
@@ -23,3 +23,8 @@ def is_licence(name: str) -> bool:
     if "policy" in words and "use" not in words:
         return False
     return bool(words & _KINDS) and words <= _KINDS | _QUALIFIERS
+
+
+def may_be_licence(name: str) -> bool:
+    """A document beside the weights whose name speaks of a licence."""
+    return bool(re.fullmatch(r"[^/]*licen[cs]e[^/.]*(\.\d[^/.]*)*", _SUFFIX.sub("", name.lower())))

@@ -77,10 +77,11 @@ class Checkpoint:
     @cached_property
     def source(self) -> dict[str, Any]:
         """What this model was first made from: a Hub repo, or a folder. A hash stands in for the folder's path."""
-        if "source" in self.record:
-            return self.record["source"]
+        recorded = self.record.get("source", {})
+        if recorded.get("repo_id") or recorded.get("hash"):
+            return recorded
         if self.location.repo_id:
-            return {"repo_id": self.location.repo_id, "revision": self.location.commit}
+            return recorded or {"repo_id": self.location.repo_id, "revision": self.location.commit}
         return {"repo_id": None, "revision": None, "hash": sample_digest(self.stored_tensors())}
 
     @property

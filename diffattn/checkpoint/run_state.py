@@ -140,7 +140,8 @@ class RunState:
         if self.earlier_data:
             logger.warning(
                 "The data of %s gives other tokens than when the run began, because an earlier release misread it or "
-                "because it was edited. The run keeps its training so far. To start again, pass --overwrite.",
+                "because it was edited. The run keeps its training so far, and no longer scores a part of that data. "
+                "To start again, pass --overwrite.",
                 self.output.path,
             )
 

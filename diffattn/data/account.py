@@ -21,6 +21,7 @@ class Account:
     notes: dict[str, Note] = field(default_factory=dict)  # by what happened, in words
     encodings: dict[str, list[str]] = field(default_factory=dict)  # the files that were read in each
     left_out: dict[str, list[str]] = field(default_factory=dict)  # files and sheets, by the reason
+    faulty: int = 0  # rows that were meant to teach something, and gave no record
 
     def __post_init__(self) -> None:
         self.enter("")

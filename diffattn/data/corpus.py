@@ -77,6 +77,26 @@ class DataReport:
     excerpt_chars: int = 0  # the most that a row kept of the passages that were cut
     needed_len: int = 0  # the least `seq_len` that gives these same examples
 
+    @property
+    def left_out(self) -> str:
+        return "".join(f" {line}" for _, line in self.account.lines(self.source) if "left out" in line)
+
+    def refuse_losing_most(self, seq_len: int) -> None:
+        rows, faulty = self.rows + self.account.faulty, self.account.faulty
+        if 2 * (self.too_long + self.nothing_to_learn + faulty) <= rows:
+            return
+        if faulty > max(self.too_long, self.nothing_to_learn):
+            cure = f"Correct or remove the rows that are left out.{self.left_out}"
+        elif self.too_long:
+            cure = "Raise --seq-len if the model's context and the memory allow, or shorten the rows."
+        else:
+            cure = "Each chat needs an assistant turn that says something."
+        first = f" (first at {self.first_dropped})" if self.first_dropped else ""
+        raise DataError(
+            f"Most of {self.source} would be lost. Of its {rows} rows, {self.too_long} are longer than {seq_len} "
+            f"tokens and {self.nothing_to_learn + faulty} have nothing to learn from{first}. {cure}"
+        )
+
     def log(self, settings: Any) -> None:
         """`settings` are those of a corpus, or a recipe."""
         seq_len = settings.seq_len
@@ -309,15 +329,9 @@ class _Builder:
     def close(self) -> None:
         report = self.report
         if not report.rows:
-            reasons = [f" {line}" for level, line in report.account.lines(report.source) if "left out" in line]
-            raise DataError(f"{report.source} has no rows{' to use' * bool(reasons)}.{''.join(reasons)}")
-        if 2 * report.too_long > report.rows or not report.examples:
-            cure = "Raise --seq-len if the model's context and the memory allow, or shorten the rows."
-            raise DataError(
-                f"Most of {report.source} would be lost. Of its {report.rows} rows, {report.too_long} are longer than "
-                f"{self.settings.seq_len} tokens and {report.nothing_to_learn} have nothing to learn from (first at "
-                f"{report.first_dropped}). {cure if report.too_long else 'Each chat needs an assistant turn.'}"
-            )
+            raise DataError(f"{report.source} has no rows{' to use' * bool(report.left_out)}.{report.left_out}")
+        if not report.examples:
+            report.refuse_losing_most(self.settings.seq_len)
         if report.questions and not self._answered:
             raise DataError(
                 f"No question in {report.source} has an answer. Put the answers in a field named `answers`."

@@ -29,6 +29,7 @@ _PLAIN_TEMPLATE = (
 _TODAY = datetime(2025, 1, 1)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
+_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 
 ASKED = {"role": "user", "content": "\U000f0002"}
@@ -58,7 +59,8 @@ class ChatTemplate:
         self._fallback = None if tokenizer.chat_template else plain_template(tokenizer)
         markers = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         longest_first = sorted(markers | set(tokenizer.all_special_tokens), key=len, reverse=True)
-        self._end_of_turn = re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._marker = re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._longest_marker = max(map(len, longest_first), default=0)
 
     # Scoring
 
@@ -104,6 +106,10 @@ class ChatTemplate:
         With `account`, check that the template wrote all of the chat.
         """
         taught = [turn for turn in chat.taught if _says_something(chat.messages[turn])]
+        while len(taught) > 1 and not self._can_be_generated(chat, taught[0]):
+            del taught[0]
+            if account:
+                account.note("an answer before the user's first turn is not taught, since no prompt leads to it")
         if not taught:
             return
         if account and taught[-1] + 1 < len(chat.messages):
@@ -112,6 +118,13 @@ class ChatTemplate:
             if account:
                 check_rendering(chat, lesson.text, lesson.spans, account)
             yield lesson
+
+    def _can_be_generated(self, chat: Chat, turn: int) -> bool:
+        """Some templates take a greeting only once the user has spoken."""
+        with suppress(ValueError):
+            so_far = replace(chat, messages=chat.messages[: turn + 1])
+            return any(message["role"] == "user" for message in so_far.messages) or bool(self._render(so_far))
+        return False
 
     def _lessons(self, chat: Chat, taught: list[int], account: Account | None) -> Iterator[Lesson]:
         thinks = any(split_thought(turn)[0] for turn in chat.messages)
@@ -122,17 +135,25 @@ class ChatTemplate:
         *earlier, last = taught
         whole = lesson_of(last)
         with_thought = [turn for turn in earlier if split_thought(chat.messages[turn])[0]]
-        samples = {*earlier[:1], *earlier[-1:], *with_thought[:1]}  # to try every turn would take quadratic time
-        if all(whole.text.startswith(lesson_of(turn).text) for turn in samples):
+        with_call = [turn for turn in earlier if chat.messages[turn].get("tool_calls")]
+        # To try every turn would take quadratic time.
+        samples = {turn: lesson_of(turn) for turn in {*earlier[:1], *earlier[-1:], *with_thought[:1], *with_call[:1]}}
+        if all(whole.text.startswith(sample.text) for sample in samples.values()):
             history = replace(chat, messages=chat.messages[:last])
             spans = self._earlier_answers(history, earlier, whole.text[: whole.spans[last][0]], thinks)
-            yield replace(whole, spans=spans | whole.spans)
-            return
+            if all(self._agrees(sample, turn, spans[turn], whole.text) for turn, sample in samples.items() if turn):
+                yield replace(whole, spans=spans | whole.spans)
+                return
         yield whole
         refuse_too_many(len(taught))
         if account:
             account.note("the template rewrites earlier answers, so each is an example of its own", minor=True)
         yield from map(lesson_of, reversed(earlier))
+
+    def _agrees(self, alone: Lesson, turn: int, span: tuple[int, int], text: str) -> bool:
+        """Whether a turn has the same span in the whole chat as alone. It may have taken in a tool's result."""
+        start, end = alone.spans[turn]
+        return span == (start, end if alone.is_closed else self._end_of_marker(text, end) or end)
 
     def _last_answer(self, chat: Chat, thinks: bool = False) -> Lesson:
         """The generation prompt, and after it all that the model must generate for the chat's last turn."""
@@ -150,9 +171,15 @@ class ChatTemplate:
             start = len(prompt)
         else:
             start = self._after_cue(text, 0, start)
-        mark = self._end_of_turn.match(text, end)
-        taught = prompt + before + text[start : mark.end() if mark else end]
-        return Lesson(taught, {len(history): (len(prompt), len(taught))}, is_closed=bool(mark))
+        closed_at = self._end_of_marker(text, end)
+        taught = prompt + before + text[start : closed_at or end]
+        return Lesson(taught, {len(history): (len(prompt), len(taught))}, is_closed=bool(closed_at))
+
+    def _end_of_marker(self, text: str, end: int) -> int | None:
+        """The end of the special token after an answer. `end` lies within it if a call has a token of its own."""
+        nearby = self._marker.finditer(text, max(end - self._longest_marker, 0), end + self._longest_marker)
+        mark = next((found for found in nearby if found.start() < end < found.end()), self._marker.match(text, end))
+        return mark.end() if mark else None
 
     def _locate_last(self, chat: Chat, thinks: bool) -> tuple[str, int, int]:
         """The rendered chat, and where the words of its last turn start and end."""
@@ -170,8 +197,7 @@ class ChatTemplate:
 
         spans, done = {}, 0
         for turn, (start, end) in zip(turns, answer_spans(render, chat.messages, turns, text), strict=True):
-            mark = self._end_of_turn.match(text, end)
-            spans[turn] = (self._after_cue(text, done, max(start, done)), mark.end() if mark else end)
+            spans[turn] = (self._after_cue(text, done, max(start, done)), self._end_of_marker(text, end) or end)
             done = spans[turn][1]
         return spans
 
@@ -199,14 +225,25 @@ class ChatTemplate:
 
     def _spelled(self, turn: dict[str, Any]) -> dict[str, Any]:
         """A turn as this template needs it."""
+        if turn["role"] == "assistant" and turn["content"].lstrip().startswith("<think>") and self._takes_thoughts:
+            thought, content = split_thought(turn)
+            turn = turn | {"reasoning_content": thought, "content": content}
         if "reasoning_content" in turn:
-            turn = turn | dict.fromkeys(("thinking", "reasoning"), turn["reasoning_content"])
+            turn = turn | dict.fromkeys(_THOUGHT_FIELDS, turn["reasoning_content"])
         if "function" in turn.get("tool_calls", [{}])[0] and not self._takes_objects:
             calls = copy.deepcopy(turn["tool_calls"])
             for call in calls:
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
             turn = turn | {"tool_calls": calls}
         return turn
+
+    @cached_property
+    def _takes_thoughts(self) -> bool:
+        """Whether the template writes a thought that is given beside the content."""
+        answer = {"role": "assistant", "content": "a"} | dict.fromkeys(_THOUGHT_FIELDS, STAND_IN)
+        with suppress(ValueError):
+            return STAND_IN in self._apply([ASKED, answer], None, enable_thinking=True)
+        return False
 
     @cached_property
     def _takes_objects(self) -> bool:

@@ -18,6 +18,8 @@ from diffattn.errors import DataError
 _SHORT_DATES = {14: "yyyy-mm-dd", 22: "yyyy-mm-dd hh:mm"}
 # A format that names months or days in a language whose code does not end in 09, as those of English do.
 _FOREIGN_NAMES = re.compile(r"\[\$-(?!(?:\w*09|en\b[^\]]*|F[48]00|x-sys\w+)\])[^\]]+\].*(?:mmm|ddd)", re.IGNORECASE)
+_ERAS = re.compile(r"g+e(?!n)|aaa|bb", re.IGNORECASE)  # the years and weekdays of East Asian and Thai calendars
+_LITERALS = re.compile(r'"[^"]*"|\[[^\]]*\]|\\.')
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,16 @@ def _shown(value: Any, number_format: str, date1904: bool = False) -> str:
         value = value / datetime.timedelta(days=1)
     if number_format.lower() in ("general", "@") and isinstance(value, int | float):
         return f"{value:.15g}"  # all the digits that a spreadsheet keeps, whatever the width of the column
-    if _FOREIGN_NAMES.search(number_format):
+    if _FOREIGN_NAMES.search(number_format) or _ERAS.search(_LITERALS.sub("", number_format)):
         return OTHER_LANGUAGE
-    return format_value(value, number_format, date1904=date1904).strip()
+    shown = format_value(value, number_format, date1904=date1904).strip()
+    return "#NUM!" if set(shown) == {"#"} else shown  # as for a date before the workbook's first day
 
 
 def _xlsx_sheets(content: bytes) -> Iterator[Sheet]:
     import openpyxl
     from openpyxl.styles.numbers import builtin_format_id
+    from openpyxl.utils.escape import unescape
 
     # A program that cannot calculate stores no value for a formula, or a zero and this request.
     is_uncalculated = b'fullCalcOnLoad="1"' in zipfile.ZipFile(io.BytesIO(content)).read("xl/workbook.xml")
@@ -64,8 +68,10 @@ def _xlsx_sheets(content: bytes) -> Iterator[Sheet]:
             has_none = cell.value is None and cell.data_type != "str"  # which marks a result of ""
             if has_none or (is_uncalculated and not cell.value):
                 return NO_VALUE
-        if cell.value is None:
-            return ""
+        if cell.data_type == "e":  # which Excel has more of with each version
+            return "#N/A"
+        if cell.value is None or isinstance(cell.value, str):
+            return unescape(cell.value or "")
         return _shown(cell.value, _SHORT_DATES.get(builtin_format_id(cell.number_format), cell.number_format))
 
     with warnings.catch_warnings(action="ignore"):  # they name the features that saving would lose
@@ -98,8 +104,13 @@ def _ods_sheets(content: bytes) -> Iterator[Sheet]:
     """This format stores the text that each cell shows."""
     from odfdo import Document
 
+    def without_links(part: Any) -> str:
+        if part.tag in ("text:tab", "text:line-break"):
+            return str(part)
+        return (part.text or "") + "".join(without_links(child) + (child.tail or "") for child in part.children)
+
     def text_of(cell: Any) -> str:
-        paragraphs = [part.inner_text for part in cell.children if part.tag == "text:p"]
+        paragraphs = [without_links(part) for part in cell.children if part.tag == "text:p"]
         return "\n".join(paragraphs) if paragraphs or not cell.formula or cell.type else NO_VALUE
 
     document = Document(io.BytesIO(content))

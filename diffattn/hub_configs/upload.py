@@ -76,8 +76,8 @@ def base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
     if not is_repo_id(name) or os.path.exists(str(name)):
         raise HubError("An adapter must name its base on the Hub. Push the converted model, and give its id as --base.")
     found = open_checkpoint(str(name), revision, download=False)
-    history, source = checkpoint.record.get("steps", [])[:-1], checkpoint.record.get("source")
-    same_history = found.record.get("steps", []) == history and found.record.get("source", source) == source
+    history, source = checkpoint.record.get("steps", [])[:-1], checkpoint.record.get("source", {})
+    same_history = found.record.get("steps", []) == history and found.record.get("source", {}).items() <= source.items()
     if not same_history or found.config.model_type != checkpoint.config.model_type:
         raise HubError(
             f"{name} is not the model that this adapter was trained on. Push that one, and give it as --base."

@@ -39,8 +39,8 @@ from diffattn_settings.declaring import values_of
 logger = logging.getLogger(__name__)
 
 _READ_DIFFERENTLY = (
-    "This run began with another reading of its data. So its models may have been taught differently, and may have "
-    "seen some of the examples that are now held out."
+    "This run began with another reading of its data, so its models may have been taught differently. They may have "
+    "seen any part of that data, so none of it is scored."
 )
 
 
@@ -114,6 +114,7 @@ def plan_retrofit(source: Checkpoint, options: Retrofit, home: RunState, ranks: 
     }
     begun = ranks.first(lambda: _check_start(home, begun, identity, jobs))
     if begun and begun.earlier_data:
+        evaluation = evaluation if inputs.has_eval_data else evaluation.without_held_out()
         evaluation = replace(evaluation, notes=[*evaluation.notes, _READ_DIFFERENTLY])
     return RetrofitPlan(conversion, jobs, evaluation, identity, begun)
 

@@ -63,7 +63,7 @@ def test_side_files_survive_convert_finetune_and_export(source, tmp_path):
     assert [step["command"] for step in steps] == ["convert", "finetune", "export"]
 
 
-def test_only_real_licences_are_copied(source, out):
+def test_only_real_licences_are_copied(source, out, caplog):
     licences = ["LICENSE", "LICENCE.md", "MODEL_LICENSE", "LICENSE-APACHE-2.0.txt", "NOTICE", "USE_POLICY.md"]
     licences += ["COPYING.LESSER", "Tongyi Qianwen LICENSE AGREEMENT", "LICENSE-Llama3.1", "THIRD_PARTY_NOTICES.txt"]
     private = ["driver_licenses.csv", "driver_license.pdf", "licensed_customers.jsonl", "license_keys.txt"]
@@ -72,3 +72,4 @@ def test_only_real_licences_are_copied(source, out):
         (source / name).write_text("text")
     diffattn.convert(source, out, verify=False)
     assert {path.name for path in out.iterdir()} & {*licences, *private} == set(licences)
+    assert "license_48213.pdf is not copied" in caplog.text and "driver_licenses.csv" not in caplog.text

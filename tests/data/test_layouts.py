@@ -214,5 +214,8 @@ def test_columns_named_by_letters_are_choices_only_if_the_answer_picks_one(tmp_p
         assert lesson.taught == [str(answer)] and "A. 3" not in lesson.examples[0] and "`a` is not used" in lesson.notes
     assert first(a="oak", b="elm", answer="B").taught == ["B. elm"]
     assert "C. ash" in first(a="oak", b="elm", c="ash", answer="elm").examples[0]
+    assert "B. elm" in first(a="oak", b="elm", answer="Elm").examples[0]
+    for answer in ("B. 4", "Option B", "BD"):
+        assert "D. 6" in first(a=3, b=4, c=5, d=6, answer=answer).examples[0]
     with pytest.raises(DataError, match="may be choices"):
         first(a=3, b=4, c=5, answer=1)

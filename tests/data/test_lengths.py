@@ -39,7 +39,7 @@ def test_the_context_and_the_memory_bound_the_length(model, out, monkeypatch):
     data = rows(50, 50, 900, 3000, 5000)
     assert planned(model, out, data).data[0].too_long == 1
     memory = Hardware.detect().memory
-    monkeypatch.setattr(defaults, "estimate_memory", lambda m, recipe, *_: Memory(0, 0, memory * recipe.seq_len / 2000))
+    monkeypatch.setattr(defaults, "estimate_memory", lambda m, recipe, *_: Memory(0, 0, memory * recipe.seq_len / 3000))
     assert planned(model, out, data).data[0].too_long == 2
 
 
@@ -47,6 +47,15 @@ def test_a_run_that_would_lose_most_rows_is_refused(model, out):
     for data, settings in ((rows(50, 5000, 5000), {}), (rows(50, 900, 900), {"seq_len": 512})):
         with pytest.raises(diffattn.DataError, match="Of its 3 rows, 2 are longer"):
             planned(model, out, data, **settings)
+
+
+def test_rows_with_a_fault_count_as_lost_and_rejected_ones_do_not(model, tmp_path, out):
+    (table := tmp_path / "a.csv").write_text("prompt,completion\na,b\nc,#N/A\nd,#REF!\n")
+    silent = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": ""}]}] * 2
+    for data in (table, rows(50) + silent):
+        with pytest.raises(diffattn.DataError, match=r"Of its 3 rows.* 2 have nothing to learn"):
+            planned(model, out, data)
+    assert planned(model, out, rows(50) + [row | {"label": False} for row in rows(60, 70)]).data[0].examples == 1
 
 
 def test_more_distractors_make_a_longer_example_and_no_shorter_passages(model, tmp_path, out):

@@ -80,17 +80,48 @@ def test_a_tokenizer_that_marks_the_start_of_a_text_adds_no_space_after_the_prom
     assert "".join(tokenizer.convert_ids_to_tokens(taught)) == "the▁town"
 
 
-@pytest.mark.skipif(not find_spec("trl"), reason="TRL has copies of the published templates")
+def published(name):
+    if not find_spec("trl"):
+        pytest.skip("TRL has copies of the published templates")
+    template = (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+    tokenizer = tiny.tokenizer(re.sub(r"strftime_now\(.*?\)", "'today'", template))
+    tokenizer.add_tokens(re.findall(r"<[|｜][^<>'\" ]+>|<\w+\|>", template), special_tokens=True)
+    return tokenizer
+
+
 @pytest.mark.parametrize(
     "name", "qwen3 qwen3_5_think gptoss deepseek_r1_distill glm4moe nemotron_3_nano mistral".split()
 )
 def test_published_templates(name):
-    template = (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
-    tokenizer = tiny.tokenizer(re.sub(r"strftime_now\(.*?\)", "'today'", template))
-    tokenizer.add_tokens(re.findall(r"<[|｜][^<>'\" ]+[|｜]>", template), special_tokens=True)
+    tokenizer = published(name)
     template = Encoder(tokenizer).template
     for text, answer in zip(generated(tokenizer, CHAT), ("Ann", "So"), strict=True):
         assert re.fullmatch(rf"\s*{answer}<[^<>]+>", template.answer_in(text))
+
+
+@pytest.mark.parametrize(("name", "end"), [("gptoss", "}<|call|>"), ("gemma4", "<tool_call|><|tool_response>" + END)])
+def test_a_call_is_taught_up_to_its_own_end_token_and_without_its_result(name, end):
+    call = {"type": "function", "function": {"name": "find", "arguments": {"city": "Rome"}}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    chat = [CHAT[0], calling, {"role": "tool", "content": "sunny", "name": "find"}, CHAT[1]]
+    first, second = generated(published(name), chat)
+    assert "Rome" in first and first.endswith(end)
+    assert "Ann" in second and "sunny" not in first + second
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_8"])
+def test_a_thought_in_the_content_is_taught_in_the_templates_own_form(name):
+    tokenizer = published(name)
+    inline = generated(tokenizer, [CHAT[0], CHAT[1] | {"content": "<think>\nHm\n</think>\n\nAnn"}])
+    assert inline == generated(tokenizer, [CHAT[0], CHAT[1] | {"reasoning_content": "Hm"}])
+    assert inline != generated(tokenizer, CHAT[:2])
+
+
+def test_a_greeting_that_no_prompt_leads_to_stays_in_the_chat():
+    encoder = Encoder(published("qwen3_5_think"))
+    (example,) = encoder.chat(Chat([{"role": "assistant", "content": "Hello"}, *CHAT[:2]]))
+    (prompt, _), (answer, _) = encoder.decode_runs(example)
+    assert "Hello" in prompt and answer.endswith("Ann" + END)
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def test_numbers_and_dates_keep_their_form(tmp_path):
     cells = [
         *SHOWN,
         (datetime.date(2021, 3, 9), "mm-dd-yy", "2021-03-09"),
+        ("one_x000D_\ntwo", "General", "one\ntwo"),
+        (5, 'General" kg"', "5 kg"),
         (123456789012345, "General", "123456789012345"),
     ]
     assert Lesson(tmp_path, write(tmp_path / "a.xlsx", cells)).taught == [shown for _, _, shown in cells]
@@ -49,6 +51,8 @@ def test_numbers_and_dates_keep_their_form(tmp_path):
         ("#DIV/0!", "General", "a spreadsheet's error"),
         ("=14+9", "General", "a formula without a stored value"),
         (datetime.date(2021, 3, 9), "[$-407]d. mmmm yyyy", "another language"),
+        (datetime.date(2021, 3, 9), '[$-411]ggge"年"', "another language"),
+        (datetime.date(1890, 1, 2), "yyyy-mm-dd", "a spreadsheet's error"),
     ],
 )
 def test_a_cell_without_a_value_is_counted_and_teaches_nothing(tmp_path, value, number_format, reason):
@@ -69,6 +73,17 @@ def test_the_zero_that_stands_in_for_a_formulas_value_is_not_taught(tmp_path):
         for name, content in parts.items():
             new.writestr(name, content)
     assert Lesson(tmp_path, tmp_path / "b.xlsx").taught == ["0"]
+
+
+def test_a_link_teaches_its_text(tmp_path):
+    with (
+        zipfile.ZipFile(ROOT / "tests/fixtures/sheets/shown.ods") as old,
+        zipfile.ZipFile(tmp_path / "a.ods", "w") as new,
+    ):
+        link = b'<text:p><text:a xlink:href="https://example.com">15</text:a><text:tab/>in<text:line-break/>100<'
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"<text:p>15%<", link))
+    assert Lesson(tmp_path, tmp_path / "a.ods").taught[0] == "15\tin\n100"
 
 
 @pytest.mark.parametrize("suffix", ["xlsx", "xls", "ods", "csv"])

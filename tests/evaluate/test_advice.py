@@ -82,6 +82,17 @@ def test_no_model_that_is_worse_than_its_source_is_shipped(losses):
     assert found.next_step.endswith("Keep source.") and not found.command
 
 
+def test_a_source_that_was_tuned_before_is_kept_too():
+    content = results(source=(3, 3), retrofit=(5, 5), control=(4, 4), collapsed=(5, 5))
+    content["models"]["source"]["tuned"] = True
+    assert advise(content, FOLDERS).next_step.endswith("Keep source.")
+
+
+def test_a_collapse_that_ties_with_its_model_must_not_be_worse_than_the_source():
+    content = results(source=(3, 3), retrofit=(2.999, 2), collapsed=(3.001, 2))
+    assert advise(content, FOLDERS).command.startswith("diffattn push model")
+
+
 def test_a_collapse_is_not_shipped_on_too_few_samples():
     content = results(source=(9, 9), retrofit=(1, 3), control=(5, 3), collapsed=(1, 3))
     assert "collapse model" in advise(content, FOLDERS).command

@@ -6,6 +6,7 @@ import pytest
 
 import diffattn
 from tests.support.processes import cli, cli_error, listing
+from tests.support.rows import write_text
 from tests.support.tiny import edit_weights
 
 SHORT = {"max_steps": 1, "seq_len": 200, "held_out_examples": 0}
@@ -37,6 +38,15 @@ def test_a_restricted_source_does_not_reach_a_public_repo_unasked(zoo, hub, out,
     cli("push", out, "acme/open", "--public")
 
 
+def test_nor_does_a_private_model_between_a_public_source_and_the_upload(zoo, hub, out):
+    hub.add("acme/source", listing(zoo.smallest()))
+    hub.add("acme/open", {})
+    cli("convert", "acme/source", out / "first", "--push-to-hub", "acme/secret")
+    cli("export", "acme/secret", out / "second", "--to", "stock")
+    assert "acme/secret, which is private" in cli_error("push", out / "second", "acme/open")
+    cli("push", out / "first", "acme/open")
+
+
 def test_an_unrelated_model_is_replaced_only_with_overwrite(zoo, hub, tmp_path):
     other = shutil.copytree(zoo.smallest(), tmp_path / "other")  # of the same shape, and from a folder too
     edit_weights(other, lambda tensors: [tensor.mul_(2) for tensor in tensors.values()])
@@ -50,6 +60,14 @@ def test_an_unrelated_model_is_replaced_only_with_overwrite(zoo, hub, tmp_path):
         assert hub.files(repo) == before and not (tmp_path / "refused").exists()
         cli("push", zoo.smallest_converted(), repo, "--overwrite")
         assert hub.files(repo)["model.safetensors"] != before["model.safetensors"]
+
+
+@pytest.mark.slow
+def test_models_of_one_config_that_were_pretrained_on_other_data_are_unrelated(zoo, hub, tmp_path):
+    settings = {"max_steps": 1, "seq_len": 64, "tasks": "perplexity", "samples": 1, "push_to_hub": "acme/small"}
+    diffattn.pretrain(zoo.smallest(), tmp_path / "a", data=write_text(tmp_path / "a.txt", 2000), **settings)
+    with pytest.raises(diffattn.HubError, match="--overwrite"):
+        diffattn.pretrain(zoo.smallest(), tmp_path / "b", data=write_text(tmp_path / "b.txt", 2000, 1), **settings)
 
 
 @pytest.mark.slow

@@ -297,6 +297,9 @@ def test_a_key_that_the_model_would_ignore_is_refused(configs, tmp_path, out, ex
     usual = json.loads(configs["small"].read_text()) | {"rope_theta": 5000, "torch_dtype": "float32", "head_dim": 8}
     (path := tmp_path / "mine.json").write_text(json.dumps(usual | extra))
     assert cure in cli_error("pretrain", path, out, "--dry-run")
+    misspelled = {key.replace("hidden_layers", "hidden_layer"): value for key, value in usual.items()}
+    path.write_text(json.dumps(misspelled | {"transformers_version": "5.17.0"}))
+    assert "Name it `num_hidden_layers`" in cli_error("pretrain", path, out, "--dry-run")
     for harmless in ({}, {"is_llama_config": True, "transformers_version": "5.17.0"}):
         path.write_text(json.dumps(usual | harmless))
         cli("pretrain", path, out, "--dry-run")

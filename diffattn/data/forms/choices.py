@@ -8,7 +8,7 @@ from typing import Any
 
 from diffattn.data.forms import names
 from diffattn.data.forms.cells import required
-from diffattn.data.forms.fields import Fields, LeftOut, as_list, as_text
+from diffattn.data.forms.fields import Faulty, Fields, as_list, as_text
 
 _COLUMN = re.compile(r"(?:option|choice|answer|op|ans)_?([a-j]|\d)")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
@@ -16,19 +16,19 @@ _KEY = ("answerkey", "answer_key", *names.ANSWERS, *names.REPLY, "answer_index",
 
 
 def _bare_letters(row: Fields) -> dict[str, str]:
-    """Columns such as `a` and `b` may hold anything. They are choices only if the row's answer picks one of them."""
+    """Columns from `a` to `d` are choices. Fewer may hold anything, so the row's answer must pick one of them."""
     letters = list(takewhile(row.values.__contains__, "abcdefghij"))
-    answer = str(row.peek(*_KEY)).strip()
-    is_one = answer.strip("().").lower() in letters
-    if len(letters) > 2 and not is_one:
-        texts = [str(row.peek(letter)).strip() for letter in letters]
-        if _NUMBER.fullmatch(answer) and (answer in texts or 0 <= float(answer) <= len(letters)):
-            raise ValueError(
-                f"the columns {', '.join(letters)} may be choices, of which the answer {answer} picks one. If they "
-                "are, name them option_a, option_b and so on. If not, add --columns a="
-            )
-        is_one = answer in texts
-    return {letter: letter for letter in letters if is_one}
+    answer = str(row.peek(*_KEY)).strip().casefold()
+    texts = [str(row.peek(letter)).strip().casefold() for letter in letters]
+    is_picked = re.split(r"[.)]", answer.lstrip("("))[0] in letters or (
+        answer in texts and not _NUMBER.fullmatch(answer)
+    )
+    if len(letters) == 3 and not is_picked:
+        raise ValueError(
+            "the columns a, b, c may be choices, but the answer does not clearly pick one. If they are, name them "
+            "option_a, option_b and option_c. If not, add --columns a="
+        )
+    return {letter: letter for letter in letters if is_picked or len(letters) > 3}
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Choices:
         given: Any = row.take(*_KEY)
         given = given[0] if isinstance(given, list) and len(given) == 1 else given
         if not (answer := as_text(given, "answer").strip()):
-            raise LeftOut("it has choices and no answer")
+            raise Faulty("it has choices and no answer")
         labels, label = self.labels or list(ascii_uppercase[: len(self.texts)]), answer.strip("().").upper()
         is_index = label.isdecimal() and len(label) < 4 and not any(map(str.isdecimal, labels))
         if answer in self.texts and (isinstance(given, str) or int(label if is_index else 99) >= len(labels)):

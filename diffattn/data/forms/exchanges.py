@@ -4,7 +4,7 @@ from diffattn.data.forms import names
 from diffattn.data.forms.answers import reply_of
 from diffattn.data.forms.cells import decoded
 from diffattn.data.forms.choices import Choices
-from diffattn.data.forms.fields import Fields, LeftOut, as_list, as_text
+from diffattn.data.forms.fields import Faulty, Fields, LeftOut, as_list, as_text
 from diffattn.data.forms.passages import passage_texts
 from diffattn.data.forms.turns import Turns, as_chat, is_turns, read_turns
 from diffattn.data.records import Chat
@@ -15,7 +15,7 @@ def exchange(row: Fields) -> Chat:
     before = history(row)
     prompt = before + asked(row, choices)
     if not any(turn["content"] for turn in prompt[len(before) :]):
-        raise LeftOut("its prompt is empty")
+        raise Faulty("its prompt is empty")
     if not choices and row.values.keys().isdisjoint(names.REPLY):
         raise ValueError("this row has no reply. If its `label` is the reply, add --columns completion=label")
     if is_turns(decoded(row.peek(*names.REPLY))):

@@ -24,6 +24,10 @@ class LeftOut(Exception):
     """The row teaches nothing, for the reason given."""
 
 
+class Faulty(LeftOut):
+    """The row was meant to teach something, so leaving it out is a loss."""
+
+
 @lru_cache(maxsize=4096)
 def normal_key(key: Any) -> str:
     return re.sub(r"[\s-]+", "_", str(key).strip().strip("\ufeff\"'").strip().lower())
@@ -95,7 +99,7 @@ class Fields:
 
     def take(self, *keys: str) -> Any:
         if fault := fault_in(self.peek(*keys)):
-            raise LeftOut(f"its `{self.key(*keys)}` {fault}")
+            raise Faulty(f"its `{self.key(*keys)}` {fault}")
         self._read.add(self.key(*keys) or "-")
         return self.peek(*keys)
 

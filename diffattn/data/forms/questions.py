@@ -8,7 +8,7 @@ from diffattn.data.forms.answers import answers_of
 from diffattn.data.forms.cells import decoded
 from diffattn.data.forms.choices import Choices
 from diffattn.data.forms.exchanges import exchange
-from diffattn.data.forms.fields import Fields, LeftOut, as_text, truth
+from diffattn.data.forms.fields import Faulty, Fields, as_text, truth
 from diffattn.data.forms.passages import passages_of
 from diffattn.data.records import Chat, Passage, Question, contains_answer
 
@@ -21,7 +21,7 @@ def question(row: Fields, documents: Documents | None, format_1: bool) -> Questi
     if not passages and (format_1 or row.values.keys().isdisjoint((*names.PASSAGES, *names.PAGE * bool(documents)))):
         return exchange(row)
     if not (passages and asked):
-        raise LeftOut("its question is empty" if passages else "it has no passage, and would be taught closed-book")
+        raise Faulty("its question is empty" if passages else "it has no passage, and would be taught closed-book")
 
     choices = Choices.of(row)
     says_no_answer = truth(row.peek("is_impossible")) or truth(row.peek("answerable")) is False

@@ -12,7 +12,7 @@ from diffattn.data.forms import names
 from diffattn.data.forms.cells import decoded
 from diffattn.data.forms.chats import chat, preference
 from diffattn.data.forms.exchanges import exchange
-from diffattn.data.forms.fields import Fields, LeftOut, as_list, as_text, normal_key, truth
+from diffattn.data.forms.fields import Faulty, Fields, LeftOut, as_list, as_text, normal_key, truth
 from diffattn.data.forms.questions import question
 from diffattn.data.records import Record, Text
 from diffattn.errors import DataError, SettingsError
@@ -148,6 +148,7 @@ def _records(where: str, row: Any, reading: Reading, account: Account) -> Iterat
                 raise LeftOut(f"its `{mark}` marks it as bad. If that is a mistake, add --columns {mark}=")
         except LeftOut as reason:
             account.note(f"a row is left out, because {reason}")
+            account.faulty += isinstance(reason, Faulty)
             return
         _note_unused(fields)
         yield record

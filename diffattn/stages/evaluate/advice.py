@@ -120,11 +120,13 @@ def advise(content: dict[str, Any], folders: dict[str, str], report_folder: str 
     if results.is_differential(ours) and results.relevance(comparisons[lead]) < 2:
         answer += " No fine-tuned control was measured, so this does not show what the second map adds."
 
-    sources = [name for name in content["models"] if not results.is_tuned(name) and results.is_finite(name)]
+    # The baseline counts as a source even if it was tuned, as in a second round.
+    untuned = [name for name in content["models"] if not results.is_tuned(name)]
+    sources = list(filter(results.is_finite, [*untuned, next(iter(content["models"]))]))
     reasons: list[str] = []
     for name in (ours, other) if standing.wins else (other, ours):
         if not (fault := _fault(results, name, sources)):
-            step, command = _shipping(results, name, folders.get(name), report_folder)
+            step, command = _shipping(results, name, sources, folders.get(name), report_folder)
             return Advice(answer, " ".join([*reasons, step]), command, lead)
         reasons.append(fault)
     return Advice(answer, " ".join([*reasons, f"Keep {sources[0]}." if sources else "Ship neither."]), "", lead)
@@ -152,7 +154,9 @@ def _fault(results: _Results, name: str, sources: list[str]) -> str | None:
     return None
 
 
-def _shipping(results: _Results, name: str, folder: str | None, report_folder: str) -> tuple[str, str]:
+def _shipping(
+    results: _Results, name: str, sources: list[str], folder: str | None, report_folder: str
+) -> tuple[str, str]:
     if not results.is_tuned(name) and not results.content["models"][name]["variant"]:
         return f"Keep {name}.", ""
     if folder is None:
@@ -161,7 +165,7 @@ def _shipping(results: _Results, name: str, folder: str | None, report_folder: s
     if not results.content["models"][name]["variant"]:
         return f"Ship {name}, since nothing shows that two maps are worth their cost.", push
     collapsed = f"{name}, collapsed"
-    if collapsed not in results.content.get("collapsed", {}) or not _is_as_good(results, collapsed, name):
+    if collapsed not in results.content.get("collapsed", {}) or not _is_as_good(results, collapsed, name, sources):
         return f"Ship {name} with both its maps.", push
     fit = results.content["collapsed"][collapsed]
     command = ["diffattn", "collapse", _as_argument(folder), "collapsed", "--all"]
@@ -172,8 +176,10 @@ def _shipping(results: _Results, name: str, folder: str | None, report_folder: s
     return words, shlex.join(command)
 
 
-def _is_as_good(results: _Results, name: str, against: str) -> bool:
+def _is_as_good(results: _Results, name: str, against: str, sources: list[str]) -> bool:
     """Too few samples are no tie."""
+    if any(results.standing(name, source).falls_short for source in sources if source != against):
+        return False
     verdicts = set(results.standing(name, against).verdicts.values())
     return results.is_finite(name) and bool(verdicts) and verdicts <= {TIE, "better"}
 

@@ -55,6 +55,11 @@ class EvaluationPlan:
         """The fewest samples that allow a verdict on a measure of quality."""
         return fewest_units(interval_level(measure for task in self.tasks for measure in task.measures.values()))
 
+    def without_held_out(self) -> "EvaluationPlan":
+        """Without the tasks whose examples were held out of the training data."""
+        kinds = (HeldOut, QA) if self.settings.questions else HeldOut
+        return replace(self, tasks=[task for task in self.tasks if not isinstance(task, kinds)])
+
     def announce(self) -> None:
         """Say before the long work what the report will not be able to tell."""
         for task in self.tasks:

@@ -20,6 +20,7 @@ from diffattn.stages.finetune.recipe import Recipe
 GENERATED_STEPS = 100
 _CUSTOMARY_LR, _TEMPERATURE_LR = 2e-4, 1e-2
 _USABLE = 0.9  # of a device's memory, which leaves room for an error in the estimate
+_USABLE_ON_CPU = 0.5  # since other programs share that memory
 _LENGTH_STEP = 512
 _STUDY_LR, _STUDY_WIDTH = 1e-3, 576  # see docs/study.md
 
@@ -56,8 +57,11 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
 def longest_that_fits(recipe: Recipe, model: Checkpoint, hardware: Hardware, match: Match | None) -> int:
     """The most tokens in a sequence that the model's context and the memory allow, and at least `recipe.seq_len`."""
 
+    room = (_USABLE_ON_CPU if hardware.on_cpu else _USABLE) * hardware.memory
+    recipe = replace(recipe, token_rows=[0]) if recipe.token_rows is None else recipe  # the data may call for one
+
     def is_too_long(length: int) -> bool:
-        return estimate_memory(model, replace(recipe, seq_len=length), hardware, match).peak > _USABLE * hardware.memory
+        return estimate_memory(model, replace(recipe, seq_len=length), hardware, match).peak > room
 
     if not is_too_long(model.context):
         return model.context

@@ -54,6 +54,14 @@ class Inputs:
     def overlap(self) -> int:
         return sum(report.overlap for report in self.reports)
 
+    @property
+    def has_eval_data(self) -> bool:
+        return len(self.reports) > len(self.train)
+
+    def refuse_losing_most(self, seq_len: int) -> None:
+        for report in self.reports:
+            report.refuse_losing_most(seq_len)
+
 
 def split_weights(data: Sequence[Source]) -> tuple[list[Source], list[float] | None]:
     """Parse each `SOURCE=WEIGHT`. If only some sources have a weight, the others get 1."""
@@ -145,10 +153,9 @@ def log_inputs(inputs: Inputs, recipe: Recipe, enough: int = FEWEST_HELD_OUT) ->
         logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
     for report in inputs.reports:
         report.log(recipe)
-    has_eval_data = len(inputs.reports) > len(inputs.train)
     distinct = len({tuple(example.ids) for example in islice(inputs.held_out_examples(), 1000)})
-    if distinct < enough and (recipe.held_out_examples or has_eval_data):
-        if has_eval_data or inputs.overlap or distinct < inputs.scored:
+    if distinct < enough and (recipe.held_out_examples or inputs.has_eval_data):
+        if inputs.has_eval_data or inputs.overlap or distinct < inputs.scored:
             cure = "Give --eval-data that many examples which are not in the training data"
         elif recipe.held_out_examples < enough:
             cure = f"Add --set held_out_examples={enough}"

@@ -84,6 +84,8 @@ def run_training(job: Job, home: RunFolder, begun: RunFolder | None, ranks: Rank
             yield run, finished or job.recipe.max_steps in map(step_of, run.checkpoints()), finished
 
     with ranks.first_enters(running) as (run, is_trained, is_written):
+        if run.earlier_data and not job.inputs.has_eval_data:  # the model may have seen what is held out now
+            job = replace(job, inputs=replace(job.inputs, held_out=[], scored=0))
         if not is_trained:
             train(job, run)
             free_memory()

@@ -73,7 +73,6 @@ def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
                 f"No MLP width brings {name} within 1% of the {wanted:,} parameters of the largest model of "
                 f"{size.name}. Use a larger config, or train one variant without --control."
             )
-        model.source = {"repo_id": None, "revision": None, "hash": size.digest}
         arms.append(Arm(size.name, name, model, width or None))
     return arms
 

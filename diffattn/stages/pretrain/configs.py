@@ -120,6 +120,7 @@ def _refuse_idle_keys(raw: dict[str, Any], config: Any, name: str) -> None:
     known = {field.name for field in fields(config)} | {*config.attribute_map, *_OF_THE_FILES, *_READ_IF_GIVEN}
     for key in sorted(raw.keys() & config.to_dict().keys() - known):
         meant = next((size for size, others in _OTHER_NAMES.items() if key in others), None)
+        meant = meant or next(iter(difflib.get_close_matches(key, _OTHER_NAMES.keys() - raw.keys(), 1, 0.9)), None)
         if meant and getattr(config, meant, raw[key]) != raw[key]:
             cure = f"Name it `{meant}`."
         elif meant or "transformers_version" in raw:

@@ -147,6 +147,7 @@ def _prepare(plan: PretrainingPlan, run: RunState) -> None:
         model, reading = plan.arms(tokenizer)[plan.sizes[0].name][0].model, Reading.of(options)
         wanted = plan.tokens or (recipe.max_steps or math.inf) * recipe.batch_size * recipe.seq_len
         inputs = prepare_inputs(*data_of(options), model, recipe, stage.scratch(), reading, wanted)
+        inputs.refuse_losing_most(recipe.seq_len)
         if not options.qa:
             reading.check_all_was_used()
         Effects(plan.request, resumed=False).check_data(inputs, prompt_is_used_later=bool(options.qa))

@@ -13,11 +13,11 @@ from diffattn.hardware import Hardware
 from diffattn.stages.finetune.defaults import complete
 from diffattn.stages.finetune.effects import Effects
 from diffattn.stages.finetune.memory import estimate_memory
-from diffattn.stages.finetune.planning import data_of
+from diffattn.stages.finetune.planning import data_names, data_of
 from diffattn.stages.finetune.recipe import Recipe, Request, read_request
 from diffattn.stages.finetune.refusals import check_can_run, check_length, check_recipe_fits
 from diffattn.stages.pretrain.arms import ARMS, CONTROL, DEFAULT_VARIANT, Arm, arms_of
-from diffattn.stages.pretrain.configs import Size, read_sizes
+from diffattn.stages.pretrain.configs import Size, digest_of, read_sizes
 from diffattn.stages.pretrain.vocabulary import given_tokenizer, vocabulary_settings
 from diffattn_settings.commands import Pretrain
 from diffattn_settings.values import Positive, parse
@@ -71,6 +71,9 @@ class PretrainingPlan:
             changes = vocabulary_settings(tokenizer, self.options, size)
             changes |= {"max_position_embeddings": self.recipe.seq_len} if size.is_named and self.recipe.seq_len else {}
             found[size.name] = arms_of(size, self.names, changes)
+            source = {"repo_id": None, "revision": None, "hash": digest_of([size.digest, data_names(self.options)])}
+            for arm in found[size.name]:
+                arm.model.source = source
             for arm in found[size.name]:
                 arm.model.tokenizer = tokenizer
         return found
