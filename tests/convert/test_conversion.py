@@ -1,6 +1,7 @@
 """The `convert` and `inspect` commands, and the verification that guards them."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -119,3 +120,9 @@ def test_inspect_on_v2_on_a_plain_model_and_on_a_later_format(zoo, source, out):
     diffattn.convert(source, out)
     edit_json(out / "config.json", diff_format_version=2)
     assert "`diff_format_version`" in cli_error("inspect", out)
+
+
+def test_the_causal_masks_in_an_old_file_are_no_parameters(zoo, out):
+    shutil.copytree(zoo.source("gpt2"), out)
+    edit_weights(out, lambda tensors: tensors.update({"transformer.h.0.attn.bias": torch.ones(1, 1, 64, 64)}))
+    assert diffattn.inspect(out).parameters == load(zoo.source("gpt2")).num_parameters()

@@ -20,6 +20,8 @@ from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
 from diffattn.sources import open_model
 from diffattn_settings.commands import Inspect
 
+# Older files of GPT-2 and Pythia hold their causal masks.
+_NO_PARAMETERS = (BLEND_NAME, ".attn.bias", ".attention.bias", ".masked_bias")
 # Of each matrix, this much is read to measure how far the groups are apart.
 _SAMPLE_BYTES = 1 << 20
 
@@ -72,7 +74,7 @@ def inspect(options: Inspect) -> Summary:
 def summarize(model: Checkpoint) -> Summary:
     config, tensors, dtype, layout = model.config, model.tensors, model.dtype, model.layout
     layers = layout.differential
-    sizes = {name: math.prod(t.shape) for name, t in unpacked(tensors).items() if not name.endswith(BLEND_NAME)}
+    sizes = {name: math.prod(t.shape) for name, t in unpacked(tensors).items() if not name.endswith(_NO_PARAMETERS)}
     if layout.tied and layout.embedding in sizes:
         sizes.pop(layout.head, None)
     plain_cache = dtype.itemsize * sum(sum(layout.cached(layer)) for layer in layout.attending)
