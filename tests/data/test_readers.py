@@ -161,7 +161,7 @@ def test_another_encoding_is_refused_until_it_is_named(zoo, tmp_path, out, encod
 
 
 def test_one_stray_byte_is_named_and_garbles_nothing(tmp_path):
-    (tmp_path / "a.txt").write_bytes("Zoë’s café is here.\n".encode() * 50 + b"It\x92s there.\n")
+    (tmp_path / "a.txt").write_bytes("The café is here.\n".encode() + b"So is the shop.\n" * 49 + b"It\x92s there.\n")
     with pytest.raises(DataError, match="line 51: this is not UTF-8"):
         records(tmp_path / "a.txt")
 
