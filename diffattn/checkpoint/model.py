@@ -268,6 +268,8 @@ def _has_own_head(model: Checkpoint) -> bool:
         return False
     if model.location.commit and not model.download:
         return False  # only the sizes are wanted
+    if not model.layout.tied:  # a wrapper can overrule its language model's config
+        return False
     tensors = model.layout.with_tied_head(model.tensors)
     embedding, head = (tensors[name].load() for name in (model.layout.embedding, model.layout.head))
     return not torch.equal(embedding.to(model.dtype), head.to(model.dtype))
