@@ -24,11 +24,11 @@ _VOCABULARIES = (
 _OWN = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *(TEMPLATE_FILE, "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _TOKENIZER = (
     *_OWN,
-    *("generation_config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *(GENERATION_FILE, "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
 
 
@@ -59,7 +59,7 @@ def load_tokenizer(location: Location, config: Any) -> Any | None:
     """The tokenizer that `AutoTokenizer` gives for this model, or `None` if the folder has none."""
     if not has_vocabulary(location):
         return None
-    for name in {"tokenizer_config.json", "generation_config.json"} & location.files:
+    for name in {"tokenizer_config.json", GENERATION_FILE} & location.files:
         if (location.folder / name).is_file():
             refuse_deep_nesting(location.folder / name)
     config = copy.copy(config)

@@ -17,6 +17,7 @@ from typing import Any
 
 from diffattn.data.account import Account
 from diffattn.data.completeness import check_rendering
+from diffattn.data.forms.names import THOUGHT
 from diffattn.data.records import Chat, split_thought
 from diffattn.data.turns import STAND_IN, Messages, answer_spans, refuse_too_many, spans_one_at_a_time
 
@@ -29,7 +30,6 @@ _PLAIN_TEMPLATE = (
 _TODAY = datetime(2025, 1, 1)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
-_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 
 ASKED = {"role": "user", "content": "\U000f0002"}
@@ -121,10 +121,13 @@ class ChatTemplate:
 
     def _can_be_generated(self, chat: Chat, turn: int) -> bool:
         """Some templates take a greeting only once the user has spoken."""
-        with suppress(ValueError):
-            so_far = replace(chat, messages=chat.messages[: turn + 1])
-            return any(message["role"] == "user" for message in so_far.messages) or bool(self._render(so_far))
-        return False
+        so_far = chat.messages[: turn + 1]
+        if any(message["role"] == "user" for message in so_far):
+            return True
+        try:
+            return bool(self._render(replace(chat, messages=so_far)))
+        except ValueError:
+            return False
 
     def _lessons(self, chat: Chat, taught: list[int], account: Account | None) -> Iterator[Lesson]:
         thinks = any(split_thought(turn)[0] for turn in chat.messages)
@@ -229,7 +232,7 @@ class ChatTemplate:
             thought, content = split_thought(turn)
             turn = turn | {"reasoning_content": thought, "content": content}
         if "reasoning_content" in turn:
-            turn = turn | dict.fromkeys(_THOUGHT_FIELDS, turn["reasoning_content"])
+            turn = turn | dict.fromkeys(THOUGHT, turn["reasoning_content"])
         if "function" in turn.get("tool_calls", [{}])[0] and not self._takes_objects:
             calls = copy.deepcopy(turn["tool_calls"])
             for call in calls:
@@ -240,7 +243,7 @@ class ChatTemplate:
     @cached_property
     def _takes_thoughts(self) -> bool:
         """Whether the template writes a thought that is given beside the content."""
-        answer = {"role": "assistant", "content": "a"} | dict.fromkeys(_THOUGHT_FIELDS, STAND_IN)
+        answer = {"role": "assistant", "content": "a"} | dict.fromkeys(THOUGHT, STAND_IN)
         with suppress(ValueError):
             return STAND_IN in self._apply([ASKED, answer], None, enable_thinking=True)
         return False

@@ -98,10 +98,12 @@ class Fields:
         return self.values.get(self.key(*keys) or "-")
 
     def take(self, *keys: str) -> Any:
-        if fault := fault_in(self.peek(*keys)):
-            raise Faulty(f"its `{self.key(*keys)}` {fault}")
-        self._read.add(self.key(*keys) or "-")
-        return self.peek(*keys)
+        key = self.key(*keys) or "-"
+        value = self.values.get(key)
+        if fault := fault_in(value):
+            raise Faulty(f"its `{key}` {fault}")
+        self._read.add(key)
+        return value
 
     def text(self, *keys: str) -> str:
         return as_text(self.take(*keys), self.key(*keys) or keys[0])

@@ -56,7 +56,6 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
 
 def longest_that_fits(recipe: Recipe, model: Checkpoint, hardware: Hardware, match: Match | None) -> int:
     """The most tokens in a sequence that the model's context and the memory allow, and at least `recipe.seq_len`."""
-
     room = (_USABLE_ON_CPU if hardware.on_cpu else _USABLE) * hardware.memory
     recipe = replace(recipe, token_rows=[0]) if recipe.token_rows is None else recipe  # the data may call for one
 

@@ -38,13 +38,13 @@ class TrainingPlan:
     options: Training
     effects: Effects
     format_1: bool  # it goes on with a run of that format
-    is_begun: bool  # by an earlier release, which let it lose any share of its rows
+    may_lose_most: bool  # it goes on with a run of an earlier release, which could lose any share of its rows
     fits_seq_len: bool  # the recipe has the longest that is possible, and the job gets what the data needs
 
     def read_data(self, scratch: Path, prompt_is_used_later: bool = False) -> Inputs:
         reading = Reading.of(self.options, self.format_1)
         inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading)
-        if not self.is_begun:
+        if not self.may_lose_most:
             inputs.refuse_losing_most(self.recipe.seq_len)
         if not getattr(self.options, "qa", None):  # else they may be meant for that file
             reading.check_all_was_used()
@@ -103,5 +103,5 @@ def plan_training(
     if fits_seq_len:
         recipe = replace(recipe, seq_len=longest_that_fits(recipe, start, hardware, match))
     format_1 = bool(begun and begun.is_format_1)
-    is_begun = bool(begun and begun.is_of_earlier_format)
-    return TrainingPlan(start, recipe, hardware, match, options, effects, format_1, is_begun, fits_seq_len)
+    may_lose_most = bool(begun and begun.is_of_earlier_format)
+    return TrainingPlan(start, recipe, hardware, match, options, effects, format_1, may_lose_most, fits_seq_len)

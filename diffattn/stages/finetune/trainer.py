@@ -21,7 +21,7 @@ from diffattn.compat import TrainerHooks
 from diffattn.data.packing import IGNORED
 from diffattn.errors import DivergedError, TrainingError
 from diffattn.families import diffllama_lambda, is_diffllama_attention
-from diffattn.merging.trained import is_small
+from diffattn.merging.trained import is_small, trained_file
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, Mix
 from diffattn.stages.finetune.objective import Teacher, final_states, summed_loss
 from diffattn.stages.finetune.recipe import Recipe
@@ -180,7 +180,7 @@ class DiffTrainer(TrainerHooks, Trainer):
             self.model.save_pretrained(output_dir, state_dict=state, save_embedding_layers=False)
         else:  # not `save_pretrained`: it stops at a generation config that it dislikes, and renames experts
             Path(output_dir).mkdir(parents=True, exist_ok=True)
-            save_file(state, Path(output_dir) / "model.safetensors", metadata={"format": "pt"})
+            save_file(state, Path(output_dir) / trained_file(self.recipe), metadata={"format": "pt"})
         if self._rows:
             self._rows.save(rows, Path(output_dir))
         self._add_files(Path(output_dir))

@@ -13,6 +13,7 @@ from diffattn.checkpoint.side_files import GENERATION_FILE, TEMPLATE_FILE, copy_
 from diffattn.checkpoint.tensors import LazyTensor
 from diffattn.data.templates import plain_template
 from diffattn.stages.finetune.recipe import Recipe
+from diffattn.stages.finetune.token_rows import tables_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def _is_untrained(model: Checkpoint, token: int) -> bool:
             row.norm() < _ALL_BUT_ZERO * usual or (torch.cosine_similarity(alike, row[None]) > _ALL_BUT_EQUAL).any()
         )
 
-    return any(is_blank(tensors[name]) for name in ([layout.head] if layout.tied else [layout.head, layout.embedding]))
+    return any(is_blank(tensors[name]) for name in tables_of(model))
 
 
 def save_turn_files(folder: Path, model: Checkpoint, end: int | None) -> None:

@@ -74,7 +74,6 @@ class PretrainingPlan:
             source = {"repo_id": None, "revision": None, "hash": digest_of([size.digest, data_names(self.options)])}
             for arm in found[size.name]:
                 arm.model.source = source
-            for arm in found[size.name]:
                 arm.model.tokenizer = tokenizer
         return found
 
