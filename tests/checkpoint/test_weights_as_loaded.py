@@ -32,6 +32,9 @@ def test_a_head_of_its_own_is_kept_though_the_config_says_tied(tmp_path):
         assert_same(logits(load(folder)), expected, STORED, folder.name)
         assert json.loads((folder / "config.json").read_text())["tie_word_embeddings"] is False
     assert diffattn.inspect(source).parameters == model.num_parameters()
+    moved = logits(load(tiny.perturb(converted)))
+    assert_same(logits(load(diffattn.export(converted, tmp_path / "moved", to="stock").output)), moved, STORED)
+    assert_differs(moved, expected)
 
     tiny.edit_weights(source, lambda tensors: tensors[HEAD].copy_(tensors[EMBEDDING]))
     assert_differs(logits(load(source)), expected)

@@ -1,11 +1,14 @@
 """Folding a trained model into a class that Transformers ships."""
 
+import json
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import diffattn
+from diffattn.checkpoint.model import with_text_setting
 from diffattn.modeling_diff.diff_families import source_type
 from diffattn.stages.convert import engines, exporting, folding
 from diffattn.stages.convert.engines import engine_warnings
@@ -192,3 +195,8 @@ def test_a_gemmas_scale_is_the_one_that_llama_cpp_assumes(zoo, out, monkeypatch,
     assumed = after.hidden_size // after.num_attention_heads if is_27b else after.head_dim
     assert after.query_pre_attn_scalar == assumed != before.query_pre_attn_scalar
     assert_same(logits(exported), logits(model))
+    config = json.loads((out / "config.json").read_text())
+    tiny.edit_json(
+        out / "config.json", **with_text_setting(config, "query_pre_attn_scalar", before.query_pre_attn_scalar)
+    )
+    assert_differs(logits(load(out)), logits(model))
