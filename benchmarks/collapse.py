@@ -18,17 +18,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import diffattn
 from benchmarks.long_rows import peak_megabytes
-from diffattn.checkpoint.inference import load_for_scoring
-from diffattn.checkpoint.loading import free_memory
-from diffattn.checkpoint.model import Checkpoint, open_checkpoint
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Reading
 from diffattn.data.records import Text
-from diffattn.stages.evaluate.comparison import CONFIDENCE, compare
-from diffattn.stages.evaluate.subject import Subject
-from diffattn.stages.evaluate.tasks.perplexity import HeldOut
-from diffattn.stages.finetune.inputs import prepare_inputs
-from diffattn.stages.finetune.recipe import Recipe
+from diffattn.evaluation.comparison import CONFIDENCE, compare
+from diffattn.evaluation.subject import Subject
+from diffattn.evaluation.tasks.perplexity import HeldOut
+from diffattn.finetuning.inputs import prepare_inputs
+from diffattn.finetuning.recipe import Recipe
+from diffattn.weights.inference import load_for_scoring
+from diffattn.weights.loading import free_memory
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.opening import open_model
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,8 +37,8 @@ SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @torch.no_grad()
 def study(run: Path, text: str, scratch: Path) -> None:
     """The model is collapsed on general text, and so has seen neither `text` nor the held-out examples."""
-    tuned = open_checkpoint(run / "model")
-    plain = open_checkpoint(diffattn.collapse(run / "model", scratch / "plain", tokens=4096, seq_len=256).output)
+    tuned = open_model(run / "model")
+    plain = open_model(diffattn.collapse(run / "model", scratch / "plain", tokens=4096, seq_len=256).output)
     encoder, recipe = Encoder(tuned.tokenizer), Recipe(**(tuned.last_finetune or {})["recipe"])
     ids = torch.tensor([piece.ids for piece in islice(encoder.text(Text(text), 512), 4)])
     held_out = HeldOut(prepare_inputs([], None, tuned, recipe, scratch, Reading()).held_out_examples())
@@ -58,7 +59,7 @@ def study(run: Path, text: str, scratch: Path) -> None:
     before = held_out.run(Subject(model, encoder)).scores["loss"]
     with diffattn.second_map(model, 0):
         show("second map off", model)
-    show("the source", load(open_checkpoint(tuned.source["repo_id"] or SOURCE)))
+    show("the source", load(open_model(tuned.source["repo_id"] or SOURCE)))
     show(f"collapsed to {plain.config.model_type}", model := load(plain))
     after = held_out.run(Subject(model, encoder)).scores["loss"]
     print(

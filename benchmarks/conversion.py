@@ -21,9 +21,9 @@ def make_checkpoint(folder: Path, layers: int) -> None:
     import torch
     from transformers import LlamaConfig
 
-    from diffattn.checkpoint.skeleton import build_skeleton
-    from diffattn.checkpoint.tensors import ComputedTensor, Tensors
-    from diffattn.checkpoint.writing import write_tensors
+    from diffattn.weights.skeleton import build_skeleton
+    from diffattn.weights.tensors import ComputedTensor, Tensors
+    from diffattn.weights.writing import write_tensors
 
     sizes = {"hidden_size": 3072, "intermediate_size": 10752, "num_attention_heads": 24, "num_key_value_heads": 6}
     config = LlamaConfig(num_hidden_layers=layers, dtype="bfloat16", **sizes)

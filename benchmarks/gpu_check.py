@@ -20,7 +20,7 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks.cost.measuring import device_name
-from diffattn.checkpoint.loading import library_versions
+from diffattn.weights.loading import library_versions
 
 ROOT = Path(__file__).parents[1]
 # The most telling come first, in case time runs out.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import diffattn
 from benchmarks.long_rows import peak_megabytes
-from diffattn.stages.evaluate.settings import SAMPLE_TEXT
+from diffattn.evaluation.settings import SAMPLE_TEXT
 
 
 def write_data(kind: str, size: float, path: Path) -> None:

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import diffattn
-from diffattn.stages.evaluate.settings import SAMPLE_TEXT
+from diffattn.evaluation.settings import SAMPLE_TEXT
 
 USUAL = {"characters on one line": 1_500_000, "turns in a chat": 500}
 CHATS = 50

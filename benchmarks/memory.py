@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import diffattn
-from diffattn.stages.evaluate.settings import SAMPLE_TEXT
+from diffattn.evaluation.settings import SAMPLE_TEXT
 
 
 def peak_bytes() -> int:

@@ -17,8 +17,8 @@ import diffattn
 from benchmarks.cost.arms import SHAPES, random_source
 from benchmarks.memory import peak_bytes
 from diffattn.data.generated import generated_questions
-from diffattn.stages.finetune import training
-from diffattn.stages.finetune.trainer import DiffTrainer
+from diffattn.finetuning import training
+from diffattn.finetuning.trainer import DiffTrainer
 
 
 def save_tokenizer(folder: Path, size: int) -> None:

@@ -20,11 +20,11 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 import diffattn
-import diffattn.stages.finetune.training
+import diffattn.finetuning.training
 from benchmarks.cost.measuring import interleaved
-from diffattn.checkpoint.loading import free_memory
-from diffattn.checkpoint.model import open_checkpoint
-from diffattn.hardware import Hardware
+from diffattn.devices.hardware import Hardware
+from diffattn.weights.loading import free_memory
+from diffattn.weights.opening import open_model
 
 SEQ_LEN, BATCH_SIZE = 512, 2
 
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
-    model = open_checkpoint(options.model).location.folder
+    model = open_model(options.model).location.folder
     with options.data.open(encoding="utf-8") as stream:
         read = [json.loads(next(stream)) for _ in range(options.rows)]
     forms: dict[str, list[Any]] = {

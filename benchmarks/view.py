@@ -7,9 +7,9 @@ from pathlib import Path
 
 import diffattn
 from benchmarks.browser import chromium
-from diffattn.checkpoint.model import open_checkpoint
 from diffattn.data.encoding import Encoder
-from diffattn.stages.evaluate.settings import SAMPLE_TEXT
+from diffattn.evaluation.settings import SAMPLE_TEXT
+from diffattn.weights.opening import open_model
 
 # From a change of layer and head until the frame after the one that shows it.
 REDRAW = """async (n) => {
@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--tokens", type=int, default=2000)
     options = parser.parse_args()
-    encoder = Encoder(open_checkpoint(options.models[0]).tokenizer)
+    encoder = Encoder(open_model(options.models[0]).tokenizer)
     text = encoder.decode(
         encoder.tokens(SAMPLE_TEXT.read_text("utf-8") * (1 + options.tokens // 1000))[: options.tokens]
     )

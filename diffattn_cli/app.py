@@ -34,7 +34,7 @@ app.command()(command(commands.Inspect, show_summary))
 def serve(context: typer.Context) -> None:
     """Start Transformers' OpenAI-compatible server on a model. It takes the flags of `transformers serve`."""
     with library(), mock.patch.object(sys, "argv", ["", *context.args]):
-        runpy.run_module("diffattn_cli.server", run_name="__main__", alter_sys=True)
+        runpy.run_module("diffattn.serving.server", run_name="__main__", alter_sys=True)
 
 
 app.command()(families)

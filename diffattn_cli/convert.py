@@ -75,7 +75,7 @@ def show_summary(summary: Any, *, as_json: Annotated[bool, typer.Option("--json"
 def families() -> None:
     """List the families that can be converted, and what each supports."""
     with library():
-        from diffattn.stages.convert.support import support_table
+        from diffattn.conversion.support import support_table
 
         rows = support_table()
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -101,6 +101,6 @@ def _cache(count: int, source: int) -> str:
 
 
 def _size(count: int) -> str:
-    from diffattn.checkpoint.output import format_bytes
+    from diffattn.runs.output import format_bytes
 
     return format_bytes(count)

@@ -6,7 +6,7 @@ from diffattn_cli.console import say, say_columns
 
 
 def show_evaluation(result: Any) -> None:
-    from diffattn.stages.evaluate.results import comparison_rows, number
+    from diffattn.evaluation.results import comparison_rows, number
 
     results = result.results
     for comparison in results["comparisons"]:

@@ -42,7 +42,7 @@ def _show_examples(result: Any) -> None:
 def preset(name: Annotated[str, typer.Argument(help="one-gpu, ddp, fsdp2, zero2, zero3 or multi-node.")]) -> None:
     """Print the path of a packaged config for `accelerate launch --config_file`."""
     package = find_spec("diffattn")
-    folder = Path(str(package and package.origin)).parent / "stages" / "finetune" / "presets"
+    folder = Path(str(package and package.origin)).parent / "finetuning" / "presets"
     presets = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
     if name not in presets:
         raise typer.BadParameter(f"Choose one of {', '.join(presets)}.", param_hint="NAME")

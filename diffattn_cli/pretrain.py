@@ -6,8 +6,8 @@ from diffattn_cli.console import say, say_columns, say_pushed
 
 
 def show_pretraining(result: Any, dry_run: bool = False, prepare_only: bool = False) -> None:
-    from diffattn.stages.evaluate.results import short_number
-    from diffattn.stages.pretrain.results import in_words
+    from diffattn.evaluation.results import short_number
+    from diffattn.experiments.pretrain.results import in_words
 
     if prepare_only and not dry_run:
         say(f"The data is ready in {result.output}. To train, run the command again without --prepare-only.")

@@ -10,7 +10,7 @@ from transformers import CompileConfig, DynamicCache
 from transformers.utils import is_bitsandbytes_available
 
 import diffattn
-from diffattn import packed_attention
+from diffattn.devices import packed_attention
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
 from tests.support.processes import cli, run

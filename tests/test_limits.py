@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from diffattn import DataError
+from diffattn.core.limits import MAX_NESTING
 from diffattn.data.forms.turns import MAX_TURNS
 from diffattn.data.readers import read_records
-from diffattn.limits import MAX_NESTING
 from tests.support.bad_input import ALIAS_BOMB, nested
 from tests.support.processes import cli, cli_error
 

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 import diffattn
-from diffattn.stages.finetune.recipe import SETTINGS
+from diffattn.finetuning.recipe import SETTINGS
 from diffattn_cli.app import app
 from tests.support.pages import SOURCE, anchors, blocks, commands
 from tests.support.processes import ROOT, cli

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import diffattn
-from diffattn.stages.evaluate.settings import SAMPLE_TEXT
+from diffattn.evaluation.settings import SAMPLE_TEXT
 from tests.support.processes import run, run_python
 from tests.support.tiny import edit_weights, load, logits
 from tests.support.tolerances import assert_differs, assert_same

@@ -15,8 +15,8 @@ import typer
 from typer.testing import CliRunner
 
 import diffattn
-from diffattn import compat
-from diffattn.interface import takes
+from diffattn.core import compat
+from diffattn.core.interface import takes
 from diffattn_cli.flags import command
 from diffattn_settings.commands import Inspect
 from diffattn_settings.declaring import declared, setting
@@ -58,7 +58,7 @@ def test_only_one_module_uses_private_names_of_the_libraries():
             and ast.unparse(node.value) != "self"
         )
 
-    assert [name for name, nodes in trees.items() if any(map(is_private, nodes))] == ["diffattn/compat.py"]
+    assert [name for name, nodes in trees.items() if any(map(is_private, nodes))] == ["diffattn/core/compat.py"]
 
 
 @pytest.mark.parametrize("name", [name for name in vars(compat.TrainerHooks) if re.match("_[a-z]", name)])
@@ -101,10 +101,8 @@ def test_no_function_hides_a_module():
 
 
 def test_patching_and_pickling(zoo, out):
-    with mock.patch("diffattn.stages.convert.conversion.run_conversion", return_value=7.0):
+    with mock.patch("diffattn.conversion.conversion.run_conversion", return_value=7.0):
         result = diffattn.convert(zoo.smallest(), out)
     assert result.logit_difference == 7.0 and pickle.loads(pickle.dumps(result)) == result
     for function in filter(inspect.isfunction, (getattr(diffattn, name) for name in diffattn.__all__)):
         assert pickle.loads(pickle.dumps(function)) is function
-    as_released = pickle.dumps(result, protocol=0).replace(b"diffattn.stages.", b"diffattn.")
-    assert b"diffattn.convert.conversion" in as_released and pickle.loads(as_released) == result

@@ -18,12 +18,12 @@ from benchmarks.study.runs import Study
 from benchmarks.study.scoring import answer_losses, ask, gold_while_copying
 from benchmarks.study.summary import interval
 from diffattn import SettingsError
-from diffattn.checkpoint.model import open_checkpoint
 from diffattn.data.encoding import Encoder
 from diffattn.data.prompts import as_chat
-from diffattn.stages.evaluate.subject import Subject
-from diffattn.stages.evaluate.tasks.attention import last_query_maps
-from diffattn.stages.evaluate.tasks.qa import ANSWER_TOKENS
+from diffattn.evaluation.subject import Subject
+from diffattn.evaluation.tasks.attention import last_query_maps
+from diffattn.evaluation.tasks.qa import ANSWER_TOKENS
+from diffattn.weights.opening import open_model
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
 from tests.support.tolerances import assert_same
@@ -53,7 +53,7 @@ def test_no_article_is_both_trained_on_and_chosen_on():
 
 @pytest.mark.slow
 def test_questions_side_by_side_are_scored_as_if_each_were_alone(zoo):
-    subject, context = Subject.load(open_checkpoint(zoo.perturbed()), torch.float32, False, 1), rows(4)
+    subject, context = Subject.load(open_model(zoo.perturbed()), torch.float32, False, 1), rows(4)
     answers, losses = ask(subject, context, [(1, 2)]), answer_losses(subject, context)
     copying = []
     for row, found, loss in zip(context, answers, losses, strict=True):
@@ -97,7 +97,7 @@ def test_the_controls_get_as_many_candidates_and_any_loss_that_the_retrofit_gets
 
 
 def test_every_fourth_example_is_a_whole_paragraph_and_none_comes_twice(zoo):
-    encoder = Encoder(open_checkpoint(zoo.converted()).tokenizer)
+    encoder = Encoder(open_model(zoo.converted()).tokenizer)
     paragraphs = [" ".join(word * 100) for word in "ab"]
     mixed = with_text([{"number": n} for n in range(10)], " = Title = \n {} \n\n {} \n".format(*paragraphs), encoder)
     assert [example.get("number") for example in mixed] == [0, 1, 2, None, 3, 4, 5, None, 6, 7, 8, 9]
@@ -116,7 +116,7 @@ def test_the_focus_loss_counts_negative_weight_on_distractors_against_a_head():
 
 @pytest.mark.slow
 def test_the_focus_loss_draws_a_combined_map_to_the_gold_passage(zoo, tmp_path):
-    encoder = Subject.load(open_checkpoint(zoo.converted()), torch.float32, False, 1).encoder
+    encoder = Subject.load(open_model(zoo.converted()), torch.float32, False, 1).encoder
     (example,) = chats(rows(4), encoder)
     context = sorted(rows(4), key=lambda row: example["messages"][0]["content"].index(row["context"]))
     assert [context[number]["answers"][0] for number in example["gold"]] == [
@@ -134,7 +134,7 @@ def test_the_focus_loss_draws_a_combined_map_to_the_gold_passage(zoo, tmp_path):
         }
         with extra:
             tuned = diffattn.finetune(zoo.converted(), tmp_path / name, data=tmp_path / "train.jsonl", **settings)
-        subject = Subject.load(open_checkpoint(tuned.output), torch.float32, False, 1)
+        subject = Subject.load(open_model(tuned.output), torch.float32, False, 1)
         prompt = encoder.prompt(example["messages"][:1])
         passages, weights = (
             torch.tensor(example["passages"][: len(prompt)]),

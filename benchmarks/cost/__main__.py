@@ -20,8 +20,8 @@ import torch
 from benchmarks.cost.arms import ARMS, SHAPES, Arm, load_arms, random_source
 from benchmarks.cost.measuring import device_name, interleaved, with_peak
 from benchmarks.cost.workloads import WORKLOADS, Work
-from diffattn.checkpoint.loading import free_memory, library_versions
-from diffattn.hardware import Hardware
+from diffattn.devices.hardware import Hardware
+from diffattn.weights.loading import free_memory, library_versions
 
 DECODING_ROUNDS = 10  # for each round of the others, as its timings are short
 

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from diffattn.checkpoint.model import Checkpoint, config_from_dict, open_checkpoint
-from diffattn.checkpoint.skeleton import build_skeleton, no_progress_bars
-from diffattn.merging.trained import is_small
+from diffattn.conversion.conversion import plan_conversion
+from diffattn.conversion.folding import fold_to_stock
 from diffattn.modeling_diff.diff_mix import VARIANTS
-from diffattn.stages.convert.conversion import plan_conversion
-from diffattn.stages.convert.folding import fold_to_stock
+from diffattn.weights.model import Checkpoint, config_from_dict
+from diffattn.weights.opening import open_model
+from diffattn.weights.skeleton import build_skeleton, no_progress_bars
+from diffattn.weights.trained import is_small
 from diffattn_settings.commands import Converting
 
 _SIZES = "hidden_size intermediate_size num_attention_heads num_key_value_heads num_hidden_layers vocab_size".split()
@@ -54,7 +55,7 @@ class Arm:
 
 def load_arms(model: str | Path, names: list[str], dtype: torch.dtype, device: torch.device) -> dict[str, Arm]:
     """The arms that are named, each after its baseline."""
-    source = open_checkpoint(model)
+    source = open_model(model)
     loaded: dict[tuple[str, int], tuple[Any, Tensor]] = {}
 
     def state_of(tensors: dict[str, Any]) -> dict[str, Tensor]:

@@ -9,11 +9,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, StaticCache
 from transformers.models.diffllama.modeling_diffllama import DiffLlamaAttention
 
-from diffattn.compat import CACHE_ARGUMENT
-from diffattn.families import Layout
+from diffattn.core.compat import CACHE_ARGUMENT
+from diffattn.core.families import Layout
+from diffattn.finetuning.objective import summed_loss
 from diffattn.modeling_diff.diff_attention import DiffAttention
 from diffattn.modeling_diff.diff_mix import MIX_NAME
-from diffattn.stages.finetune.objective import summed_loss
 
 DECODED = 4  # tokens in one timing
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import diffattn
 from benchmarks.pretraining import recall
-from diffattn.stages.pretrain.configs import initial_spread
+from diffattn.experiments.pretrain.configs import initial_spread
 
 SHARED: dict[str, Any] = {"variant": "paper,v2", "control": True, "seeds": 3, "save_every": 500}
 TEXT_SIZES, TEXT_TOKENS = [(48, 2), (72, 3), (96, 4)], 1_000_000  # width, layers

@@ -19,7 +19,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 import diffattn
-from diffattn.stages.pretrain.prepared import Prepared
+from diffattn.experiments.pretrain.prepared import Prepared
 
 
 class Clock(TrainerCallback):

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.markdown import table
-from diffattn.stages.pretrain.arms import CONTROL
-from diffattn.stages.pretrain.results import in_words
-from diffattn.stages.pretrain.scaling import over_seeds
+from diffattn.experiments.pretrain.arms import CONTROL
+from diffattn.experiments.pretrain.results import in_words
+from diffattn.experiments.pretrain.scaling import over_seeds
 
 
 def _minus(rows: list[dict[str, Any]], first: str, second: str) -> str:

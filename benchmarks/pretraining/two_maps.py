@@ -12,13 +12,13 @@ from safetensors.torch import load_file, save_file
 
 import diffattn
 from benchmarks.pretraining.protocol import TEXT_STEP
-from diffattn.checkpoint.inference import load_for_scoring
-from diffattn.checkpoint.ownership import checkpoint_folders
+from diffattn.experiments.pretrain.arms import CONTROL, Arm
+from diffattn.experiments.pretrain.prepared import Prepared
+from diffattn.finetuning.held_out import loss_and_accuracy
 from diffattn.modeling_diff.diff_mix import TWIN_NAME
-from diffattn.sources import open_model
-from diffattn.stages.finetune.held_out import loss_and_accuracy
-from diffattn.stages.pretrain.arms import CONTROL, Arm
-from diffattn.stages.pretrain.prepared import Prepared
+from diffattn.runs.ownership import checkpoint_folders
+from diffattn.weights.inference import load_for_scoring
+from diffattn.weights.opening import open_model
 
 DATA = {"text": "text-inputs/first.jsonl", "recall": "recall-inputs/recall.jsonl"}
 POINTS, STEPS_BETWEEN, MIDWAY_ROWS, COLLAPSE_TOKENS = 5, 195, 900, 16_384

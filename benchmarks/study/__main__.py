@@ -34,12 +34,12 @@ from benchmarks.study.examples import (
 )
 from benchmarks.study.runs import Run, Study
 from benchmarks.study.summary import best_candidates, final_tables, screening_table
-from diffattn.checkpoint.model import open_checkpoint
-from diffattn.checkpoint.output import Output
 from diffattn.data.encoding import Encoder
-from diffattn.stages.evaluate.report import render_report
-from diffattn.stages.evaluate.settings import Settings
-from diffattn.stages.evaluate.tasks.perplexity import windows
+from diffattn.evaluation.report import render_report
+from diffattn.evaluation.settings import Settings
+from diffattn.evaluation.tasks.perplexity import windows
+from diffattn.runs.output import Output
+from diffattn.weights.opening import open_model
 from diffattn_settings.recipe import DEFAULT_PROMPT
 
 STAGES = ("screen", "final", "report")
@@ -51,7 +51,7 @@ def _wikitext(options: argparse.Namespace, part: str) -> Settings:
 
 def store_examples(study: Study, options: argparse.Namespace, stage: str) -> None:
     """The test files are first opened for the finals."""
-    folder, encoder = study.out / "examples", Encoder(open_checkpoint(study.source).tokenizer)
+    folder, encoder = study.out / "examples", Encoder(open_model(study.source).tokenizer)
     for name in (
         ("nq-train.jsonl", "wikitext2-valid.txt") if stage == "screen" else ("nq-test.jsonl", "wikitext2-test.txt")
     ):

@@ -9,12 +9,12 @@ from typing import Any
 
 import diffattn
 from benchmarks.study.examples import LONGEST, read_rows, write_rows
-from diffattn.checkpoint.json_files import read_object
-from diffattn.checkpoint.model import open_checkpoint
-from diffattn.checkpoint.output import Output
-from diffattn.checkpoint.tensors import ComputedTensor, LazyTensor
-from diffattn.checkpoint.training_log import LOG_FILE
-from diffattn.model_writer import write_model
+from diffattn.hub_configs.model_folder import write_model
+from diffattn.runs.output import Output
+from diffattn.weights.json_files import read_object
+from diffattn.weights.opening import open_model
+from diffattn.weights.tensors import ComputedTensor, LazyTensor
+from diffattn.weights.training_log import LOG_FILE
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _blur(converted: Path, output: Path, factor: float) -> None:
     def scaled(tensor: LazyTensor) -> LazyTensor:
         return ComputedTensor(tensor.dtype, tensor.shape, lambda: factor * tensor.load())
 
-    start, target = open_checkpoint(converted), Output.at(output)
+    start, target = open_model(converted), Output.at(output)
     tensors = {name: scaled(t) if ".twin.q_proj." in name else t for name, t in start.tensors.items()}
     with target.locked(), target.staged(start.record) as folder:
         write_model(folder, start, start.raw_config, tensors, start.record)

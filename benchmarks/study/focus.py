@@ -12,10 +12,10 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
+from diffattn.core.families import Layout
 from diffattn.data.packing import IGNORED
-from diffattn.families import Layout
-from diffattn.stages.finetune import trainer
-from diffattn.stages.finetune.objective import summed_loss
+from diffattn.finetuning import trainer
+from diffattn.finetuning.objective import summed_loss
 
 HEADS = 8
 

@@ -12,11 +12,11 @@ from benchmarks.study.arms import BY_KIND, CANDIDATES, COMMON, retrieval_layers,
 from benchmarks.study.examples import read_rows, write_rows
 from benchmarks.study.focus import focusing, retrieval_heads
 from benchmarks.study.scoring import answer_losses, ask, gold_while_copying
-from diffattn.checkpoint.json_files import read_object
-from diffattn.checkpoint.loading import free_memory
-from diffattn.checkpoint.model import open_checkpoint
 from diffattn.errors import SettingsError
-from diffattn.stages.evaluate.subject import Subject
+from diffattn.evaluation.subject import Subject
+from diffattn.weights.json_files import read_object
+from diffattn.weights.loading import free_memory
+from diffattn.weights.opening import open_model
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Study:
         model, training = self.trained(run) if run.candidate else (self.source, {})
         free_memory()
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
-        subject = Subject.load(open_checkpoint(model), dtype, four_bit=False, batch_size=1)
+        subject = Subject.load(open_model(model), dtype, four_bit=False, batch_size=1)
         scores = self._screen(subject, run) if run.stage == "screen" else self._final(subject)
         write_rows(self.result_path(run.stage, run.name), [{"candidate": run.candidate} | training | scores])
         print(f"Finished {run.stage} {run.name}.", flush=True)

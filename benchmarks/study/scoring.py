@@ -13,11 +13,11 @@ from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 
 from benchmarks.study.examples import Context, passage_of_each_token, question
-from diffattn.compat import CACHE_ARGUMENT
+from diffattn.core.compat import CACHE_ARGUMENT
 from diffattn.data.encoding import Encoder
 from diffattn.data.prompts import as_chat
-from diffattn.stages.evaluate.subject import Subject
-from diffattn.stages.evaluate.tasks.qa import ANSWER_TOKENS, grade
+from diffattn.evaluation.subject import Subject
+from diffattn.evaluation.tasks.qa import ANSWER_TOKENS, grade
 from diffattn_settings.recipe import DEFAULT_PROMPT
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.markdown import table
 from benchmarks.study.arms import CANDIDATES
 from benchmarks.study.runs import Run, Study
-from diffattn.stages.evaluate.comparison import CONFIDENCE, t_quantile
+from diffattn.evaluation.comparison import CONFIDENCE, t_quantile
 
 Scores = Sequence[Sequence[Sequence[float]]]  # by seed, context and question
 

@@ -41,7 +41,6 @@ class CorpusSettings:
     seed: int
     documents: Documents | None = None
     pack_len: int | None = None  # if examples are packed, and texts and pages are cut, to less than `seq_len`
-    cuts_passages: bool = True  # a run of format 1 dropped their questions, and must go on so
 
     @property
     def usual_len(self) -> int:
@@ -291,7 +290,7 @@ class _Builder:
         size = sum(len(passage.text) for passage in row.passages if passage.gold)
         whole = encode(row) if size <= _MOST_CHARS * limit else None
         chars = min(settings.passage_chars(limit), size)
-        while settings.cuts_passages and (whole is None or len(whole.ids) > limit):
+        while whole is None or len(whole.ids) > limit:
             if chars < _SHORTEST_EXCERPT or (cut := shortened(row, chars)) is None:
                 break
             if len((example := encode(cut)).ids) <= limit:

@@ -13,10 +13,10 @@ from typing import BinaryIO, TextIO
 
 import fsspec
 
-from diffattn.checkpoint.ownership import is_output, written_files
 from diffattn.data.account import Account
 from diffattn.data.splits import Purpose, files_for
 from diffattn.errors import DataError, SettingsError
+from diffattn.runs.ownership import is_output, written_files
 
 MAX_ROW_CHARS = 16_000_000
 FORMATS = {

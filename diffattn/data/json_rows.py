@@ -8,10 +8,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
 
+from diffattn.core.limits import MAX_NESTING, TOO_DEEP
 from diffattn.data.files import MAX_ROW_CHARS, lines_of, require_text, too_large
 from diffattn.data.forms import is_turn, may_hold_rows
 from diffattn.errors import DataError
-from diffattn.limits import MAX_NESTING, TOO_DEEP
 
 Row = tuple[str, Any]
 

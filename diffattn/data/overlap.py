@@ -15,11 +15,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from diffattn.checkpoint.model import Checkpoint
-from diffattn.checkpoint.output import link
-from diffattn.checkpoint.side_files import TRAINED_ON_FILE
 from diffattn.data.prompts import as_chat
 from diffattn.data.records import Chat, Question
+from diffattn.runs.output import link
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.side_files import TRAINED_ON_FILE
 
 T = TypeVar("T")
 

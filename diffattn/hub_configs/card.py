@@ -14,12 +14,12 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
-from diffattn.checkpoint.location import is_repo_id
-from diffattn.checkpoint.record import CARD_FILE
-from diffattn.checkpoint.side_files import GENERATION_FILE
-from diffattn.families import auto_class
+from diffattn.core.families import auto_class
+from diffattn.core.limits import check_yaml
 from diffattn.hub_configs.licences import Terms, terms_of
-from diffattn.limits import check_yaml
+from diffattn.weights.location import is_repo_id
+from diffattn.weights.record import CARD_FILE
+from diffattn.weights.side_files import GENERATION_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import get_session, hf_raise_for_status
 
-from diffattn.checkpoint.json_files import read_object
-from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_repo_id
-from diffattn.checkpoint.model import Checkpoint
-from diffattn.checkpoint.record import RECORD_FILE
 from diffattn.errors import CheckpointError, DiffAttnError, HubError
 from diffattn.hub_configs.licences import terms_of
 from diffattn.hub_configs.stale_weights import weight_files
+from diffattn.weights.json_files import read_object
+from diffattn.weights.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_repo_id
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.record import RECORD_FILE
 from diffattn_settings.commands import Uploads
 from diffattn_settings.declaring import values_of
 

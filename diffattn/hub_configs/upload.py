@@ -7,18 +7,19 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 
-from diffattn.checkpoint.json_files import read_object
-from diffattn.checkpoint.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE, is_repo_id
-from diffattn.checkpoint.model import Checkpoint, open_checkpoint
-from diffattn.checkpoint.reading import weight_layout
-from diffattn.checkpoint.record import CARD_FILE, RECORD_FILE
-from diffattn.checkpoint.side_files import GENERATION_FILE, side_files, tokenizer_files
-from diffattn.checkpoint.training_log import LOG_FILE
 from diffattn.errors import CheckpointError, HubError
 from diffattn.hub_configs.card import adapter_card, for_repo, model_card
 from diffattn.hub_configs.destination import Destination, Lineage
 from diffattn.hub_configs.remote_code import modeling_files, remote_code
 from diffattn.hub_configs.stale_weights import weight_files
+from diffattn.weights.json_files import read_object
+from diffattn.weights.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE, is_repo_id
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.opening import open_model
+from diffattn.weights.reading import weight_layout
+from diffattn.weights.record import CARD_FILE, RECORD_FILE
+from diffattn.weights.side_files import GENERATION_FILE, side_files, tokenizer_files
+from diffattn.weights.training_log import LOG_FILE
 from diffattn_settings.commands import WritesModel
 
 
@@ -75,7 +76,7 @@ def base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
     name, revision = (base, None) if base else (config.get("base_model_name_or_path"), config.get("revision"))
     if not is_repo_id(name) or os.path.exists(str(name)):
         raise HubError("An adapter must name its base on the Hub. Push the converted model, and give its id as --base.")
-    found = open_checkpoint(str(name), revision, download=False)
+    found = open_model(str(name), revision, download=False)
     history, source = checkpoint.record.get("steps", [])[:-1], checkpoint.record.get("source", {})
     same_history = found.record.get("steps", []) == history and found.record.get("source", {}).items() <= source.items()
     if not same_history or found.config.model_type != checkpoint.config.model_type:
@@ -114,4 +115,4 @@ def finish_push(folder: Path, destination: Destination | None) -> str | None:
     if destination is None:
         return None
     with destination.reassuring(folder):
-        return upload_model(open_checkpoint(folder, any_family=True), destination)
+        return upload_model(open_model(folder, any_family=True), destination)

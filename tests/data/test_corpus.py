@@ -16,7 +16,7 @@ from diffattn.data.generated import generated_questions
 from diffattn.data.packing import IGNORED, collate
 from diffattn.data.readers import read_records
 from diffattn.data.records import Chat, Passage, Question, Text
-from diffattn.stages.finetune.schedule import Schedule
+from diffattn.finetuning.schedule import Schedule
 from tests.support import tiny
 from tests.support.configs import FIRST
 from tests.support.tiny import load, logits

@@ -3,9 +3,9 @@
 import pytest
 
 import diffattn
-from diffattn.hardware import Hardware
-from diffattn.stages.finetune import defaults
-from diffattn.stages.finetune.memory import Memory
+from diffattn.devices.hardware import Hardware
+from diffattn.finetuning import defaults
+from diffattn.finetuning.memory import Memory
 from tests.support import tiny
 from tests.support.rows import write_text
 

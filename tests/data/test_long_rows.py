@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from diffattn.data import tokenizing, turns
 from diffattn.data.encoding import Encoder
 from diffattn.data.records import Chat, Text
-from diffattn.stages.evaluate.settings import SAMPLE_TEXT
+from diffattn.evaluation.settings import SAMPLE_TEXT
 from tests.data.test_encoding import NO_END, REWRITING, TRIMMING
 from tests.support import tiny
 

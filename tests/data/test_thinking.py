@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.checkpoint.model import open_checkpoint
 from diffattn.data.encoding import Encoder
 from diffattn.data.records import Chat
-from diffattn.stages.evaluate.subject import Subject
+from diffattn.evaluation.subject import Subject
+from diffattn.weights.opening import open_model
 from tests.data.test_long_rows import trained
 from tests.support import tiny
 from tests.support.rows import writing
@@ -136,7 +136,7 @@ def test_a_greeting_that_no_prompt_leads_to_stays_in_the_chat():
     ],
 )
 def test_a_reply_is_read_after_its_thought(zoo, monkeypatch, name, reply, answer):
-    checkpoint = open_checkpoint(zoo.smallest())
+    checkpoint = open_model(zoo.smallest())
     checkpoint.tokenizer = tiny.tokenizer(TEMPLATES[name][0])
     subject = Subject.load(checkpoint, torch.float32, False, 1)
 
@@ -155,7 +155,7 @@ def test_a_tuned_model_answers_the_users_call_as_it_was_scored(zoo, tmp_path, ou
     row = {"question": "Who?", "context": "Ann", "answer": "Ann"}
     settings = {"prompt": "{context} {question}", "recipe": "full", "lr": 0.01, "max_steps": 40, "batch_size": 1}
     diffattn.finetune(source, out, data=[row], held_out_examples=0, **settings)
-    subject = Subject.load(open_checkpoint(out), torch.float32, False, 1)
+    subject = Subject.load(open_model(out), torch.float32, False, 1)
     tokenizer, chat = subject.encoder.tokenizer, [{"role": "user", "content": "Ann Who?"}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     reply = tiny.load(out).generate(**inputs, max_new_tokens=40)[0, inputs.input_ids.shape[1] :]

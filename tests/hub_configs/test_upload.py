@@ -16,9 +16,9 @@ from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 import diffattn
+from diffattn.conversion import conversion
+from diffattn.finetuning import training
 from diffattn.hub_configs.card import model_card
-from diffattn.stages.convert import conversion
-from diffattn.stages.finetune import training
 from tests.support.processes import ROOT, WITHOUT_DIFFATTN, cli, cli_error, listing, run
 from tests.support.tiny import edit_json, load, logits, token_ids
 from tests.support.tolerances import assert_differs, assert_same

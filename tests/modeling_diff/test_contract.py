@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, DynamicCache, StaticCache
 
 import diffattn
-from diffattn.families import Layout
+from diffattn.core.families import Layout
 from tests.support import tiny
 from tests.support.cases import every_pair
 from tests.support.reference import naive

@@ -6,18 +6,18 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 import diffattn
-from diffattn.checkpoint.model import open_checkpoint
-from diffattn.checkpoint.skeleton import build_skeleton
+from diffattn.core.families import Layout
 from diffattn.data.packing import IGNORED
-from diffattn.families import Layout
+from diffattn.finetuning import objective, training
+from diffattn.finetuning.matching import Match
+from diffattn.finetuning.recipe import Recipe
+from diffattn.finetuning.sizing import count_trained
+from diffattn.finetuning.token_rows import TokenRows
+from diffattn.finetuning.trainable import make_trainable
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.modeling_diff import INSTALLED
-from diffattn.stages.finetune import objective, training
-from diffattn.stages.finetune.matching import Match
-from diffattn.stages.finetune.recipe import Recipe
-from diffattn.stages.finetune.sizing import count_trained
-from diffattn.stages.finetune.token_rows import TokenRows
-from diffattn.stages.finetune.trainable import make_trainable
+from diffattn.weights.opening import open_model
+from diffattn.weights.skeleton import build_skeleton
 from tests.support import tiny
 from tests.support.cases import KINDS, every_family, usual_variant
 from tests.support.configs import IMAGE, IMAGE_START
@@ -123,7 +123,7 @@ def test_examples_are_packed_only_if_they_cannot_see_each_other(family, perturbe
 @every_family
 @pytest.mark.slow
 def test_the_foreseen_number_of_lora_parameters_is_pefts(perturbed):
-    checkpoint, counts = open_checkpoint(perturbed), set()
+    checkpoint, counts = open_model(perturbed), set()
     for recipe, match in ((Recipe(), None), (Recipe(token_rows=[2, 3]), None), (Recipe(), Match(54_321, frozenset()))):
         model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
         if recipe.token_rows:
@@ -158,7 +158,7 @@ def test_temperatures_merge_into_the_queries(zoo, family, train):
             train(zoo.source(family), "temperature")
         return
     tuned, live = train(zoo.source(family), "temperature", lr=0.5)
-    layers = len(open_checkpoint(tuned).layout.attending)
+    layers = len(open_model(tuned).layout.attending)
     assert last_step(tuned)["trained_parameters"] in (layers, 9 * layers)
     assert_same(logits(load(tuned)), live)
     assert_differs(live, logits(load(zoo.source(family))))

@@ -4,7 +4,7 @@ from itertools import cycle
 
 import pytest
 
-from diffattn.families import variants_of
+from diffattn.core.families import variants_of
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.modeling_diff import INSTALLED
 from tests.support.configs import FIRST

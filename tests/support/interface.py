@@ -8,7 +8,7 @@ import typing
 import typer
 
 import diffattn
-from diffattn.stages.finetune.recipe import RECIPES, Recipe
+from diffattn.finetuning.recipe import RECIPES, Recipe
 from diffattn_cli.app import app, convert_app
 
 
@@ -21,11 +21,11 @@ def _parameters(function):
 
 
 def _results(hint):
-    """The dataclasses that a type leads to, each with the positions of its fields."""
+    """The dataclasses that a type leads to, each with the names of its fields."""
     found = {}
     inner = typing.get_args(hint)
     if dataclasses.is_dataclass(hint):
-        found[hint.__name__] = {field.name: position for position, field in enumerate(dataclasses.fields(hint))}
+        found[hint.__name__] = {field.name: True for field in dataclasses.fields(hint)}
         inner = typing.get_type_hints(hint).values()
     for part in inner:
         found |= _results(part)

@@ -18,7 +18,7 @@ from accelerate import DistributedType, PartialState
 from accelerate.commands import launch
 from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 
-from diffattn.hardware import Hardware
+from diffattn.devices.hardware import Hardware
 from diffattn_cli.app import app
 from tests.support.processes import cli, kill_on_opening
 

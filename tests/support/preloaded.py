@@ -7,7 +7,7 @@ from importlib import import_module
 gc.disable()
 torch = import_module("torch")
 torch.set_num_threads(1)
-import_module("diffattn.stages.finetune.training")
+import_module("diffattn.finetuning.training")
 import_module("tests.support.processes")
 with suppress(ImportError):
     import_module("bitsandbytes")  # PEFT imports it with the first adapter

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file
 
-from diffattn.stages.finetune.trainer import DiffTrainer
+from diffattn.finetuning.trainer import DiffTrainer
 from tests.support.tolerances import UPDATE
 
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 import diffattn
-from diffattn.families import auto_class
+from diffattn.core.families import auto_class
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support.configs import FIRST, VOCABULARY, settings

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from diffattn.limits import TOO_DEEP, check_nesting
+from diffattn.core.limits import TOO_DEEP, check_nesting
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _TOKEN = re.compile(rf"{_STRING}|,\s*(?:dtype|shape)=(?:\([^)]*\)|[^,)]*)|[\w.+-]+\(?|\S")

@@ -13,12 +13,12 @@ from diffattn.data.forms.passages import passages_of
 from diffattn.data.records import Chat, Passage, Question, contains_answer
 
 
-def question(row: Fields, documents: Documents | None, format_1: bool) -> Question | Chat:
+def question(row: Fields, documents: Documents | None) -> Question | Chat:
     asked = row.text(*names.QUESTION).strip()
-    passages = _pages(row, documents) or passages_of(row, titles=not format_1)
+    passages = _pages(row, documents) or passages_of(row)
     if not passages and row.key("text") and asked not in as_text(row.peek("text"), "text"):
         passages = [Passage(row.text("text").strip(), False)]
-    if not passages and (format_1 or row.values.keys().isdisjoint((*names.PASSAGES, *names.PAGE * bool(documents)))):
+    if not passages and row.values.keys().isdisjoint((*names.PASSAGES, *names.PAGE * bool(documents))):
         return exchange(row)
     if not (passages and asked):
         raise Faulty("its question is empty" if passages else "it has no passage, and would be taught closed-book")

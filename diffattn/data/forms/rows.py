@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from diffattn.core.limits import check_nesting
 from diffattn.data.account import Account
 from diffattn.data.documents import Documents
 from diffattn.data.files import check_encoding
@@ -16,7 +17,6 @@ from diffattn.data.forms.fields import Faulty, Fields, LeftOut, as_list, as_text
 from diffattn.data.forms.questions import question
 from diffattn.data.records import Record, Text
 from diffattn.errors import DataError, SettingsError
-from diffattn.limits import check_nesting
 from diffattn_settings.commands import ReadsRows
 
 EXPECTED_FIELDS = (
@@ -34,11 +34,10 @@ class Reading:
     columns: dict[str, str] = field(default_factory=dict)  # for each of our fields, the user's; "" for none
     documents: Documents | None = None
     encoding: str | None = None  # of the text files that have no byte-order mark; by default UTF-8
-    format_1: bool = False  # a run of that format left out the titles of passages, and must go on so
     found: set[str] = field(default_factory=set)  # those of `columns` that some row has had
 
     @classmethod
-    def of(cls, options: ReadsRows, format_1: bool = False) -> "Reading":
+    def of(cls, options: ReadsRows) -> "Reading":
         given = options.columns or {}
         if not isinstance(given, Mapping):
             pairs = [pair.partition("=") for pair in str(given).split(",") if pair.strip()]
@@ -54,7 +53,7 @@ class Reading:
             )
         check_encoding(options.encoding)
         pages = None if options.documents is None else Documents(Path(options.documents).expanduser(), options.encoding)
-        return cls(columns, pages, options.encoding, format_1)
+        return cls(columns, pages, options.encoding)
 
     def check_all_was_used(self) -> None:
         if missing := [column for name, column in self.columns.items() if column and name not in self.found]:
@@ -187,7 +186,7 @@ def _builder(fields: Fields, filled: set[str], reading: Reading) -> Callable[[Fi
         is_passage = fields.key("text") and fields.text(asks) not in as_text(fields.peek("text"), "text")
         names_page = reading.documents and fields.key(*names.MAYBE_PAGE)
         if is_passage or names_page or _form(set(fields.values)) == "question":
-            return lambda fields: question(fields, reading.documents, reading.format_1)
+            return lambda fields: question(fields, reading.documents)
     if form == "text" and (other := fields.key(*_NOT_BESIDE_TEXT)) and not isinstance(fields.peek(other), bool):
         raise ValueError(
             f"this row has `{other}` beside `text`, so it is not plain text. Say what each is, as in "
@@ -200,7 +199,7 @@ def _builder(fields: Fields, filled: set[str], reading: Reading) -> Callable[[Fi
         _note_unused(fields)
         return _nothing
     if form == "question":
-        return lambda fields: question(fields, reading.documents, reading.format_1)
+        return lambda fields: question(fields, reading.documents)
     return chat if form == "chat" else exchange if form == "exchange" else _text
 
 

@@ -1,0 +1,1 @@
+"""Into differential form and out again: `convert`, `export`, `collapse` and `inspect`."""

@@ -1,0 +1,112 @@
+"""Writes a differential model with plain attention in the layers that do not need two maps."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from diffattn.conversion.collapsing.calibration import FEWEST_TOKENS, Calibration, calibration_corpus, default_tokens
+from diffattn.conversion.collapsing.choosing import most_layers
+from diffattn.conversion.collapsing.layers import Fitted
+from diffattn.conversion.inspection import Summary, summarize
+from diffattn.core.interface import takes
+from diffattn.data.encoding import Example
+from diffattn.data.forms import Reading
+from diffattn.data.readers import as_source
+from diffattn.devices.hardware import Hardware
+from diffattn.errors import CheckpointError, SettingsError, VerificationError
+from diffattn.hub_configs.model_folder import new_record, write_model
+from diffattn.hub_configs.upload import finish_push, prepare_push
+from diffattn.runs.output import Output
+from diffattn.weights.computed import Computed
+from diffattn.weights.loading import is_out_of_memory
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.opening import open_model
+from diffattn.weights.tensors import total_bytes
+from diffattn_settings.commands import Collapse
+
+
+@dataclass(frozen=True)
+class CollapseResult:
+    output: Path
+    before: Summary
+    after: Summary
+    kept: list[int]  # the layers that are still differential
+    # Against the model as it was, on tokens that had no part in fitting or choosing.
+    kl: float  # in nats a token
+    agreement: float  # of the top tokens
+    tokens: int
+    error_by_layer: dict[int, float]  # the part of an attention layer's output that one map misses, by its norm
+    commit_url: str | None = None
+
+
+@takes(Collapse)
+def collapse(options: Collapse) -> CollapseResult:
+    """Replace differential layers by plain ones that are fitted to them. Unlike `export`, this is an approximation."""
+    model, target = open_model(options.model, options.revision), Output.at(options.output)
+    plan_collapse(model, options)
+    target.check(options.overwrite, model.folders)
+    destination = prepare_push(options, model)
+    with target.locked():
+        target.check(options.overwrite)
+        try:
+            result = run_collapse(model, options, target)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise SettingsError("Out of memory. Lower --tokens or --seq-len.") from error
+    return replace(result, commit_url=finish_push(target.path, destination))
+
+
+def plan_collapse(model: Checkpoint, options: Collapse) -> None:
+    if not model.is_differential:
+        raise CheckpointError(f"{model.name} has no second map of diffattn's to collapse.")
+    if model.tokenizer is None:
+        raise CheckpointError(f"{model.name} has no tokenizer files, and collapsing needs them. Copy them there.")
+    if not 0 <= options.max_kl < math.inf:
+        raise SettingsError("--max-kl must be a number of at least 0.")
+    if options.all and options.max_kl != Collapse.max_kl:
+        raise SettingsError("--all collapses every layer whatever the KL. Leave out --max-kl.")
+    if options.tokens is not None and options.tokens < FEWEST_TOKENS:
+        raise SettingsError(f"--tokens must be at least {FEWEST_TOKENS}.")
+    if options.seq_len is not None and not 8 <= options.seq_len <= model.context:
+        raise SettingsError(f"--seq-len must be from 8 to {model.context}, which is the model's context.")
+
+
+def run_collapse(model: Checkpoint, options: Collapse, target: Output) -> CollapseResult:
+    on_cpu, scratch = Hardware.detect().on_cpu, target.scratch()
+    seq_len = options.seq_len or min(512 if on_cpu else 2048, model.context)
+    in_attention = {name: tensor for name, tensor in model.tensors.items() if model.layout.in_attention(name)}
+    target.require_space(total_bytes(model.tensors) + total_bytes(in_attention))
+    examples = _examples(model, options, seq_len, scratch)
+    calibration = Calibration.of(model, examples, options.tokens or default_tokens(), seq_len, scratch)
+    fitted = Fitted(model, calibration, scratch)
+    collapsed = sorted(fitted.errors) if options.all else most_layers(fitted, calibration.choosing, options.max_kl)
+    if not collapsed:
+        raise SettingsError(f"No layer collapses within {options.max_kl} nats a token. Raise --max-kl, or give --all.")
+    (found,), (raw_config, tensors) = fitted.measure([collapsed], calibration.reporting), fitted.checkpoint(collapsed)
+    if not math.isfinite(found.kl):
+        raise VerificationError(f"The logits of {model.name} or of its collapse are not finite.")
+
+    planned = Computed.of(model, raw_config, tensors)
+    before, after, tokens = summarize(model), summarize(planned), int(calibration.reporting.real.sum())
+    costs = {key: [getattr(before, key), getattr(after, key)] for key in ("parameters", "cache_bytes_per_token")}
+    details = {"kept": after.differential_layers, "kl": found.kl, "agreement": found.agreement, "tokens": tokens}
+    with target.staged(record := new_record(model, "collapse", details | costs)) as folder:
+        write_model(folder, model, raw_config, tensors, record)
+        _ = open_model(folder).tensors  # which checks them against the config
+    errors = {layer: math.sqrt(error) for layer, error in fitted.errors.items()}
+    return CollapseResult(
+        target.path, before, after, after.differential_layers, found.kl, found.agreement, tokens, errors
+    )
+
+
+def _examples(model: Checkpoint, options: Collapse, seq_len: int, scratch: Path) -> Iterator[Example] | None:
+    reading = Reading.of(options)
+    if options.data is None:
+        reading.check_all_was_used()
+        return None
+    corpus = calibration_corpus(model, as_source(options.data, "data"), reading, seq_len, scratch)
+    reading.check_all_was_used()
+    corpus.report.log(corpus.settings)
+    return corpus.train.examples()

@@ -1,0 +1,141 @@
+"""Gives a plain checkpoint differential attention, without changing what it computes."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffattn.conversion.inspection import Summary, summarize
+from diffattn.conversion.verification import probe_inputs, require_same, require_same_tokens
+from diffattn.core.families import Layout
+from diffattn.core.interface import takes
+from diffattn.errors import CheckpointError, SettingsError
+from diffattn.hub_configs.model_folder import new_record, write_model
+from diffattn.hub_configs.upload import finish_push, prepare_push
+from diffattn.modeling_diff.diff_config import FORMAT_VERSION, architecture_alias
+from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
+from diffattn.modeling_diff.modeling_diff import stock_names
+from diffattn.runs.output import Output
+from diffattn.weights.model import Checkpoint, config_from_dict
+from diffattn.weights.opening import open_model
+from diffattn.weights.projections import new_tensors
+from diffattn.weights.streaming import run_streamed
+from diffattn.weights.tensors import total_bytes
+from diffattn_settings.commands import Convert, Converting
+
+logger = logging.getLogger(__name__)
+
+_FLAGS = {"`diff_variant`": "--variant", "`diff_layers`": "--layers", "`diff_lambda_init`": "--lambda-init"}
+
+
+@dataclass(frozen=True)
+class ConversionResult:
+    output: Path
+    summary: Summary
+    logit_difference: float | None  # the largest, in fp32; None if nothing was verified
+    commit_url: str | None = None
+
+
+@dataclass(frozen=True)
+class ConversionPlan:
+    source: Checkpoint
+    converted: Checkpoint  # with its tensors still in the source's files
+    verify: bool
+
+    @property
+    def converts(self) -> bool:
+        return self.converted is not self.source
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        config = self.converted.config
+        return {"variant": config.diff_variant, "layers": config.diff_layers, "lambda_init": config.diff_lambda_init}
+
+
+@takes(Convert)
+def convert(options: Convert) -> ConversionResult:
+    """Write a differential copy of `source` that gives the same logits. Tensors are streamed, never all in memory."""
+    source = open_model(options.source, options.revision, download=not options.dry_run)
+    target = Output.at(options.output)
+    target.check(options.overwrite, source.folders)
+    plan = plan_conversion(source, options)
+    summary = summarize(plan.converted)
+    if options.dry_run:
+        target.require_space(summary.disk_bytes)
+        return ConversionResult(target.path, summary, None)
+    if source.tokenizer is None:
+        logger.warning("%s has no tokenizer files, so the output has none either.", source.name)
+    destination = prepare_push(options, source)
+    difference = run_conversion(plan, target, options.overwrite)
+    return ConversionResult(target.path, summary, difference, finish_push(target.path, destination))
+
+
+def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
+    if source.is_diffllama:
+        raise CheckpointError(f"{source.name} is a 'diffllama', and so differential already. Use `diffattn finetune`.")
+    if source.is_differential:
+        raise CheckpointError(f"{source.name} is already converted. Give its source, or go on to `diffattn finetune`.")
+    tensors, raw = source.tensors, differential_config(source.raw_config, source.layout, options)
+    converted = Checkpoint(source.location, raw, config_from_dict(raw))
+    converted.tensors = tensors | new_tensors(tensors, converted.layout, *converted.layout.differential)
+    return ConversionPlan(source, converted, options.verify)
+
+
+def run_conversion(plan: ConversionPlan, target: Output, overwrite: bool) -> float | None:
+    """Returns the largest difference between the logits, if the plan asks for verification."""
+    source, converted = plan.source, plan.converted
+    record = new_record(source, "convert", plan.settings)
+    with target.locked():
+        target.check(overwrite)
+        target.require_space(total_bytes(converted.tensors))
+        with target.staged(record) as folder:
+            write_model(folder, source, converted.raw_config, converted.tensors, record)
+            return _verify(source, open_model(folder)) if plan.verify else None
+
+
+def differential_config(raw: dict[str, Any], layout: Layout, options: Converting) -> dict[str, Any]:
+    """The config of the converted model, from `raw`, which is its source's."""
+    family, layers = source_type(layout.model.config), options.layers
+    if isinstance(layers, str):
+        layers = _parse_layers(layers, len(layout.layers))
+    raw = raw | {
+        "model_type": MODEL_TYPE_PREFIX + family,
+        "architectures": [architecture_alias("Diff" + stock_names(family)["AutoModelForCausalLM"])],
+        "diff_format_version": FORMAT_VERSION,
+        "diff_variant": options.variant,
+        "diff_layers": None if layers is None else sorted(set(layers)),
+        "diff_lambda_init": _number_if_possible(options.lambda_init),
+    }
+    try:
+        config = config_from_dict(raw)
+    except ValueError as error:
+        raise SettingsError(re.sub("|".join(_FLAGS), lambda field: _FLAGS[field[0]], str(error))) from error
+    if not set(config.differential_layers) & set(layout.attending):
+        raise SettingsError(f"--layers names no layer that has attention. Those are {layout.attending}.")
+    return raw | {"diff_lambda_init": config.diff_lambda_init}
+
+
+def _parse_layers(text: str, depth: int) -> list[int]:
+    layers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-–]\s*(\d{1,9})\s*)?", part)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, -1)
+        if not first <= last < depth:
+            raise SettingsError(f"--layers takes numbers and ranges from 0 to {depth - 1}, as in 0,2-5; not {text!r}.")
+        layers += range(first, last + 1)
+    return layers
+
+
+def _number_if_possible(value: float | str | None) -> float | str | None:
+    try:
+        return None if value is None else float(value)
+    except ValueError:
+        return value
+
+
+def _verify(source: Checkpoint, converted: Checkpoint) -> float:
+    require_same_tokens(source, converted)
+    inputs = probe_inputs(source)
+    expected = run_streamed(source.config, source.tensors, inputs)
+    return require_same(expected, run_streamed(converted.config, converted.tensors, inputs))

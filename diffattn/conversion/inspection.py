@@ -1,0 +1,136 @@
+"""What a checkpoint is and what it costs, without loading it."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import torch
+
+from diffattn.core.families import DIFFLLAMA, diffllama_lambda
+from diffattn.core.interface import takes
+from diffattn.errors import SettingsError
+from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
+from diffattn.weights.loaded import Loaded
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.mxfp4 import unpacked
+from diffattn.weights.opening import open_model
+from diffattn.weights.projections import first_group, load_mix, second_group
+from diffattn.weights.soundness import not_finite, require_finite
+from diffattn.weights.tensors import ComputedTensor, LazyTensor, StoredTensor, dtype_name, total_bytes
+from diffattn_settings.commands import Inspect
+
+# Older files of GPT-2 and Pythia hold their causal masks.
+_NO_PARAMETERS = (BLEND_NAME, ".attn.bias", ".attention.bias", ".masked_bias")
+# Of each matrix, this much is read to measure how far the groups are apart.
+_SAMPLE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    layer: int
+    lambda_mean: float | None  # over heads; None for v2, whose λ depends on the tokens
+    distance: float  # ‖W2 − W1‖ / ‖W1‖ over the projections that have a twin
+
+
+@dataclass(frozen=True)
+class Summary:
+    family: str
+    variant: str | None  # None for a plain model
+    dtype: str
+    total_layers: int
+    differential_layers: list[int]
+    parameters: int
+    added_parameters: int
+    cache_bytes_per_token: int
+    plain_cache_bytes_per_token: int
+    disk_bytes: int
+    layers: list[LayerSummary]  # filled in by `inspect`
+
+
+@takes(Inspect)
+def inspect(options: Inspect) -> Summary:
+    """Describe a plain or converted model, and refuse one whose weights are not finite.
+
+    Of a Hub repo it reads only the config, the headers, λ and a sample of the twinned weights.
+    """
+    is_path = isinstance(options.model, str | os.PathLike)
+    if options.revision and not is_path:
+        raise SettingsError("`revision` applies to a Hub id, and this model is loaded already.")
+    checkpoint = open_model(options.model, options.revision, download=False) if is_path else Loaded.of(options.model)
+    summary = summarize(checkpoint)
+    if not checkpoint.origin.repo_id:
+        require_finite(checkpoint)
+    if checkpoint.is_diffllama:
+        summary = replace(summary, variant=DIFFLLAMA, differential_layers=checkpoint.layout.attending)
+    summarize_layer = _summarize_diffllama if checkpoint.is_diffllama else _summarize_layer
+    layers = [summarize_layer(checkpoint, layer) for layer in summary.differential_layers]
+    for found in layers:
+        if not math.isfinite(found.distance + (found.lambda_mean or 0)):
+            raise not_finite(checkpoint, f"layer {found.layer}")
+    return replace(summary, layers=layers)
+
+
+def summarize(model: Checkpoint) -> Summary:
+    config, tensors, dtype, layout = model.config, model.tensors, model.dtype, model.layout
+    layers = layout.differential
+    sizes = {name: math.prod(t.shape) for name, t in unpacked(tensors).items() if not name.endswith(_NO_PARAMETERS)}
+    if layout.tied and layout.embedding in sizes:
+        sizes.pop(layout.head, None)
+    plain_cache = dtype.itemsize * sum(sum(layout.cached(layer)) for layer in layout.attending)
+    second_keys = dtype.itemsize * sum(layout.cached(layer)[0] for layer in layers if config.variant.splits_keys)
+    return Summary(
+        family=model.family,
+        variant=model.variant,
+        dtype=dtype_name(dtype),
+        total_layers=len(layout.layers),
+        differential_layers=layers,
+        parameters=sum(sizes.values()),
+        added_parameters=sum(size for name, size in sizes.items() if is_added(name)),
+        cache_bytes_per_token=plain_cache + second_keys,
+        plain_cache_bytes_per_token=plain_cache,
+        disk_bytes=total_bytes(tensors),
+        layers=[],
+    )
+
+
+def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
+    mix, second = load_mix(checkpoint, layer), second_group(checkpoint, layer)
+    first = first_group(checkpoint.tensors, checkpoint.layout, layer)
+    names = sorted(name for name in second if name.endswith(".weight"))
+    # To spare requests, a file on the Hub gets one block.
+    blocks = 1 if any(isinstance(t, StoredTensor) and not t.file.path for t in second.values()) else 16
+    w1, w2 = (torch.cat([_sample(group[name], blocks).flatten() for name in names]) for group in (first, second))
+    lam = None if mix.by_token else mix.lam().mean().item()
+    return LayerSummary(layer, lam, ((w2 - w1).norm() / w1.norm()).item())
+
+
+def _summarize_diffllama(checkpoint: Checkpoint, layer: int) -> LayerSummary:
+    """Its two groups are the halves of its heads."""
+    layout, prefix = checkpoint.layout, checkpoint.layout.attention(layer) + "."
+    vectors = {
+        name.removeprefix(prefix): t.load()
+        for name, t in checkpoint.tensors.items()
+        if name.startswith(prefix + "lambda")
+    }
+    lam = diffllama_lambda(SimpleNamespace(lambda_init=layout.module(layer).lambda_init, **vectors))
+    matrices = [checkpoint.tensors[f"{prefix}{name}.weight"] for name in layout.projections[:2]]
+    w1, w2 = (
+        torch.cat(
+            [_sample(m.rows(half * m.shape[0] // 2, (half + 1) * m.shape[0] // 2), 1).flatten() for m in matrices]
+        )
+        for half in (0, 1)
+    )
+    return LayerSummary(layer, lam.item(), ((w2 - w1).norm() / w1.norm()).item())
+
+
+def _sample(matrix: LazyTensor, blocks: int) -> torch.Tensor:
+    """Read evenly spaced blocks of rows, the same ones in any dtype."""
+    height, width = matrix.shape
+    wanted = max(16, _SAMPLE_BYTES // (2 * width))
+    if height <= wanted:
+        return matrix.load().float()
+    if not isinstance(matrix, StoredTensor):
+        matrix = ComputedTensor.holding(matrix.load())
+    starts = range(0, blocks * (height // blocks), height // blocks)
+    return torch.cat([matrix.rows(start, start + wanted // blocks).load().float() for start in starts])

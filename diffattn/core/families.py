@@ -1,0 +1,198 @@
+"""Outside the model code, only this file knows where a family keeps its modules and what it can do."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from diffattn.core import compat
+from diffattn.modeling_diff.diff_config import DiffConfig
+from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, Family, family_of
+from diffattn.modeling_diff.diff_heads import Heads, attention_modules
+from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn.modeling_diff.modeling_diff import INSTALLED, config_class
+
+DIFFLLAMA = "diffllama"
+# The families' names for the width of an MLP. An expert's comes first, since a model with experts may have both.
+MLP_WIDTHS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+_QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
+
+
+def register() -> None:
+    """Make the configs known to Transformers and to PEFT. A family's model classes follow with its first config."""
+    for name in INSTALLED:
+        transformers.AutoConfig.register(MODEL_TYPE_PREFIX + name, config_class(name), exist_ok=True)
+        family = FAMILIES[name]
+        first = [family.queries, "k_proj"] if family.fused in ("blocks", "heads") else [family.queries, "v_proj"]
+        compat.register_with_peft(MODEL_TYPE_PREFIX + name, name, sorted({"q_proj", *first}))
+    compat.keep_default_lora_targets(DiffConfig)
+
+
+def description_of(config: Any) -> Family:
+    """Transformers' own differential model has Llama's layout."""
+    return FAMILIES["llama"] if config.model_type == DIFFLLAMA else family_of(config)
+
+
+def diffllama_lambda(attention: Any) -> Tensor:
+    """The λ of a layer of Transformers' own differential model."""
+    q1, k1, q2, k2 = (getattr(attention, f"lambda_{name}").float() for name in ("q1", "k1", "q2", "k2"))
+    return (q1 @ k1).exp() - (q2 @ k2).exp() + attention.lambda_init
+
+
+def is_diffllama_attention(module: Any) -> bool:
+    return hasattr(module, "lambda_q1")
+
+
+def is_head(stored_name: str) -> bool:
+    return stored_name.endswith(("_head.weight", "embed_out.weight"))
+
+
+def variants_of(family: Family) -> list[str]:
+    return [name for name, variant in VARIANTS.items() if family.splits_keys or not variant.splits_keys]
+
+
+def auto_class(config: Any) -> Any:
+    """The Auto class that loads the whole model. For some wrappers, `AutoModelForCausalLM` drops the vision tower."""
+    wraps = config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if wraps else transformers.AutoModelForCausalLM
+
+
+def overflows_fp16(config: Any) -> bool:
+    """Whether the family's activations are known to outgrow fp16. vLLM refuses it for most of these."""
+    name = config.get_text_config().model_type.removeprefix(MODEL_TYPE_PREFIX)
+    return name.removesuffix("_text") in ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
+
+
+def finish_logits(config: Any, logits: Tensor) -> Tensor:
+    """Apply what the family does to the output of its head."""
+    if (rule := description_of(config).logits) is None or (value := getattr(config.get_text_config(), rule[1])) is None:
+        return logits
+    if rule[0] == "cap":
+        return value * (logits / value).tanh()
+    return logits * value if rule[0] == "*" else logits / value
+
+
+class Layout:
+    """The names and sizes of the parts of one model, plain or converted. The model need have no weights."""
+
+    projections = ("q_proj", "k_proj", "v_proj")
+    experts = ".experts."  # in the name of each expert's tensors
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.family = description_of(model.config)
+        self._attention = {module.layer_idx: name for name, module in attention_modules(model, self.family).items()}
+        names = {module: name for name, module in model.named_modules()}
+        self.embedding = names[model.get_input_embeddings()] + ".weight"
+        self.head = names[model.get_output_embeddings()] + ".weight"
+
+    @property
+    def tied(self) -> bool:
+        return self.head in self.model.all_tied_weights_keys
+
+    @property
+    def attending(self) -> list[int]:
+        """The layers that have attention."""
+        return list(self._attention)
+
+    @property
+    def differential(self) -> list[int]:
+        chosen = getattr(self.model.config, "differential_layers", [])
+        return [layer for layer in self.attending if layer in chosen]
+
+    @cached_property
+    def stack(self) -> str:
+        """The module that lists the language model's layers."""
+        layer, name = next(iter(self._attention.items()))
+        return name.rpartition(f".{layer}.")[0]
+
+    @property
+    def layers(self) -> list[str]:
+        return [f"{self.stack}.{index}" for index in range(len(self.model.get_submodule(self.stack)))]
+
+    @property
+    def parts(self) -> list[str]:
+        """The layers, and each other module that holds weights of its own."""
+        owners = {name.rpartition(".")[0] for name in self.model.state_dict() if self.within_layer(name) is None}
+        return [*self.layers, *sorted(owners)]
+
+    def can_pack(self, length: int) -> bool:
+        """Llama 4 scales its queries from some place in the row on, whichever example stands there."""
+        config = self.model.config.get_text_config()
+        scales_by_place = getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale
+        return self.family.packs and not scales_by_place
+
+    def attention(self, layer: int) -> str:
+        return self._attention[layer]
+
+    def module(self, layer: int) -> Any:
+        return self.model.get_submodule(self.attention(layer))
+
+    def heads(self, layer: int) -> Heads:
+        return Heads.of(self.module(layer), self.family)
+
+    def output(self, layer: int) -> str:
+        """The projection that follows the heads."""
+        return f"{self.attention(layer)}.{self.family.output}"
+
+    def last_on_queries(self, layer: int) -> str:
+        """The last module that the queries pass through: their norm, or else their projection."""
+        norm = next((name for name in _QUERY_NORMS if getattr(self.module(layer), name, None) is not None), None)
+        return f"{self.attention(layer)}.{norm or self.heads(layer).queries}"
+
+    def cached(self, layer: int) -> tuple[int, int]:
+        """How many numbers a plain layer adds to the cache for each token, as keys and as values."""
+        module, heads = self.module(layer), self.heads(layer)
+        if getattr(module, "is_kv_shared_layer", False):
+            return 0, 0
+        if hasattr(module, "expand_kv"):  # latent attention caches what it makes them from
+            return module.kv_lora_rank, module.qk_rope_head_dim
+        return heads.groups * heads.size, heads.groups * heads.value_size
+
+    def with_true_mlp_width(self, raw: dict[str, Any]) -> dict[str, Any]:
+        """LFM2 rounds the width in its config coarsely. This gives the same model with the width as it is."""
+        if not raw.get("block_auto_adjust_ff_dim"):
+            return raw
+        width = self.model.get_submodule(self.layers[0]).feed_forward.w1.out_features
+        return raw | {"block_auto_adjust_ff_dim": False, "intermediate_size": width}
+
+    def within_layer(self, name: str) -> str | None:
+        """What follows the layer's number in a name, or `None` for a name outside the layers."""
+        return (name.startswith(self.stack + ".") and name[len(self.stack) + 1 :].partition(".")[2]) or None
+
+    def layer_of(self, name: str) -> int | None:
+        return int(name[len(self.stack) :].split(".")[1]) if self.within_layer(name) else None
+
+    def in_attention(self, name: str) -> bool:
+        return name.startswith(tuple(attention + "." for attention in self._attention.values()))
+
+    def in_state_space(self, name: str) -> bool:
+        """Whether a module is part of a Mamba block, whose fused kernels read weights directly and bypass adapters."""
+        return hasattr(self.model.get_submodule(name.rpartition(".")[0]), "ssm_state_size")
+
+    def in_language_model(self, name: str) -> bool:
+        return name.startswith((self.stack.rpartition(".")[0] + ".", self.head.removesuffix("weight")))
+
+    def unbuilt_attention(self, names: Iterable[str]) -> list[str]:
+        """Attention modules that the files hold and Transformers does not build, as for multi-token prediction."""
+        ending, built = f".{self.family.output}.weight", self.model.state_dict()
+        return [name.removesuffix(ending) for name in names if name.endswith(ending) and name not in built]
+
+    def module_names(self, stored: Sequence[str]) -> dict[str, str]:
+        """For each name in a file, the name under the model's own modules. Files may nest the parts differently.
+
+        Names within a layer stay as they are, since Transformers fuses the experts by them.
+        """
+        names = {}
+        for name, renamed in zip(stored, compat.renamed(self.model, stored), strict=True):
+            if (layer := self.layer_of(renamed)) is not None:
+                renamed = f"{self.stack}.{layer}." + f".{name}".partition(f".{layer}.")[2]
+            names[name] = renamed
+        return names
+
+    def with_tied_head(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """A tied checkpoint may store the matrix under either name."""
+        stored = tensors.get(self.embedding, tensors.get(self.head))
+        return {self.embedding: stored, self.head: stored} | tensors if self.tied and stored is not None else tensors

@@ -1,0 +1,1 @@
+"""The hardware, the processes of one command, and attention over packed examples."""

@@ -1,0 +1,56 @@
+"""Each question of the `qa` task beside the models' replies.
+
+These are the user's own rows. They have files of their own, since the report and `results.json` get passed around.
+"""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from diffattn.data.prompts import NO_ANSWER
+from diffattn.evaluation.pages import template
+from diffattn.evaluation.tasks.qa import words
+
+
+def take_replies(outcomes: dict[str, dict[str, Any]]) -> dict[str, list[str]]:
+    """Remove the rows from the outcomes, and return each arm's replies."""
+    replies = {}
+    for arm, by_task in outcomes.items():
+        if answers := by_task.get("qa", {}).get("details", {}).pop("answers", None):
+            replies[arm] = [answer["prediction"] for answer in answers]
+    return replies
+
+
+def answer_rows(questions: list[dict[str, Any]], replies: dict[str, list[str]]) -> list[dict[str, Any]]:
+    rows = []
+    for number, question in enumerate(questions):
+        gold = question["answers"] or [NO_ANSWER]
+        given = {name: all_replies[number] for name, all_replies in replies.items()}
+        right = {name: words(reply) in map(words, gold) for name, reply in given.items()}
+        differ = len({tuple(words(reply)) for reply in given.values()}) > 1
+        rows.append(question | {"answers": gold, "replies": given, "right": right, "differ": differ})
+    return rows
+
+
+def write_answers(rows: list[dict[str, Any]], folder: Path) -> None:
+    page = template(Path(__file__).with_name("answers.html.jinja")).render(answers=rows)
+    (folder / "answers.html").write_text(page, "utf-8", "replace")
+    (folder / "answers.csv").write_text(_as_csv(rows), "utf-8-sig", "replace", newline="")
+
+
+def _as_csv(rows: list[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    header = ["question", "passages", "gold answers", "models differ"]
+    table = [header + [column for name in rows[0]["replies"] for column in (name, f"{name} is right")]]
+    for row in rows:
+        passages = "\n\n".join(passage for passage, _ in row["passages"])
+        replies = [cell for name, reply in row["replies"].items() for cell in (reply, row["right"][name])]
+        table.append([row["question"], passages, " | ".join(row["answers"]), row["differ"], *replies])
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows([_as_text(str(cell)) for cell in cells] for cells in table)
+    return text.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return "'" + cell if cell.lstrip()[:1] in tuple("=+-@＝＋－＠") or cell[:1] in ("\t", "\r") else cell

@@ -1,0 +1,110 @@
+"""An attention backend that lets its user see or change the logits, a block of queries at a time.
+
+It never holds more than one block's rows, so its memory is linear in the context. It works for any model that
+uses Transformers' attention interface, on unpadded input without a cache.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import RLock, get_ident
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from diffattn.core.compat import using_backend
+from diffattn.core.families import DIFFLLAMA
+from diffattn.errors import CheckpointError
+from diffattn.modeling_diff.diff_attention import View
+from diffattn.modeling_diff.diff_families import FAMILIES, source_type
+
+BACKEND = "diffattn_probe"
+BLOCK = 128
+_ONE_AT_A_TIME = RLock()  # a probe changes the model and Transformers' tables, and then restores them
+
+
+class NotProbeable(CheckpointError):
+    """The model's attention cannot be observed."""
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """Stands in for the mask: the family's own rule for which keys a query may see."""
+
+    may_see: Callable[..., Tensor]
+
+    def __getitem__(self, index: Any) -> "_Rule":
+        return self  # Gemma 4 cuts its mask down to the queries whose logits are wanted
+
+
+@dataclass
+class Probe:
+    # Gets logits [batch, heads, queries, keys] and which of them are visible; returns the logits to use.
+    on_logits: Callable[[Tensor, Tensor], Tensor] | None = None
+    queries: Sequence[int] = ()
+    layers: Sequence[int] | None = None
+    # By attention module, the maps [batch, heads, queries, keys] of those queries in each of its calls, on the CPU.
+    rows: dict[Any, list[Tensor]] = field(default_factory=dict)
+    thread: int = field(default_factory=get_ident)
+
+    def is_running(self) -> bool:
+        """Other threads may use the model meanwhile, and must not notice the probe."""
+        return get_ident() == self.thread
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+        if options.get("position_bias") is not None or isinstance(mask, Tensor):
+            raise NotProbeable("its attention has terms besides Q·K")
+        batch, heads, length, size = q.shape
+        scale, cap, sinks = options.get("scaling") or size**-0.5, options.get("softcap"), options.get("s_aux")
+        total = k.shape[2]  # Gemma 4's last layers get only the queries whose logits are wanted
+        positions, outputs = torch.arange(total, device=q.device), []
+        is_wanted = self.layers is None or module.layer_idx in self.layers
+        wanted = torch.tensor(self.queries if is_wanted else [], dtype=torch.long)
+        kept = torch.zeros(batch, heads, len(wanted), total)
+        for start, block in zip(range(total - length, total, BLOCK), q.split(BLOCK, dim=2), strict=True):
+            stop = start + block.shape[2]
+            grouped = block.reshape(batch, k.shape[1], -1, size)  # a KV group's heads in one product
+            logits = (grouped @ k[:, :, :stop].mT).view(batch, heads, -1, stop).float() * scale
+            if cap:
+                logits = cap * (logits / cap).tanh()
+            behind = positions[start:stop, None] - positions[:stop]
+            if mask is None:
+                visible = (behind >= 0) & (behind < (options.get("sliding_window") or total))
+            else:
+                visible = mask.may_see(0, 0, positions[start:stop, None], positions[None, :stop]).expand_as(behind)
+            if self.on_logits is not None:
+                logits = self.on_logits(logits, visible)
+            logits = logits.masked_fill(~visible, -torch.inf)
+            if sinks is None:
+                weights = logits.softmax(-1)
+            else:  # a sink takes its share, and has no value
+                weights = (logits - logits.logsumexp(-1, keepdim=True).logaddexp(sinks.view(-1, 1, 1).float())).exp()
+            output = weights.to(v.dtype).view(batch, k.shape[1], -1, stop) @ v[:, :, :stop]
+            outputs.append(output.view(batch, heads, stop - start, -1))
+            if (here := (start <= wanted) & (wanted < stop)).any():
+                kept[:, :, here, :stop] = weights[:, :, (wanted[here] - start).to(q.device)].cpu()
+        if len(wanted):
+            while isinstance(module, View):
+                module = module.original
+            self.rows.setdefault(module, []).append(kept)
+        return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+
+
+@contextmanager
+def probing(model: Any, on_logits: Callable[[Tensor, Tensor], Tensor] | None = None, **keep: Any) -> Iterator[Probe]:
+    """`keep` has the `queries` and `layers` whose maps are wanted."""
+    is_known = source_type(model.config) in (*FAMILIES, DIFFLLAMA)
+    if not (is_known or model.is_backend_compatible()):
+        raise NotProbeable("it does not use Transformers' attention interface")
+    probe = Probe(on_logits, **keep)
+    with _ONE_AT_A_TIME:
+        AttentionInterface.register(BACKEND, probe.attend)
+        # Another family might take the rule for a tensor.
+        AttentionMaskInterface.register(BACKEND, lambda mask_function, **_: _Rule(mask_function) if is_known else None)
+        try:
+            with using_backend(model, BACKEND):
+                yield probe
+        finally:
+            AttentionInterface.register(BACKEND, Probe().attend)  # the used one would keep the model alive

@@ -1,0 +1,150 @@
+"""Runs the tasks, one model at a time. Several ranks divide the tasks among them."""
+
+import logging
+import math
+import tempfile
+import time
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffattn.conversion.collapsing.calibration import (
+    FEWEST_EXAMPLES,
+    FEWEST_TOKENS,
+    Calibration,
+    calibration_corpus,
+    default_tokens,
+)
+from diffattn.conversion.collapsing.layers import Fitted
+from diffattn.data.forms import Reading
+from diffattn.data.readers import InMemory
+from diffattn.devices.hardware import Hardware
+from diffattn.devices.ranks import Ranks
+from diffattn.errors import SettingsError
+from diffattn.evaluation.costs import describe
+from diffattn.evaluation.maps.probe import NotProbeable
+from diffattn.evaluation.maps.second_map import second_map
+from diffattn.evaluation.planning import EvaluationPlan
+from diffattn.evaluation.results import COLLAPSED, OFF, Arm
+from diffattn.evaluation.scores import Scores
+from diffattn.evaluation.settings import Outcome, Task
+from diffattn.evaluation.subject import Subject
+from diffattn.weights.computed import Computed
+from diffattn.weights.inference import on_own_device
+from diffattn.weights.loaded import Loaded
+from diffattn.weights.loading import free_memory, is_out_of_memory
+from diffattn.weights.model import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+Part = tuple[Arm, Task | None]  # `None` stands for the model's costs
+
+
+def measure(
+    plan: EvaluationPlan, models: list[Checkpoint], arms: list[Arm], scores: Scores, ranks: Ranks
+) -> dict[str, dict[str, Any]]:
+    """The outcomes by arm and by task. Each model also has an entry `costs`."""
+    workers = ranks.count if ranks.count > 1 and all(_fits_one_device(model, plan) for model in models) else 1
+    if workers < ranks.count:
+        logger.info("A model does not fit one device, so the first process evaluates alone, on all of its GPUs.")
+    parts: list[Part] = [(arm, task) for arm in arms for task in plan.tasks if task.ablated or not arm.form]
+    costs: list[Part] = [(arm, None) for arm in arms if arm.form != OFF]
+    # Costs are timed on one device, to be comparable. A model is collapsed only once.
+    on_first = [part for part in parts if part[0].form == COLLAPSED] + costs
+    divided = [part for part in parts if part[0].form != COLLAPSED]
+    own = (divided[ranks.index :: workers] if ranks.index < workers else []) + (on_first if ranks.index == 0 else [])
+
+    def work() -> dict[tuple[str, str], Any]:
+        found: dict[tuple[str, str], Any] = {}
+        for (index, model), collapsed in product(enumerate(models), (False, True)):
+            its = [(arm, task) for arm, task in own if (arm.model, arm.form == COLLAPSED) == (index, collapsed)]
+            found |= _measure_model(plan, model, its, scores, workers)
+            free_memory()
+        return found
+
+    found = {key: outcome for share in ranks.each(work) for key, outcome in share.items()}
+    outcomes: dict[str, dict[str, Any]] = {arm.name: {} for arm in arms}
+    for arm, task in parts + costs:
+        outcomes[arm.name][_name(task)] = found[arm.name, _name(task)]
+    return outcomes
+
+
+def _name(task: Task | None) -> str:
+    return task.name if task else "costs"
+
+
+def _fits_one_device(model: Checkpoint, plan: EvaluationPlan) -> bool:
+    if isinstance(model, Loaded):
+        return True
+    weights = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in model.stored_tensors().values())
+    return weights * (0.6 if plan.load_in_4bit else plan.dtype.itemsize) < 0.75 * Hardware.detect().memory
+
+
+def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:
+    """The model with one map in every layer, and what the report says of that. No example that is scored is fitted."""
+    length = min(plan.settings.lengths)
+    tokens = max(min(2 * plan.settings.samples * length, default_tokens()), FEWEST_TOKENS)
+    has_data = len(set(plan.training_texts)) >= FEWEST_EXAMPLES
+    rows = InMemory("the training data", [{"text": text} for text in plan.training_texts])
+    examples = calibration_corpus(model, rows, Reading(), length, scratch).train.examples() if has_data else None
+    calibration = Calibration.of(model, examples, tokens, length, scratch)
+    fitted = Fitted(model, calibration, scratch)
+    (found,) = fitted.measure([list(fitted.errors)], calibration.reporting)
+    by_layer = [(layer, math.sqrt(error)) for layer, error in fitted.errors.items()]
+    details = {"kl": found.kl, "agreement": found.agreement, "error_by_layer": by_layer, "lambda_over_training": []}
+    details |= {"tokens": tokens, "seq_len": length, "has_data": has_data}  # for `collapse`, to make the same model
+    return Computed.of(model, *fitted.checkpoint(list(fitted.errors))), details
+
+
+@torch.no_grad()
+def _measure_model(
+    plan: EvaluationPlan, checkpoint: Checkpoint, parts: list[Part], scores: Scores, workers: int
+) -> dict[tuple[str, str], Any]:
+    """The model is loaded only if something is left to do."""
+    borrowing = ExitStack()
+
+    @cache
+    def collapse() -> tuple[Checkpoint, dict[str, Any]]:
+        return _collapsed(checkpoint, plan, Path(tempfile.mkdtemp(dir=scores.output.scratch())))
+
+    @cache
+    def subject() -> Subject:
+        if isinstance(checkpoint, Loaded):
+            return borrowing.enter_context(Subject.borrowed(checkpoint, plan.batch_size))
+        loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.output.scratch())
+        loaded = collapse()[0] if parts[0][0].form == COLLAPSED else checkpoint
+        return Subject.load(loaded, *loading, **(on_own_device(workers) if workers > 1 else {}))
+
+    def run(arm: Arm, task: Task | None) -> dict[str, Any]:
+        if task is None and arm.form == COLLAPSED:
+            return describe(subject(), collapse()[0], min(plan.settings.lengths)) | collapse()[1]
+        if task is None:
+            return describe(subject(), checkpoint, min(plan.settings.lengths))
+        started = time.perf_counter()
+        try:
+            with second_map(subject().model, 0) if arm.form == OFF else nullcontext():
+                outcome = task.run(subject())
+        except NotProbeable as reason:
+            outcome = Outcome(note=f"Not measured: {reason}.")
+        logger.info("%s: %s took %.0f s. %s", arm.name, task.name, time.perf_counter() - started, outcome.note or "")
+        return asdict(outcome)
+
+    try:
+        return {
+            (arm.name, _name(task)): scores.kept(arm.model, _name(task), arm.form, partial(run, arm, task))
+            for arm, task in parts
+        }
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SettingsError(
+            f"Out of memory while evaluating {checkpoint.name}. Lower --lengths; "
+            "`diffattn evaluate` also has --batch-size and --load-in-4bit."
+        ) from error
+    finally:
+        borrowing.close()

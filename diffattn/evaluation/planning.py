@@ -1,0 +1,210 @@
+"""Checks an evaluation's input and builds its examples, before any model is loaded."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffattn.data.encoding import Encoder
+from diffattn.data.forms import Reading
+from diffattn.data.overlap import TrainedOn, has_all_hashes, knows_its_pages
+from diffattn.data.records import Question
+from diffattn.devices.hardware import Hardware
+from diffattn.errors import SettingsError
+from diffattn.evaluation.comparison import fewest_units, interval_level
+from diffattn.evaluation.settings import Settings, Task
+from diffattn.evaluation.tasks.attention import Attention
+from diffattn.evaluation.tasks.icl import ICL
+from diffattn.evaluation.tasks.needles import Needles
+from diffattn.evaluation.tasks.numerics import Outliers, Quantization
+from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
+from diffattn.evaluation.tasks.qa import QA, USUAL_DISTRACTORS, request_size
+from diffattn.weights.inference import scoring_dtype
+from diffattn.weights.loading import require_bitsandbytes
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.tensors import dtype_name
+from diffattn_settings.commands import Evaluating
+from diffattn_settings.recipe import DEFAULT_PROMPT
+from diffattn_settings.values import check_prompt
+
+logger = logging.getLogger(__name__)
+
+MAX_SAMPLES = 10_000
+TASKS: dict[str, type[Task]] = {t.name: t for t in (Perplexity, Needles, QA, Attention, Outliers, Quantization, ICL)}
+
+
+@dataclass(frozen=True)
+class EvaluationPlan:
+    settings: Settings
+    tasks: list[Task]
+    dtype: torch.dtype
+    load_in_4bit: bool
+    batch_size: int
+    ablation: bool
+    notes: list[str]  # where the examples are not what was asked for
+    overlap: dict[str, int]  # by task, the examples that were left out because a model was trained on them
+    training_texts: Sequence[str] = ()  # to fit a collapsed model on; without them, general text serves
+
+    @property
+    def fewest_units(self) -> int:
+        """The fewest samples that allow a verdict on a measure of quality."""
+        return fewest_units(interval_level(measure for task in self.tasks for measure in task.measures.values()))
+
+    def without_held_out(self) -> "EvaluationPlan":
+        """Without the tasks whose examples were held out of the training data."""
+        kinds = (HeldOut, QA) if self.settings.questions else HeldOut
+        return replace(self, tasks=[task for task in self.tasks if not isinstance(task, kinds)])
+
+    def announce(self) -> None:
+        """Say before the long work what the report will not be able to tell."""
+        for task in self.tasks:
+            if isinstance(task, HeldOut):
+                continue  # `finetune` speaks for its data
+            if task.units < self.fewest_units and any(measure.better for measure in task.measures.values()):
+                logger.warning(
+                    "The %s task has %d samples, which is too few samples to tell. It takes at least %d. %s.",
+                    *(task.name, task.units, self.fewest_units, task.more_units),
+                )
+        for note in self.notes:
+            logger.warning("%s", note)
+
+    def record(self) -> dict[str, Any]:
+        """Everything that decides the scores. Files are listed without their paths, since results get shared."""
+        files = {key: Path(path).name for key in ("text", "qa") if (path := getattr(self.settings, key))}
+        inner = ("trained_on", "reading", "questions")  # the examples' fingerprints cover these
+        given = {f.name: getattr(self.settings, f.name) for f in fields(self.settings) if f.name not in inner}
+        held_out = {"qa": "held out from the training data"} if self.settings.questions else {}
+        loading = {"dtype": dtype_name(self.dtype), "load_in_4bit": self.load_in_4bit}
+        return given | files | loading | {"tasks": [t.name for t in self.tasks], "ablation": self.ablation} | held_out
+
+    def fingerprints(self) -> dict[str, str]:
+        return {task.name: hashlib.sha256(repr(task.examples).encode()).hexdigest() for task in self.tasks}
+
+
+def plan_evaluation(
+    models: Sequence[Checkpoint],
+    options: Evaluating,
+    trained_on: TrainedOn | None = None,
+    held_out: HeldOut | None = None,
+    questions: Sequence[Question] = (),
+) -> EvaluationPlan:
+    """The first model is the baseline, whose tokenizer sizes the examples.
+
+    `trained_on`, `held_out` and the held-out `questions` come from a run that is yet to make some of the models.
+    """
+    names = task_names(options)
+    for flag, value in (("--samples", options.samples), ("--batch-size", options.batch_size)):
+        if value is not None and not 1 <= value <= MAX_SAMPLES:
+            raise SettingsError(f"{flag} must be from 1 to {MAX_SAMPLES:,}.")
+    if options.load_in_4bit:
+        require_bitsandbytes()
+
+    settings = _settings(models, options, trained_on or TrainedOn.by(models))
+    if questions and not options.qa:
+        encoder, room = Encoder(models[0].tokenizer), min(model.context for model in models)
+        fitting = [row for row in questions if sum(request_size(row, settings.prompt, encoder)) <= room]
+        if any(row.answers for row in fitting):
+            settings = replace(settings, questions=fitting, as_is=True)
+    built = [
+        TASKS[name](settings, Encoder(models[0].tokenizer, rows=models[0].vocabulary))
+        for name in TASKS
+        if name in names
+    ]
+    built = [held_out, *built] if held_out else built
+    usable = [task for task in built if task.examples]
+    for model in models:
+        _check_fits(model, models[0], usable, settings)
+    notes = [note for task in built for note in task.notes]
+    notes += [f"The {task.name} task has no examples left." for task in built if task.overlap and not task.examples]
+    lacks_pages = options.documents is not None and not all(map(knows_its_pages, models))
+    if (options.text or options.qa) and (lacks_pages or not all(map(has_all_hashes, models))):
+        notes.append("Some of the fine-tuning data is not on record, so overlap with it was not checked.")
+    overlap = {task.name: task.overlap for task in built if task.overlap}
+    loading = (scoring_dtype(models), options.load_in_4bit, options.batch_size or 1)
+    return EvaluationPlan(settings, usable, *loading, options.ablation, notes, overlap)
+
+
+def task_names(options: Evaluating) -> set[str]:
+    names = list(TASKS) if options.tasks is None else _items(options.tasks)
+    for name in names or [""]:
+        if name not in TASKS:
+            raise SettingsError(f"There is no task {name!r}. The tasks are {', '.join(TASKS)}.")
+    on_text = {name for name, task in TASKS.items() if task.counts_tokens}
+    for flag, path, readers in (("--qa", options.qa, {"qa"}), ("--text", options.text, on_text)):
+        if path is not None and not readers & set(names):
+            raise SettingsError(f"No chosen task reads {flag}. Add {' or '.join(sorted(readers))} to --tasks.")
+    if options.as_is and (options.qa is None or options.distractors is not None):
+        raise SettingsError("--as-is asks the rows of --qa as they stand. Give --qa, and leave out --distractors.")
+    return set(names)
+
+
+def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: TrainedOn) -> Settings:
+    on_cpu, shortest = Hardware.detect().on_cpu, min(models, key=lambda model: model.context)
+    usual = {min(length, shortest.context) for length in ((512, 1024) if on_cpu else (1024, 4096))}
+    lengths = sorted(usual) if options.lengths is None else _numbers(options.lengths, "--lengths", least=16)
+    if max(lengths) > shortest.context:
+        raise SettingsError(
+            f"--lengths asks for {max(lengths)} tokens, and the context of {shortest.name} is {shortest.context}."
+        )
+    distractors = USUAL_DISTRACTORS if options.distractors is None else options.distractors
+    return Settings(
+        lengths=lengths,
+        samples=options.samples or (4 if on_cpu else 20),
+        seed=options.seed,
+        prompt=_prompt(options.prompt, models),
+        distractors=_numbers(distractors, "--distractors", least=0),
+        text=None if options.text is None else os.fspath(options.text),
+        qa=None if options.qa is None else os.fspath(options.qa),
+        trained_on=trained_on,
+        reading=Reading.of(options),
+        as_is=options.as_is,
+    )
+
+
+def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task], settings: Settings) -> None:
+    encoder, first = Encoder(checkpoint.tokenizer, rows=checkpoint.vocabulary), Encoder(baseline.tokenizer)
+    if per_token := [task.name for task in tasks if task.counts_tokens]:
+        sample = settings.corpus[:100_000]
+        if encoder.bos + encoder.tokens(sample) != first.bos + first.tokens(sample):
+            others = ",".join(name for name, task in TASKS.items() if not task.counts_tokens)
+            raise SettingsError(
+                f"{checkpoint.name} and {baseline.name} have different tokenizers, so {', '.join(per_token)} "
+                f"cannot be compared. Use --tasks {others}."
+            )
+    for task in tasks:
+        if (needed := task.longest(encoder)) > checkpoint.context:
+            of_questions = "Shorten the rows" if settings.as_is else "Lower --distractors"
+            cure = of_questions if task.name == "qa" else "Lower --lengths"
+            raise SettingsError(
+                f"The {task.name} task needs {needed} tokens, and the context of {checkpoint.name} is "
+                f"{checkpoint.context}. {cure}."
+            )
+
+
+def _prompt(given: str | None, checkpoints: Sequence[Checkpoint]) -> str:
+    """The prompt that was given, or else the one that the models were fine-tuned with."""
+    trained = {step["recipe"]["prompt"] for c in checkpoints for step in c.record.get("steps", []) if "recipe" in step}
+    if given is None and len(trained) > 1:
+        raise SettingsError("The models were fine-tuned with different prompts. Choose one for all with --prompt.")
+    try:
+        return check_prompt(next(iter(trained), DEFAULT_PROMPT) if given is None else given)
+    except ValueError as error:
+        raise SettingsError(f"--prompt: {error}.") from None
+
+
+def _items(value: str | Sequence[Any]) -> list[str]:
+    return [
+        item for part in (value.split(",") if isinstance(value, str) else value) if (item := str(part).strip().lower())
+    ]
+
+
+def _numbers(value: str | Sequence[int], flag: str, least: int) -> list[int]:
+    items = _items(value)
+    if not items or not all(item.isdecimal() and len(item) < 9 and int(item) >= least for item in items):
+        raise SettingsError(f"{flag} takes whole numbers of at least {least}, separated by commas; not {value!r}.")
+    return sorted(set(map(int, items)))

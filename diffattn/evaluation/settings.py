@@ -1,0 +1,91 @@
+"""The settings of an evaluation, and what a task is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from diffattn.data.account import Account
+from diffattn.data.encoding import Encoder
+from diffattn.data.forms import Reading
+from diffattn.data.overlap import TrainedOn
+from diffattn.data.readers import read_records
+from diffattn.data.records import Question, Text
+from diffattn.errors import DataError
+from diffattn.evaluation.subject import Subject
+
+SAMPLE_TEXT = Path(__file__).with_name("sample_text.txt")
+_MOST_TEXT_CHARS = 5_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    lengths: list[int]
+    samples: int
+    seed: int
+    prompt: str
+    distractors: list[int]
+    text: str | None
+    qa: str | None
+    trained_on: TrainedOn = field(default_factory=TrainedOn)  # by any of the models; such examples are left out
+    reading: Reading = field(default_factory=Reading)
+    as_is: bool = False  # each question is asked once, with its own passages in their order
+    questions: Sequence[Question] = ()  # in place of a file
+
+    @cached_property
+    def corpus(self) -> str:
+        """The start of `--text`, or the packaged text."""
+        if self.text is None:
+            return SAMPLE_TEXT.read_text("utf-8").strip()
+        parts, size, account = [], 0, Account()
+        reading = Reading(encoding=self.reading.encoding) if self.qa else self.reading  # the columns are those of --qa
+        for where, record in read_records(self.text, "test", reading, account):
+            if not isinstance(record, Text):
+                raise DataError(f"{where}: --text takes plain text, and this row is a chat or a question.")
+            parts.append(record.text)
+            if (size := size + len(record.text)) > _MOST_TEXT_CHARS:
+                break
+        account.log(self.text)
+        if size < 100:
+            raise DataError(f"{self.text} holds too little text to measure anything.")
+        return "\n\n".join(parts)
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    better: int = 0  # +1 or −1 for a measure of quality; 0 for a diagnostic, which has no part in the verdict
+    style: str = ".1%"
+
+
+@dataclass
+class Outcome:
+    # By measure, one value for each independent unit, in the same order for every model.
+    scores: dict[str, list[float]] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    note: str | None = None  # what could not be measured, and why
+
+
+class Task:
+    name: ClassVar[str]
+    measures: ClassVar[dict[str, Measure]]
+    ablated: ClassVar[bool] = False  # also run with the second map off, and collapsed
+    counts_tokens: ClassVar[bool] = False  # its scores are per token, and so need one tokenizer for all models
+
+    examples: Sequence[Any]  # as text or ids; their `repr` identifies them
+    units: int  # in each measure
+    more_units = "Raise --samples"  # how the user gets more
+    overlap = 0  # examples that were left out because a model was trained on them
+    notes: Sequence[str] = ()  # where the examples are not what was asked for
+
+    def __init__(self, settings: Settings, encoder: Encoder) -> None:
+        """Build the examples. `encoder` is the baseline's, and sizes them."""
+        raise NotImplementedError
+
+    def longest(self, encoder: Encoder) -> int:
+        """The most tokens that a model with this tokenizer is given."""
+        raise NotImplementedError
+
+    def run(self, subject: Subject) -> Outcome:
+        raise NotImplementedError

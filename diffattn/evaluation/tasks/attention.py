@@ -1,0 +1,67 @@
+"""Where the heads look when the model is about to give a needle's value."""
+
+import random
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from diffattn.data.encoding import Encoder
+from diffattn.evaluation.maps.reading import observe
+from diffattn.evaluation.settings import Measure, Outcome, Settings, Task
+from diffattn.evaluation.subject import Subject
+from diffattn.evaluation.tasks.needles import DEPTHS, Haystack, build_haystack
+
+
+def last_query_maps(subject: Subject, ids: list[int]) -> Tensor:
+    """[layers, heads, keys]: each head's combined, signed map for the last token, scaled to sum to one."""
+    signed = torch.stack(
+        [maps.signed[0, :, 0] for maps in observe(subject.model, subject.tensor([ids]), None, [len(ids) - 1]).values()]
+    )
+    return signed / signed.sum(-1, keepdim=True)
+
+
+def sentence_of_each_token(example: Haystack, encoder: Encoder) -> tuple[list[int], Tensor]:
+    """The prompt's ids, and for each its sentence of the context, or −1 for the template and the question."""
+    text = example.prompt(encoder)
+    encoded = encoder.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    bounds = torch.tensor([*accumulate((len(s) + 1 for s in example.sentences), initial=text.index(example.context))])
+    last_characters = torch.tensor([end - 1 for _, end in encoded.offset_mapping])
+    sentences = torch.bucketize(last_characters, bounds, right=True) - 1
+    return encoded.input_ids, sentences.masked_fill(last_characters >= bounds[-1] - 1, -1)
+
+
+class Attention(Task):
+    name = "attention"
+    measures: ClassVar = {
+        "answer": Measure("attention on the answer, signed", style=".2%"),
+        "rest": Measure("attention on the rest of the context, signed", style=".2%"),
+        "answer_absolute": Measure("absolute attention on the answer", style=".2%"),
+        "rest_absolute": Measure("absolute attention on the rest of the context", style=".2%"),
+    }
+
+    def __init__(self, settings: Settings, encoder: Encoder) -> None:
+        rng = random.Random(settings.seed + 1)
+        depths = [DEPTHS[(index + 1) % len(DEPTHS)] for index in range(2 * settings.samples)]
+        self.examples = [build_haystack("easy", min(settings.lengths), depth, encoder, rng) for depth in depths]
+        self.units = len(self.examples)
+
+    def longest(self, encoder: Encoder) -> int:
+        return max(len(example.encode(encoder)[0]) for example in self.examples)
+
+    def run(self, subject: Subject) -> Outcome:
+        shares: dict[str, list[Tensor]] = {key: [] for key in self.measures}
+        details: dict[str, Any] = {}
+        for example in self.examples:
+            ids, sentences = sentence_of_each_token(example, subject.encoder)
+            signed, needle = last_query_maps(subject, ids), example.asked[0][0]
+            absolute = signed.abs() / signed.abs().sum(-1, keepdim=True)
+            for part, tokens in (("answer", sentences == needle), ("rest", (sentences >= 0) & (sentences != needle))):
+                shares[part].append(signed[..., tokens].sum(-1))
+                shares[f"{part}_absolute"].append(absolute[..., tokens].sum(-1))
+            if not details:
+                weights = [signed[..., sentences == i].sum(-1).mean().item() for i in range(len(example.sentences))]
+                details["example"] = {"sentences": example.sentences, "answer": needle, "attention": weights}
+        details["by_layer_and_head"] = {key: torch.stack(values).mean(0).tolist() for key, values in shares.items()}
+        return Outcome({key: [value.mean().item() for value in values] for key, values in shares.items()}, details)

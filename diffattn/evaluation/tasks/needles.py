@@ -1,0 +1,119 @@
+"""N facts hidden in prose, R of them asked for."""
+
+import math
+import random
+import re
+from dataclasses import dataclass
+from itertools import islice, permutations, product
+from statistics import fmean
+from typing import ClassVar
+
+from diffattn.data.encoding import Encoder
+from diffattn.errors import SettingsError
+from diffattn.evaluation.settings import SAMPLE_TEXT, Measure, Outcome, Settings, Task
+from diffattn.evaluation.subject import Subject
+
+DEPTHS = (0.0, 0.5, 1.0)
+_WORDS = "amber birch cobalt dune ember fjord garnet heron iris juniper kestrel lotus".split()
+_TOKENS_PER_HARD_NEEDLE = 40  # about half of a hard context is needles
+
+
+def _statement(key: str) -> str:
+    return f"The combination of safe {key} is"
+
+
+@dataclass(frozen=True)
+class Haystack:
+    setting: str  # "easy": N = 4, R = 1, keys are words. "hard": many needles, R = 2, keys are anagrams
+    length: int
+    depth: float  # of the needles that are asked for
+    sentences: list[str]
+    asked: list[tuple[int, str, str]]  # (index of the sentence, key, value)
+
+    @property
+    def context(self) -> str:
+        return " ".join(self.sentences)
+
+    def prompt(self, encoder: Encoder) -> str:
+        """The text up to the first value. It begins the answer for the model, so that style does not count."""
+        keys = " and of ".join(f"safe {key}" for _, key, _ in self.asked)
+        text = encoder.answer_start(
+            [{"role": "user", "content": f"{self.context}\n\nTell me the combination of {keys}."}]
+        )
+        return text + ("" if text[-1].isspace() else " ") + _statement(self.asked[0][1])
+
+    def encode(self, encoder: Encoder) -> tuple[list[int], list[slice]]:
+        """The prompt and the whole answer, and where each value stands, counted from the end."""
+        spans = []
+        text = self.prompt(encoder)
+        for number, (_, key, value) in enumerate(self.asked):
+            text += f". {_statement(key)}" if number else ""
+            start = len(encoder.tokens(text))
+            text += f" {value}"
+            spans.append((start, len(encoder.tokens(text))))
+        total = spans[-1][1]
+        return encoder.tokens(text), [slice(start - total, stop - total or None) for start, stop in spans]
+
+
+def build_haystack(setting: str, length: int, depth: float, encoder: Encoder, rng: random.Random) -> Haystack:
+    if setting == "easy":
+        keys, wanted = rng.sample(_WORDS, 4), 1
+    else:
+        count = max(length // _TOKENS_PER_HARD_NEEDLE, 3)
+        letters = rng.sample("BCDFGHKLMNPRSTVZ", next(n for n in range(4, 17) if math.factorial(n) >= count))
+        keys, wanted = ["".join(order) for order in islice(permutations(letters), max(count, 24))], 2
+        keys = rng.sample(keys, count)
+    values = [str(value) for value in rng.sample(range(10_000, 100_000), len(keys))]
+    needles = [f"{_statement(key)} {value}." for key, value in zip(keys, values, strict=True)]
+    prose = re.split(r"(?<=\.)\s+", SAMPLE_TEXT.read_text(encoding="utf-8").strip())
+    first, places = rng.randrange(len(prose)), [rng.random() for _ in needles]
+
+    def with_filler(count: int) -> Haystack:
+        sentences = [prose[(first + i) % len(prose)] for i in range(count)]
+        for needle, place in zip(needles[wanted:], places, strict=False):
+            sentences.insert(round(place * len(sentences)), needle)
+        at = round(depth * len(sentences))
+        sentences[at:at] = needles[:wanted]
+        # Asked for in reverse, so that the second value is not found by copying on from the first.
+        return Haystack(
+            setting, length, depth, sentences, [(at + i, keys[i], values[i]) for i in reversed(range(wanted))]
+        )
+
+    low, high = -1, length // 4  # the most filler that fits, by bisection
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if len(with_filler(middle).encode(encoder)[0]) <= length else (low, middle)
+    if low < 0:
+        raise SettingsError(f"A length of {length} tokens cannot hold the needles and the question. Raise --lengths.")
+    return with_filler(low)
+
+
+class Needles(Task):
+    name = "needles"
+    measures: ClassVar = {"easy": Measure("needles found, easy", 1), "hard": Measure("needles found, hard", 1)}
+    ablated = True
+
+    def __init__(self, settings: Settings, encoder: Encoder) -> None:
+        rng = random.Random(settings.seed)
+        cells = product(self.measures, settings.lengths, DEPTHS, range(settings.samples))
+        self.examples = [build_haystack(setting, length, depth, encoder, rng) for setting, length, depth, _ in cells]
+        self.units = len(self.examples) // len(self.measures)
+
+    def longest(self, encoder: Encoder) -> int:
+        return max(len(example.encode(encoder)[0]) for example in self.examples)
+
+    def run(self, subject: Subject) -> Outcome:
+        """A value is found if greedy decoding would write it, given the answer so far."""
+        encoded = [example.encode(subject.encoder) for example in self.examples]
+        scored = subject.score([ids for ids, _ in encoded], last=max(-spans[0].start for _, spans in encoded))
+        outcome = Outcome({setting: [] for setting in self.measures})
+        cells: dict[tuple[str, int, float], list[float]] = {}
+        for example, (_, spans), result in zip(self.examples, encoded, scored, strict=True):
+            found = fmean(bool(result.is_greedy[span].all()) for span in spans)
+            outcome.scores[example.setting].append(found)
+            cells.setdefault((example.setting, example.length, example.depth), []).append(found)
+        outcome.details["cells"] = [
+            {"setting": setting, "length": length, "depth": depth, "found": fmean(found)}
+            for (setting, length, depth), found in cells.items()
+        ]
+        return outcome

@@ -1,0 +1,113 @@
+"""Loss on text, overall and by position in the context; and loss on a fine-tuning run's held-out data."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import ClassVar
+
+import torch
+
+from diffattn.data.encoding import Encoder, Example
+from diffattn.data.overlap import text_marks
+from diffattn.evaluation.settings import Measure, Outcome, Settings, Task
+from diffattn.evaluation.subject import Scored, Subject
+
+# Neighbouring tokens are not independent, so intervals count blocks of this many as their units.
+BLOCK_TOKENS = 64
+MOST_HELD_OUT = 1000
+
+
+def windows(settings: Settings, encoder: Encoder, length: int, most: int) -> list[list[int]]:
+    """Pieces of the text that do not overlap, spread evenly over it."""
+    return _spread(_pieces(settings, encoder, length), most)
+
+
+def _pieces(settings: Settings, encoder: Encoder, length: int) -> list[list[int]]:
+    ids, step = encoder.tokens(settings.corpus), length - len(encoder.bos)
+    pieces = (encoder.bos + ids[start : start + step] for start in range(0, len(ids), step))
+    return [piece for piece in pieces if len(piece) > 1]
+
+
+def _spread(pieces: list[list[int]], most: int) -> list[list[int]]:
+    return pieces if len(pieces) <= most else [pieces[i * len(pieces) // most] for i in range(most)]
+
+
+def unit_means(groups: Sequence[torch.Tensor]) -> list[float]:
+    """A value for each group of tokens, weighted so that the mean of the values is the mean over all tokens."""
+    size = sum(map(len, groups)) / len(groups)
+    return [group.sum().item() / size for group in groups]
+
+
+def block_losses(scored: Sequence[Scored]) -> list[float]:
+    losses = torch.cat([piece.losses for piece in scored])
+    return unit_means(losses.tensor_split(math.ceil(len(losses) / BLOCK_TOKENS)))
+
+
+class OnText(Task):
+    """A task on windows of `--text`, without those that a model was trained on."""
+
+    counts_tokens = True
+    more_units = "Give --text a longer text, or raise --samples"
+
+    def __init__(self, settings: Settings, encoder: Encoder, length: int, most: int) -> None:
+        pieces = unseen = _pieces(settings, encoder, length)
+        if settings.trained_on.files:
+            sifted = settings.trained_on.sift((piece, text_marks(encoder.decode(piece))) for piece in pieces)
+            unseen = [piece for piece, is_trained_on in sifted if not is_trained_on]
+        self.examples, self.overlap = _spread(unseen, most), len(pieces) - len(unseen)
+        self.units = math.ceil(sum(len(piece) - 1 for piece in self.examples) / BLOCK_TOKENS)
+        if self.overlap:
+            self.notes = [
+                f"{self.overlap} of the text's {len(pieces)} windows overlap the training data, "
+                f"and are left out of {self.name}."
+            ]
+
+    def longest(self, encoder: Encoder) -> int:
+        return max(map(len, self.examples))
+
+
+class Perplexity(OnText):
+    name = "perplexity"
+    measures: ClassVar = {"loss": Measure("loss on text (log perplexity)", -1, ".4f")}
+    ablated = True
+
+    def __init__(self, settings: Settings, encoder: Encoder) -> None:
+        super().__init__(settings, encoder, max(settings.lengths), 8 * settings.samples)
+
+    def run(self, subject: Subject) -> Outcome:
+        scored = subject.score(self.examples)
+        losses = torch.cat([piece.losses for piece in scored])
+        by_position, start = [], 0
+        while len(bucket := torch.cat([piece.losses[start : (stop := max(2 * start, 32))] for piece in scored])):
+            by_position.append({"from": start + 1, "to": stop, "perplexity": bucket.mean().exp().item()})
+            start = stop
+        details = {"perplexity": losses.mean().exp().item(), "tokens": len(losses), "by_position": by_position}
+        return Outcome({"loss": block_losses(scored)}, details)
+
+
+class HeldOut(Task):
+    """The loss on held-out examples. Only `retrofit` runs it, since it knows what no model was trained on."""
+
+    name = "held_out"
+    measures: ClassVar = {"loss": Measure("loss on held-out data", -1, ".4f")}
+    ablated = counts_tokens = True
+
+    def __init__(self, examples: Iterable[Example], overlap: int = 0) -> None:
+        remaining = iter(examples)
+        self.examples, self.overlap = list(islice(remaining, MOST_HELD_OUT)), overlap
+        # Copies of an example are not independent, so they make one unit.
+        self._copies = Counter((tuple(example.ids), tuple(example.supervised)) for example in self.examples)
+        self.units = len(self._copies)
+        self.notes = [
+            *[f"{overlap} held-out examples overlap the training data, and are left out."] * bool(overlap),
+            *[f"The report scores the first {MOST_HELD_OUT} held-out examples."] * (next(remaining, None) is not None),
+        ]
+
+    def longest(self, encoder: Encoder) -> int:
+        return max(len(example.ids) for example in self.examples)
+
+    def run(self, subject: Subject) -> Outcome:
+        pairs = zip(subject.score([list(ids) for ids, _ in self._copies]), self._copies.items(), strict=True)
+        losses = [scored.losses[list(supervised[1:])].repeat(count) for scored, ((_, supervised), count) in pairs]
+        return Outcome({"loss": unit_means(losses)})

@@ -1,0 +1,274 @@
+"""Questions over several passages, by the number of distractors and the place of the gold passage."""
+
+import heapq
+import random
+import re
+import string
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from statistics import fmean
+from typing import Any, ClassVar
+
+from diffattn.data.account import Account
+from diffattn.data.distractors import DistractorPool
+from diffattn.data.encoding import Encoder
+from diffattn.data.excerpts import shortened
+from diffattn.data.forms import Reading
+from diffattn.data.overlap import question_marks
+from diffattn.data.prompts import NO_ANSWER, as_chat
+from diffattn.data.readers import read_records
+from diffattn.data.records import Passage, Question
+from diffattn.errors import DataError
+from diffattn.evaluation.settings import Measure, Outcome, Settings, Task
+from diffattn.evaluation.subject import Subject
+
+POSITIONS = {"first": 0.0, "middle": 0.5, "last": 1.0}
+USUAL_DISTRACTORS = (3, 9)
+MOST_AS_IS = 10_000
+ANSWER_TOKENS = 24  # the least room for a reply
+
+_SYLLABLES = "bel cor dun fal gar hol kir lam mor nes pol ros tav ven wick zan".split()
+_CARGO = "timber salt wool copper barley glass marble olives paper tea coal silk".split()
+_SHIP = (
+    "The {ship} is a schooner out of {port}. Her captain is {captain}, and she carries {cargo}. "
+    "She has a crew of {crew}."
+)
+_ASKED = {
+    "port": "What is the home port of the {ship}?",
+    "captain": "Who commands the {ship}?",
+    "cargo": "What cargo does the {ship} carry?",
+    "crew": "How large is the crew of the {ship}?",
+}
+
+
+def generated_ships(count: int, rng: random.Random) -> Iterator[Question]:
+    """Ships come in fleets whose names differ in one word, and so make hard distractors for each other."""
+
+    def name() -> str:
+        return "".join(rng.sample(_SYLLABLES, 3)).capitalize()
+
+    fleets: set[str] = set()
+    while 10 * len(fleets) < count:
+        if (fleet := name()) in fleets:
+            continue
+        fleets.add(fleet)
+        for emblem in "Star Rose Wind Gull Crown Dawn Pearl Arrow Flame Lark".split():
+            facts = {"port": name(), "captain": name(), "cargo": rng.choice(_CARGO), "crew": str(rng.randint(11, 99))}
+            asked, ship = rng.choice(list(_ASKED)), f"{fleet} {emblem}"
+            yield Question(
+                _ASKED[asked].format(ship=ship), [Passage(_SHIP.format(ship=ship, **facts), True)], [facts[asked]]
+            )
+
+
+def words(text: str) -> list[str]:
+    """Split an answer into words as SQuAD does, without case, punctuation or articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation))).split()
+
+
+def grade(prediction: str, row: Question) -> dict[str, float]:
+    said, right = words(prediction), [words(answer) for answer in row.answers or [NO_ANSWER]]
+
+    def f1(answer: list[str]) -> float:
+        shared = sum((Counter(said) & Counter(answer)).values())
+        return 2 * shared / (len(said) + len(answer)) if said or answer else 1.0
+
+    def within(part: list[str], whole: list[str]) -> bool:
+        return f" {' '.join(part)} " in f" {' '.join(whole)} "
+
+    in_context = any(within(said, words(passage.text)) for passage in row.passages)
+    return {
+        "exact_match": float(said in right),
+        "f1": max(map(f1, right)),
+        "contains": float(any(within(answer, said) for answer in right)),
+        "unsupported": float(bool(said) and said != words(NO_ANSWER) and not in_context),
+    }
+
+
+def reply_tokens(row: Question, encoder: Encoder) -> int:
+    """The most tokens that a reply may have: about one and a half times the longest right answer."""
+    longest = max((len(encoder.tokens(answer)) for answer in row.answers), default=0)
+    return max(ANSWER_TOKENS, longest + longest // 2 + 4)
+
+
+def request_size(row: Question, prompt: str, encoder: Encoder) -> tuple[int, int]:
+    """The tokens of a question's prompt, and the most of its reply."""
+    opening = len(encoder.tokens(encoder.template.opening.strip(" ")))
+    return len(encoder.prompt(as_chat(row, prompt).messages[:-1])), opening + reply_tokens(row, encoder)
+
+
+def reply_lines(row: Question) -> int:
+    """A base model writes on after its answer, so only as many lines are read as a right answer has."""
+    return max((len(_lines(answer)) for answer in row.answers), default=1)
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in text.strip().split("\n") if line.strip()]
+
+
+@dataclass(frozen=True)
+class Asked:
+    number: int  # of the question, which a small file lends to several cells
+    position: str
+    row: Question
+
+
+class QA(Task):
+    name = "qa"
+    measures: ClassVar = {
+        "exact_match": Measure("answers, exact match", 1),
+        "f1": Measure("answers, F1", 1),
+        "contains": Measure("answers that contain the right one", 1),
+        "unsupported": Measure("answers found nowhere in the context", -1),
+    }
+    ablated = True
+
+    def __init__(self, settings: Settings, encoder: Encoder) -> None:
+        self.prompt = settings.prompt
+        documents = settings.reading.documents if settings.qa else None
+        # Pages are cut so that the passages fill about the longest length, at three characters a token. More than the
+        # usual distractors make a longer context, and not shorter passages.
+        self._chars = 3 * max(settings.lengths) // (min(max(settings.distractors), max(USUAL_DISTRACTORS)) + 2)
+        self._cut = self._uncuttable = 0
+        self._rng = random.Random(settings.seed)
+        self._pool = DistractorPool(settings.seed, documents.pieces(self._chars) if documents else ())
+        wanted = MOST_AS_IS if settings.as_is else len(settings.distractors) * len(POSITIONS) * settings.samples
+        if settings.as_is:
+            chosen = list(islice(rows := self._unseen(settings, wanted), wanted))
+            left = sum(1 for _ in rows)
+        else:
+            chosen = heapq.nsmallest(wanted, self._unseen(settings, wanted), key=lambda row: self._rng.random())
+        if not any(row.answers for row in chosen) and not self.overlap:
+            raise DataError(f"{settings.qa} has no questions with answers. Put them in a field named `answers`.")
+        self.units = len(chosen)
+        self.more_units = "Raise --samples" if len(chosen) == wanted else "Give --qa more questions"
+        if settings.as_is:
+            self.examples = [Asked(number, _place_of_gold(row), row) for number, row in enumerate(chosen)]
+            self.notes = [f"Only the first {wanted:,} questions are asked, and {left:,} are left out."] * bool(left)
+        else:
+            self.examples, self.notes = self._in_cells(chosen, settings)
+        counts = {
+            "questions overlap the training data, and are left out.": self.overlap,
+            f"questions had their pages cut to {self._chars} characters. Raise --lengths to keep more.": self._cut,
+            "questions are left out, because nothing shows which part of a long page they need.": self._uncuttable,
+        }
+        self.notes = [*self.notes, *(f"{count} {words}" for words, count in counts.items() if count)]
+
+    def _in_cells(self, chosen: list[Question], settings: Settings) -> tuple[list[Asked], list[str]]:
+        """The examples for each number of distractors and each place of the gold passage, and notes on them."""
+        in_a_cell = min(settings.samples, len(chosen))
+        examples: dict[tuple[int, int, str], Asked] = {}
+        shortfalls: dict[int, list[int]] = {}
+        for index, (count, position, _) in enumerate(product(settings.distractors, POSITIONS, range(in_a_cell))):
+            row = self._with_distractors(chosen[number := index % len(chosen)], count, position)
+            if (given := _distractors(row)) < count:
+                shortfalls.setdefault(count, []).append(given)
+            examples.setdefault((number, given, position), Asked(number, position, row))
+        notes = [
+            f"{count} distractors were asked for, and {len(given)} contexts got fewer, down to {min(given)}: "
+            "the other questions have too few passages without the answer."
+            for count, given in shortfalls.items()
+        ]
+        if 0 < in_a_cell < settings.samples:
+            notes.append(
+                f"There are only {in_a_cell} distinct questions, so a cell has that many and not {settings.samples}."
+            )
+        return list(examples.values()), notes
+
+    def questions(self) -> list[dict[str, Any]]:
+        """For the report, in the order of each model's `answers`."""
+        rows = (example.row for example in self.examples)
+        return [
+            {"question": row.question, "answers": row.answers, "passages": [[p.text, p.gold] for p in row.passages]}
+            for row in rows
+        ]
+
+    def _unseen(self, settings: Settings, wanted: int) -> Iterator[Question]:
+        """The distinct questions that no model was trained on. The others still lend their passages as distractors."""
+
+        def distinct() -> Iterator[tuple[Question, Question]]:
+            """Each as it was given, and with its pages cut."""
+            enough, seen = min(max(2 * wanted, 4 * max(settings.distractors), 100), 20_000), set()
+            rows = _read(settings.qa, settings.reading) if settings.qa else settings.questions
+            for whole in rows or generated_ships(enough, self._rng):
+                row = shortened(whole, self._chars) if settings.qa and whole.passages[0].page else whole
+                if row is None:
+                    self._uncuttable += 1
+                    continue
+                self._pool.offer(row)
+                if (key := hash(repr(row))) not in seen:
+                    seen.add(key)
+                    self._cut += row != whole
+                    yield whole, row
+
+        if not (settings.qa and settings.trained_on.files):
+            yield from (row for _, row in distinct())
+            return
+        marked = ((row, question_marks(whole, self.prompt)) for whole, row in distinct())
+        for row, is_trained_on in settings.trained_on.sift(marked):
+            self.overlap += is_trained_on
+            if not is_trained_on:
+                yield row
+
+    def _with_distractors(self, row: Question, count: int, position: str) -> Question:
+        others = [passage for passage in row.passages if not passage.gold][:count]
+        others += self._pool.hardest(row, count - len(others))
+        self._rng.shuffle(others)
+        at = round(POSITIONS[position] * len(others))
+        return replace(row, passages=[*others[:at], *(p for p in row.passages if p.gold), *others[at:]])
+
+    def _requests(self, encoder: Encoder) -> list[tuple[tuple[int, ...], int]]:
+        """For each example, its prompt and the most tokens to generate."""
+        return [
+            (tuple(encoder.prompt(as_chat(e.row, self.prompt).messages[:-1])), reply_tokens(e.row, encoder))
+            for e in self.examples
+        ]
+
+    def longest(self, encoder: Encoder) -> int:
+        return max(sum(request_size(example.row, self.prompt, encoder)) for example in self.examples)
+
+    def run(self, subject: Subject) -> Outcome:
+        requests = self._requests(subject.encoder)
+        distinct = list(dict.fromkeys(requests))  # without distractors, every place of the gold passage is the same
+        replies = dict(zip(distinct, subject.complete(distinct), strict=True))
+        by_question: dict[int, list[dict[str, float]]] = {}
+        by_cell: dict[tuple[int, str], list[dict[str, float]]] = {}
+        answers, cut = [], Counter[str]()
+        for example, request in zip(self.examples, requests, strict=True):
+            lines, read = _lines(replies[request].text), reply_lines(example.row)
+            cut["lines"] += len(lines) > read
+            cut["tokens"] += len(lines) <= read and not replies[request].ended
+            prediction = "\n".join(lines[:read])
+            grades = grade(prediction, example.row)
+            by_question.setdefault(example.number, []).append(grades)
+            by_cell.setdefault((_distractors(example.row), example.position), []).append(grades)
+            answers.append({"question": example.row.question, "answers": example.row.answers, "prediction": prediction})
+        scores = {key: [fmean(g[key] for g in group) for group in by_question.values()] for key in self.measures}
+        cells = [
+            {"distractors": count, "position": position} | {key: fmean(g[key] for g in group) for key in self.measures}
+            for (count, position), group in by_cell.items()
+        ]
+        note = (
+            f"Of {len(answers)} replies, {cut['tokens']} were cut at their limit of tokens, and {cut['lines']} were "
+            "read only for as many lines as the right answer has."
+        )
+        return Outcome(scores, {"cells": cells, "answers": answers}, note if cut.total() else None)
+
+
+def _place_of_gold(row: Question) -> str:
+    at = next(index for index, passage in enumerate(row.passages) if passage.gold)
+    return "first" if at == 0 else "last" if all(passage.gold for passage in row.passages[at:]) else "middle"
+
+
+def _distractors(row: Question) -> int:
+    return sum(not passage.gold for passage in row.passages)
+
+
+def _read(source: str, reading: Reading) -> Iterator[Question]:
+    account = reading.documents.account if reading.documents else Account()
+    for where, record in read_records(source, "test", reading, account):
+        if not isinstance(record, Question):
+            raise DataError(f"{where}: --qa takes rows with a question, passages and answers. See --columns.")
+        yield record
+    account.log(source)

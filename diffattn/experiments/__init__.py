@@ -1,0 +1,1 @@
+"""The commands that train several models and compare them: `retrofit` and `pretrain`."""

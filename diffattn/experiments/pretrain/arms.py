@@ -1,0 +1,120 @@
+"""The models that are compared at one size. Their MLPs are widened until all have as many parameters as the largest."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from diffattn.conversion.conversion import differential_config
+from diffattn.core.families import DIFFLLAMA, MLP_WIDTHS
+from diffattn.errors import SettingsError
+from diffattn.experiments.pretrain.configs import Size
+from diffattn.finetuning.sizing import parameter_sizes
+from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn.weights.location import Location
+from diffattn.weights.model import Checkpoint, require_supported
+from diffattn.weights.tensors import ComputedTensor
+from diffattn_settings.commands import Converting
+
+CONTROL, DEFAULT_VARIANT = "control", "v2"
+ARMS = (*VARIANTS, DIFFLLAMA)
+_TOLERANCE = 0.01
+_ROUNDING = 0.002  # a rounder width suits a GPU's kernels, and may cost this share of the match
+
+
+@dataclass(frozen=True)
+class Arm:
+    size: str
+    name: str  # a variant, `diffllama` or `control`
+    model: Checkpoint  # with shapes, and no weights
+    mlp_width: int | None
+
+    @property
+    def parameters(self) -> int:
+        return _count(self.model)
+
+    def described(self, length: float) -> dict[str, Any]:
+        sizes = {"parameters": self.parameters, "mlp_width": self.mlp_width}
+        return {"size": self.size, "arm": self.name, **sizes, "flops_per_token": self.flops_per_token(length)}
+
+    def flops_per_token(self, length: float) -> float:
+        """Of the matrix products, forward and back, in examples of `length` tokens. Recomputation is left out."""
+        layout, config = self.model.layout, self.model.text_config
+        products = 0.0
+        for name, parameter in layout.model.named_parameters():
+            if layout.experts in name and parameter.ndim == 3:
+                products += parameter[0].numel() * getattr(config, "num_experts_per_tok", 1)
+            elif parameter.ndim > 1 and layout.within_layer(name):
+                products += parameter.numel()
+        products += layout.model.get_output_embeddings().weight.numel()
+        for layer in layout.attending:
+            heads, maps = layout.heads(layer), 1 + (layer in layout.differential)
+            values = heads.value_size * (1 + self.model.is_diffllama)
+            products += maps * heads.count * (heads.size + values) * length / 2
+        return 6 * products
+
+
+def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
+    """`changes` go into every config."""
+    plain = size.plain | changes | {"dtype": "float32"}
+    plain = _unborn(size.name, plain).layout.with_true_mlp_width(plain)
+    models = {name: _as_arm(size, name, plain) for name in names}
+    wanted = max(map(_count, models.values()))
+    arms = []
+    for name, model in models.items():
+        key, width, growth = _mlp_of(model)
+        if key and _count(model) < wanted:
+            exact = width + (wanted - _count(model)) / growth
+            width = _rounded(exact, min(_ROUNDING * wanted / growth, _TOLERANCE * exact), model.has_experts)
+            model = _unborn(model.name, model.raw_config | {key: width})
+        if abs(_count(model) - wanted) > _TOLERANCE * wanted:
+            raise SettingsError(
+                f"No MLP width brings {name} within 1% of the {wanted:,} parameters of the largest model of "
+                f"{size.name}. Use a larger config, or train one variant without --control."
+            )
+        arms.append(Arm(size.name, name, model, width or None))
+    return arms
+
+
+def _rounded(exact: float, room: float, has_experts: bool) -> int:
+    """The roundest width within `room`. The kernel for experts takes only multiples of 8."""
+    widths = [step * round(exact / step) for step in (128, 64, 32, 16, 8, *[1] * (not has_experts))]
+    return next((width for width in widths if abs(width - exact) <= room), widths[-1])
+
+
+def _as_arm(size: Size, name: str, plain: dict[str, Any]) -> Checkpoint:
+    source = _unborn(size.name, plain)
+    if name == CONTROL:
+        return source
+    if name == DIFFLLAMA:
+        if source.family != "llama" or source.config.num_key_value_heads % 2:
+            raise SettingsError(f"diffllama needs a Llama with an even number of KV heads, and {size.name} is not one.")
+        return _unborn(size.name, plain | {"model_type": DIFFLLAMA})
+    options = Converting(
+        variant=name, layers=size.layers, lambda_init=size.lambda_init if name == size.variant else None
+    )
+    return _unborn(size.name, differential_config(plain, source.layout, options))
+
+
+def _unborn(name: str, raw: dict[str, Any]) -> Checkpoint:
+    model = Checkpoint(Location.nowhere(name), raw, require_supported(raw, name))
+    state = model.layout.model.state_dict()
+    model.tensors = {n: ComputedTensor(t.dtype, tuple(t.shape), partial(torch.ones, t.shape)) for n, t in state.items()}
+    return model
+
+
+def _count(model: Checkpoint) -> int:
+    return sum(parameter_sizes(model).values())
+
+
+def _mlp_of(model: Checkpoint) -> tuple[str | None, int, float]:
+    """The setting for the MLP's width, its value, and the parameters that one more unit adds."""
+    for key in MLP_WIDTHS:
+        width = getattr(model.config, key, 0)
+        width = 4 * model.config.hidden_size if width is None else width
+        if isinstance(width, int) and width > 0:
+            added = _count(_unborn(model.name, model.raw_config | {key: width + 256})) - _count(model)
+            if added > 0:
+                return key, width, added / 256
+    return None, 0, 0

@@ -1,0 +1,213 @@
+"""Checks a pretraining and lays out its runs, before any data is read."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from diffattn.devices.hardware import Hardware
+from diffattn.errors import SettingsError
+from diffattn.experiments.pretrain.arms import ARMS, CONTROL, DEFAULT_VARIANT, Arm, arms_of
+from diffattn.experiments.pretrain.configs import Size, digest_of, read_sizes
+from diffattn.experiments.pretrain.vocabulary import given_tokenizer, vocabulary_settings
+from diffattn.finetuning.defaults import complete
+from diffattn.finetuning.effects import Effects
+from diffattn.finetuning.memory import estimate_memory
+from diffattn.finetuning.planning import data_names, data_of
+from diffattn.finetuning.recipe import Recipe, Request, read_request
+from diffattn.finetuning.refusals import check_can_run, check_length, check_recipe_fits
+from diffattn.runs.ownership import REPORT_STAGE, checkpoint_folders, holds_result, with_stages
+from diffattn.runs.store import RunState
+from diffattn_settings.commands import Pretrain
+from diffattn_settings.values import Positive, parse
+
+DATA_STAGE, _START = "data", ".start"
+MAX_RUNS = 1000
+_DEFAULTS: dict[str, Any] = {
+    "trains": "full",
+    "weight_decay": 0.1,
+    "adam_beta2": 0.95,
+    "kl_weight": 0.0,
+    "held_out_examples": 512,
+}
+_RATE_BY_WIDTH = 0.5
+_USABLE, _TOKENS_AT_ONCE = 0.7, 32_768  # of a device's memory; more tokens at once would be no quicker
+
+
+@dataclass(frozen=True)
+class Run:
+    size: str
+    arm: str
+    lr: float
+    seed: int
+    name: str  # of its folder. It leaves out whatever all runs share.
+
+    @property
+    def start(self) -> str:
+        return self.name + _START
+
+
+@dataclass(frozen=True)
+class PretrainingPlan:
+    options: Pretrain
+    request: Request
+    recipe: Recipe  # without what differs among the runs, and without the steps unless they were given
+    hardware: Hardware
+    sizes: list[Size]
+    names: list[str]  # of the arms, with the control last
+    rates: dict[str, list[float]]  # by size
+    tokens: int | None
+    tokenizer: Any | None  # None if it is yet to be made
+
+    @property
+    def seeds(self) -> range:
+        return range(self.recipe.seed, self.recipe.seed + self.options.seeds)
+
+    def arms(self, tokenizer: Any | None) -> dict[str, list[Arm]]:
+        """By size."""
+        found = {}
+        for size in self.sizes:
+            changes = vocabulary_settings(tokenizer, self.options, size)
+            changes |= {"max_position_embeddings": self.recipe.seq_len} if size.is_named and self.recipe.seq_len else {}
+            found[size.name] = arms_of(size, self.names, changes)
+            source = {"repo_id": None, "revision": None, "hash": digest_of([size.digest, data_names(self.options)])}
+            for arm in found[size.name]:
+                arm.model.source = source
+                arm.model.tokenizer = tokenizer
+        return found
+
+    def run(self, size: str, arm: str, lr: float, seed: int) -> Run:
+        parts = [f"{size}-" * (len(self.sizes) > 1), arm, f"-lr{lr}" * (len(self.rates[size]) > 1)]
+        return Run(size, arm, lr, seed, "".join(parts) + f"-seed{seed}" * (len(self.seeds) > 1))
+
+    def evaluation(self, size: str) -> str:
+        return f"{size}-" * (len(self.sizes) > 1) + "evaluation"
+
+    @property
+    def stages(self) -> list[str]:
+        """Every folder that the command may write."""
+        runs = [self.run(s, *rest) for s in self.rates for rest in product(self.names, self.rates[s], self.seeds)]
+        folders = [name for run in runs for name in (run.name, run.start)]
+        return [DATA_STAGE, *folders, *map(self.evaluation, self.rates), REPORT_STAGE]
+
+    def count_runs(self, size: str) -> int:
+        """Of each arm. The first seed tries every rate, and the others take the best."""
+        return len(self.rates[size]) + len(self.seeds) - 1
+
+    def recipe_of(self, run: Run, arms: list[Arm], steps: int) -> Recipe:
+        given = self.request.given
+        by_steps: dict[str, Any] = {"log_every": max(steps // 100, 1), "eval_every": math.ceil(steps / 20)}
+        recipe = replace(self.recipe, **{name: value for name, value in by_steps.items() if name not in given})
+        recipe = replace(recipe, lr=run.lr, lambda_lr=recipe.lambda_lr or run.lr, seed=run.seed, max_steps=steps)
+        return self._quickest(replace(recipe, token_rows=[]), arms)
+
+    def _quickest(self, recipe: Recipe, arms: list[Arm]) -> Recipe:
+        """The most sequences at once with which every arm fits, and without recomputation if possible."""
+        given, share = self.request.given, recipe.batch_size // self.hardware.ranks
+        counts = [n for n in range(max(_TOKENS_AT_ONCE // recipe.seq_len, 1), 0, -1) if share % n == 0]
+        for recomputes, count in product(
+            [recipe.gradient_checkpointing] if "gradient_checkpointing" in given else [False, True],
+            [recipe.micro_batch_size] if "micro_batch_size" in given else counts,
+        ):
+            recipe = replace(recipe, gradient_checkpointing=recomputes, micro_batch_size=count)
+            if all(
+                estimate_memory(a.model, recipe, self.hardware).peak <= _USABLE * self.hardware.memory for a in arms
+            ):
+                break
+        return recipe
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the weights, apart from the configs and the data."""
+        own = {"arms": self.names, "seeds": len(self.seeds), "tokens": self.tokens, "lr": list(self.rates.values())}
+        return self.recipe.outcome_settings() | own | {"vocab_size": self.options.vocab_size}
+
+
+def has_trained(run: RunState) -> bool:
+    stages = (
+        stage for stage in with_stages(run.output.path)[1:] if stage.name != DATA_STAGE and stage.suffix != _START
+    )
+    return any(holds_result(stage) or checkpoint_folders(stage) for stage in stages)
+
+
+def read_recipe(options: Pretrain) -> Request:
+    request = read_request(options.recipe, options.settings)
+    recipe = replace(request.recipe, **{k: v for k, v in _DEFAULTS.items() if k not in request.given})
+    if recipe.trains != "full":
+        raise SettingsError(f"Pretraining trains every weight, so it cannot take `trains: {recipe.trains}`.")
+    if recipe.kl_weight:
+        raise SettingsError("`kl_weight` would hold the model to its random start. Leave it out.")
+    if lengths := sorted({"max_steps", "epochs"} & request.given.keys()) if options.tokens is not None else []:
+        raise SettingsError(f"--tokens and `{lengths[0]}` both set the length of a run. Give one of them.")
+    return replace(request, recipe=recipe)
+
+
+def plan_pretraining(options: Pretrain, request: Request, begun: RunState | None) -> PretrainingPlan:
+    """Until its training begins, a run keeps only the default that its data depends on. So it can move to a GPU."""
+    sizes, hardware, (sources, held_out) = (
+        read_sizes(options.config, options.revision),
+        Hardware.detect(),
+        data_of(options),
+    )
+    if not sources and not options.dry_run:
+        raise SettingsError("Pretraining needs --data: a file, a folder or a Hub data set.")
+    if not (request.recipe.held_out_examples or held_out):
+        raise SettingsError("The report needs held-out data. Give --eval-data, or leave `held_out_examples` out.")
+    names = _arm_names(options, sizes[0])
+    saved = begun.defaults() | {"lr": None} if begun and holds_result(begun.output.path) else {}
+    recipe = request.recipe.or_saved(saved if begun and has_trained(begun) else {"seq_len": saved.get("seq_len")})
+    tokenizer = given_tokenizer(options, sizes[0])
+    plan = PretrainingPlan(options, request, recipe, hardware, sizes, names, {}, _tokens(options.tokens), tokenizer)
+    arms = plan.arms(tokenizer)
+    models = [arm.model for of_size in arms.values() for arm in of_size]
+
+    shortest = min(models, key=lambda model: model.context)
+    Effects(request, resumed=bool(begun)).check_model(
+        shortest, matched=False, has_data=True, has_eval_data=bool(held_out)
+    )
+    per_pass = recipe.micro_batch_size * hardware.ranks
+    batch_size = recipe.batch_size or per_pass * math.ceil((8 if hardware.on_cpu else 128) / per_pass)
+    completed = complete(replace(recipe, batch_size=batch_size), shortest, hardware, generated=False)
+    for model in models:
+        check_recipe_fits(completed, model)
+        check_can_run(completed, model, hardware)
+    check_length((plan.tokens or 0) / completed.seq_len / batch_size, batch_size)
+
+    rates = {
+        name: _rates(options.lr, recipe, of_size[0].model.text_config.hidden_size) for name, of_size in arms.items()
+    }
+    plan = replace(plan, recipe=replace(completed, lr=recipe.lr, lambda_lr=recipe.lambda_lr), rates=rates)
+    if not 1 <= options.seeds <= 2**32 - recipe.seed or len(names) * sum(map(plan.count_runs, rates)) > MAX_RUNS:
+        raise SettingsError(f"--seeds must be at least 1, and one command makes at most {MAX_RUNS:,} runs.")
+    return plan
+
+
+def _arm_names(options: Pretrain, size: Size) -> list[str]:
+    given = (size.variant or DEFAULT_VARIANT) if options.variant is None else options.variant
+    names = list(dict.fromkeys(parse(given, list[str])))
+    if not names or set(names) - set(ARMS):
+        raise SettingsError(f"--variant takes some of {', '.join(ARMS)}, separated by commas; not {given!r}.")
+    return [*names, *[CONTROL] * options.control]
+
+
+def _rates(given: Any, recipe: Recipe, width: int) -> list[float]:
+    if given is None:
+        return [recipe.lr or float(f"{_RATE_BY_WIDTH / width:.2g}")]
+    try:
+        if rates := sorted(set(parse([given] if isinstance(given, int | float) else given, list[Positive]))):
+            return rates
+    except ValueError:
+        pass
+    raise SettingsError(f"--lr takes numbers above 0, separated by commas; not {given!r}.")
+
+
+def _tokens(given: int | str | None) -> int | None:
+    if given is None:
+        return None
+    found = re.fullmatch(
+        r"(\d{1,3}(?:,\d{3})+|[\d_]{1,24}(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbt]?)", str(given).strip().lower()
+    )
+    number = float(re.sub("[,_]", "", "0" + found[1])) * 1000 ** " kmbt".index(found[2] or " ") if found else 0
+    if number < 1:
+        raise SettingsError(f"--tokens takes a number such as 2000000, 2M or 10B; not {given!r}.")
+    return round(number)

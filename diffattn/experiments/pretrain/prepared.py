@@ -1,0 +1,150 @@
+"""The tokenizer and the tokens that all the runs share. They are kept, so that a rerun need not read the data."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedConfig
+
+from diffattn.data.account import Account
+from diffattn.data.corpus import DataReport
+from diffattn.data.files import data_files
+from diffattn.data.forms import Reading
+from diffattn.data.overlap import TrainedOn
+from diffattn.data.packing import Packs, PackWriter
+from diffattn.data.readers import read_records
+from diffattn.data.records import Record
+from diffattn.data.splits import Purpose
+from diffattn.errors import DataError
+from diffattn.finetuning.inputs import Inputs, Source, split_weights
+from diffattn.finetuning.planning import data_of
+from diffattn.runs.output import Output
+from diffattn.weights.json_files import read_object, write_object
+from diffattn.weights.location import locate
+from diffattn.weights.record import read_record
+from diffattn.weights.side_files import TRAINED_ON_FILE, load_tokenizer, vocabulary_files
+from diffattn_settings.commands import Training
+
+_INDEX = "data.json"
+_REPORTED = ("rows", "examples", "held_out", "tokens", "supervised_tokens", "fingerprint", "overlap", "questions")
+_ROWS_COMPARED, _CHARS_COMPARED = 1000, 1_000_000
+
+
+def records_of(source: Source, options: Training, purpose: Purpose = "train") -> Iterator[Record]:
+    return (record for _, record in read_records(source, purpose, Reading.of(options)))
+
+
+def sources_of(options: Training) -> list[Source]:
+    return split_weights(data_of(options)[0])[0]
+
+
+def glance(options: Training) -> list[Any]:
+    """Tells one run's data from another's without reading it all: by each source's first rows, and its size on disk."""
+    (sources, held_out), found = data_of(options), []
+    named: list[tuple[Source, Purpose]] = [(source, "train") for source in sources_of(options)]
+    for source, purpose in named + ([] if held_out is None else [(held_out, "validation")]):
+        digest, chars, path = hashlib.sha256(), 0, Path(str(source)).expanduser()
+        for text in map(ascii, islice(records_of(source, options, purpose), _ROWS_COMPARED)):
+            digest.update(text.encode())
+            if (chars := chars + len(text)) > _CHARS_COMPARED:
+                break
+        files = data_files(path, purpose, Account(), None) if isinstance(source, str) and os.path.exists(path) else []
+        found.append([digest.hexdigest(), sum(file.stat().st_size for file in files)])
+    return [found, split_weights(sources)[1]]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Half of the held-out examples choose the learning rates. The other half gives the final figures."""
+
+    folder: Path
+
+    @cached_property
+    def _index(self) -> dict[str, Any]:
+        return read_object(self.folder / _INDEX)
+
+    def require_whole(self) -> None:
+        """A copy to another machine may have been cut short."""
+        all_packs = [*self.inputs.train, *self.inputs.held_out, self.test]
+        damaged = [packs.path.name for packs in all_packs if not packs.is_whole()]
+        damaged += [name for name in read_record(self.folder)["files"] if not (self.folder / name).is_file()]
+        hashes = self.folder / TRAINED_ON_FILE
+        if hashes.is_file() and self._index.get("hashed_bytes") not in (None, hashes.stat().st_size):
+            damaged.append(hashes.name)
+        if damaged:
+            raise DataError(
+                f"{self.folder / damaged[0]} is incomplete. Copy the folder {self.folder.name} again, "
+                "or delete it to have the data prepared again."
+            )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(locate(self.folder), PreTrainedConfig())
+
+    @property
+    def tokenizer_files(self) -> dict[str, Path]:
+        return {name: self.folder / name for name in vocabulary_files(locate(self.folder).files)}
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """With the validation half as the held-out data."""
+        index = self._index
+        train = [Packs(self.folder / f"train-{number}.tokens") for number in range(index["sources"])]
+        reports = [DataReport(f"source {number}", **report) for number, report in enumerate(index["reports"], 1)]
+        validation, hashes = Packs(self.folder / "validation.tokens"), TrainedOn([self.folder / TRAINED_ON_FILE])
+        return Inputs(train, index["weights"], [validation], reports, hashes, index["validation"], index["end"], [])
+
+    @property
+    def test(self) -> Packs:
+        return Packs(self.folder / "test.tokens")
+
+    @property
+    def tokens_per_sequence(self) -> float:
+        train = self.inputs.train
+        return float(np.average([p.lengths.mean() for p in train], weights=self.inputs.weights or [*map(len, train)]))
+
+    @property
+    def tokens_per_example(self) -> float:
+        reports = self.inputs.reports[: len(self.inputs.train)]
+        return sum(report.tokens for report in reports) / sum(report.examples for report in reports)
+
+    def passes(self, sequences: int) -> float:
+        """How often a run of this length goes through the source that it repeats most."""
+        train = self.inputs.train
+        shares = self.inputs.weights or [*map(len, train)]
+        return max(sequences * share / sum(shares) / len(packs) for share, packs in zip(shares, train, strict=True))
+
+
+def write_prepared(inputs: Inputs, tokenizer: Any, seq_len: int, pack: bool, stage: Output) -> None:
+    """Use inside the stage's lock. The files of `inputs` are moved."""
+    with stage.staged({}) as folder:
+        count = 0
+        with (
+            PackWriter(folder / "validation.tokens", seq_len, pack) as validation,
+            PackWriter(folder / "test.tokens", seq_len, pack) as test,
+        ):
+            for count, example in enumerate(inputs.held_out_examples(), 1):
+                (validation if count % 2 else test).add(example)
+        if count < 2:
+            raise DataError(
+                f"Comparing models takes at least 2 held-out examples that are not in the training data, and there "
+                f"{'is 1' if count else 'are none'}. Give more data, a lower --seq-len, or --eval-data."
+            )
+        for number, packs in enumerate(inputs.train):
+            for suffix in (".tokens", ".ends"):
+                packs.path.with_suffix(suffix).rename(folder / f"train-{number}{suffix}")
+        inputs.trained_on.save(folder / TRAINED_ON_FILE)
+        tokenizer.save_pretrained(folder)
+        reports = [{key: getattr(report, key) for key in _REPORTED} for report in inputs.reports]
+        counts = {"sources": len(inputs.train), "validation": math.ceil(count / 2)}
+        counts["hashed_bytes"] = (folder / TRAINED_ON_FILE).stat().st_size
+        write_object(
+            folder / _INDEX, {**counts, "weights": inputs.weights, "end": inputs.end_token, "reports": reports}
+        )

@@ -1,0 +1,43 @@
+"""Writes the random model from which one run starts."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from diffattn.core.compat import unsharded
+from diffattn.core.families import Layout
+from diffattn.runs.output import Output
+from diffattn.runs.ownership import holds_result
+from diffattn.weights.loading import free_memory, library_versions
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.side_files import copy_side_files
+from diffattn.weights.skeleton import no_progress_bars
+
+
+@torch.no_grad()
+def initialized(config: Any, seed: int) -> Any:
+    """The groups are independent, and λ starts as the authors publish it. The rest starts as in its family."""
+    with unsharded(), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+    if getattr(config, "diff_variant", None) == "v2":  # our heads are twice the authors', for the sake of conversion
+        layout = Layout(model)
+        for layer in layout.differential:
+            model.get_submodule(layout.output(layer)).weight /= 2
+    return model
+
+
+def write_start(model: Checkpoint, seed: int, tokenizer_files: dict[str, Any], stage: Output) -> None:
+    """One that is there already stays, since another machine may draw other numbers from the same seed."""
+    with stage.locked():
+        if holds_result(stage.path):
+            return
+        stage.check(overwrite=True)
+        step = {"command": "initialize", "seed": seed, "versions": library_versions()}
+        with stage.staged({"source": model.source, "steps": [step]}) as folder:
+            with unsharded(), no_progress_bars():
+                initialized(model.config, seed).save_pretrained(folder)
+            copy_side_files(tokenizer_files, model.tokenizer, folder)
+    free_memory()

@@ -1,0 +1,75 @@
+"""The tokenizer of a pretraining: the user's, the config's, or a small one that is made from the data."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+from diffattn.data.prompts import as_chat
+from diffattn.data.records import Question, Record, Text
+from diffattn.errors import CheckpointError, SettingsError
+from diffattn.experiments.pretrain.configs import Size
+from diffattn.weights.location import Location, locate
+from diffattn.weights.model import config_from_dict
+from diffattn.weights.side_files import has_vocabulary, load_tokenizer, vocabulary_files
+from diffattn_settings.commands import Pretrain
+
+DEFAULT_VOCABULARY, _FEWEST, _MOST = 8192, 257, 1 << 20  # the fewest are the bytes and the end of a text
+SAMPLE_CHARS = 10_000_000
+_END = "<|endoftext|>"
+
+
+def given_tokenizer(options: Pretrain, first: Size) -> Any | None:
+    """`None` if one has to be made."""
+    location: Location | None = first.location if options.tokenizer is None else locate(options.tokenizer)
+    if location is None or not has_vocabulary(location):
+        if options.tokenizer is not None:
+            raise CheckpointError(f"{options.tokenizer} has no tokenizer files. Give the folder that holds them.")
+        if not _FEWEST <= (DEFAULT_VOCABULARY if options.vocab_size is None else options.vocab_size) <= _MOST:
+            raise SettingsError(f"--vocab-size must be from {_FEWEST} to {_MOST:,}.")
+        return None
+    if options.vocab_size is not None:
+        raise SettingsError(f"--vocab-size has no effect, because {location.name} has a tokenizer. Leave it out.")
+    location.fetch(sorted(vocabulary_files(location.files)))
+    return load_tokenizer(location, config_from_dict(first.plain) if options.tokenizer is None else PreTrainedConfig())
+
+
+def trained_tokenizer(sources: Iterable[Iterator[Record]], chars: int, vocab_size: int, prompt: str) -> Any:
+    """Byte-level BPE, from the first `chars` characters of each source. It can encode any text."""
+
+    def lines() -> Iterator[str]:
+        for records in sources:
+            left = chars
+            for record in records:
+                record = as_chat(record, prompt) if isinstance(record, Question) else record
+                text = record.text if isinstance(record, Text) else "\n".join(t["content"] for t in record.messages)
+                yield from text[:left].splitlines(keepends=True)
+                if (left := left - len(text)) <= 0:
+                    break
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[_END], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(list(lines()), trainer)  # a list, so that a fault in the data is raised here
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)
+
+
+def vocabulary_settings(tokenizer: Any | None, options: Pretrain, size: Size) -> dict[str, Any]:
+    """What a config needs to fit the tokenizer. Rows are added up to a multiple of 64, which suits a GPU."""
+    tokens = options.vocab_size or DEFAULT_VOCABULARY if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
+    is_own = options.tokenizer is None and size.location and has_vocabulary(size.location)
+    if is_own and size.plain["vocab_size"] >= tokens:
+        return {}
+    ids = {
+        f"{role}_token_id": 0 if tokenizer is None else getattr(tokenizer, f"{role}_token_id")
+        for role in ("bos", "eos")
+    }
+    if ids["bos_token_id"] is None:  # some families' configs need one
+        ids["bos_token_id"] = ids["eos_token_id"]
+    ids["pad_token_id"] = None  # its row would not be trained, and many tokenizers pad with the end of a text
+    rows = [key for key in size.plain if key.startswith("vocab_size")]
+    return dict.fromkeys(["vocab_size", *rows], -(-tokens // 64) * 64) | ids

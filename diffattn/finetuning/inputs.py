@@ -1,0 +1,162 @@
+"""Prepares a run's `--data` and `--eval-data`, or generates examples when there is none."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
+from pathlib import Path
+from typing import Any
+
+from diffattn.data.account import Account
+from diffattn.data.corpus import Corpus, CorpusSettings, DataReport, build_corpus
+from diffattn.data.encoding import Encoder, Example
+from diffattn.data.forms import Reading
+from diffattn.data.generated import generated_questions
+from diffattn.data.holding_out import HELD_OUT_SHARE
+from diffattn.data.overlap import TrainedOn
+from diffattn.data.packing import Packs
+from diffattn.data.readers import InMemory, read_records
+from diffattn.data.records import Question, Record
+from diffattn.data.splits import Purpose
+from diffattn.errors import SettingsError
+from diffattn.finetuning.recipe import Recipe
+from diffattn.weights.model import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+Source = str | InMemory
+GENERATED = "generated retrieval examples"
+# With fewer, one model is better on all of them by chance more than one time in twenty.
+FEWEST_HELD_OUT = 6
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: list[Packs]
+    weights: list[float] | None
+    held_out: list[Packs]
+    reports: list[DataReport]
+    trained_on: TrainedOn  # by this run, and by those that made its starting model
+    scored: int  # the examples in `held_out`
+    end_token: int | None  # which ends the assistant's turn, if the data has turns
+    held_out_questions: list[Question]  # of the user's own
+
+    def held_out_examples(self) -> Iterator[Example]:
+        return chain.from_iterable(packs.examples() for packs in self.held_out)
+
+    def some_training_texts(self, tokenizer: Any, most: int) -> list[str]:
+        examples = (example for packs in self.train for example in islice(packs.examples(), most // len(self.train)))
+        return [tokenizer.decode(example.ids, clean_up_tokenization_spaces=False) for example in examples]
+
+    @property
+    def overlap(self) -> int:
+        return sum(report.overlap for report in self.reports)
+
+    @property
+    def has_eval_data(self) -> bool:
+        return len(self.reports) > len(self.train)
+
+    def refuse_losing_most(self, seq_len: int) -> None:
+        for report in self.reports:
+            report.refuse_losing_most(seq_len)
+
+
+def split_weights(data: Sequence[Source]) -> tuple[list[Source], list[float] | None]:
+    """Parse each `SOURCE=WEIGHT`. If only some sources have a weight, the others get 1."""
+    sources, weights = [], []
+    for entry in data:
+        source, _, text = str(entry).rpartition("=")
+        try:
+            weight = None if os.path.exists(str(entry)) or not source else float(text)
+        except ValueError:
+            weight = None
+        if weight is not None and not 0 < weight < math.inf:
+            raise SettingsError(f"The weight in --data {entry} must be a number above 0.")
+        sources.append(entry if weight is None else source)
+        weights.append(weight)
+    return sources, [weight or 1.0 for weight in weights] if any(weights) else None
+
+
+def prepare_inputs(
+    data: Sequence[Source],
+    eval_data: Source | None,
+    model: Checkpoint,
+    recipe: Recipe,
+    folder: Path,
+    reading: Reading,
+    most_tokens: float = math.inf,
+) -> Inputs:
+    """Read and pack all the data, or as much of each source as a run of `most_tokens` can use."""
+    documents = reading.documents
+    settings = CorpusSettings(
+        recipe.seq_len,
+        recipe.prompt,
+        recipe.distractors,
+        recipe.pack,
+        recipe.seed,
+        documents,
+        recipe.pack_len,
+    )
+    encoder = Encoder(model.tokenizer, model.vocabulary)
+    corpora: list[Corpus] = []
+
+    def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, **options: Any) -> None:
+        rows, place = islice(records, recipe.max_rows), folder / str(len(corpora))
+        corpora.append(build_corpus(name, rows, encoder, settings, place, most_held_out, **options))
+
+    def read(source: Source, purpose: Purpose, most_held_out: int, wanted: float = math.inf) -> None:
+        account = documents.account if documents and not corpora else Account()  # which lists the pages left out
+        records = read_records(source, purpose, reading, account)
+        add(str(source), records, most_held_out, only_scored=purpose != "train", account=account, most_tokens=wanted)
+
+    sources, weights = split_weights(data)
+    most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
+    spare = recipe.batch_size + max(most_held_out, min(most_held_out, 2 * FEWEST_HELD_OUT) / HELD_OUT_SHARE)
+    for source, share in zip(sources, [w / sum(weights) for w in weights] if weights else repeat(1), strict=False):
+        read(source, "train", most_held_out, share * most_tokens + spare * recipe.seq_len)
+    if not sources:
+        count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
+        rows = generated_questions(count, recipe.pack_len, recipe.seed)
+        add(GENERATED, ((GENERATED, row) for row in rows), most_held_out)
+    train = [corpus.train for corpus in corpora]
+    trained_on = sum((corpus.trained_on for corpus in corpora), TrainedOn.by([model]))
+    if eval_data:
+        read(eval_data, "validation", 0)
+    held_out = [packs for corpus in corpora if len(packs := corpus.held_out(trained_on))]
+    reports = [corpus.report for corpus in corpora]
+    candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)
+    questions = [row for corpus in corpora if corpus.report.source != GENERATED for row in corpus.questions]
+    end_token = encoder.end_token if any(report.has_turns for report in reports[: len(train)]) else None
+    return Inputs(
+        train,
+        weights,
+        held_out,
+        reports,
+        trained_on,
+        candidates - sum(r.overlap for r in reports),
+        end_token,
+        questions,
+    )
+
+
+def log_inputs(inputs: Inputs, recipe: Recipe, enough: int = FEWEST_HELD_OUT) -> None:
+    """Report what became of the data. With fewer than `enough` held-out examples, warn that they cannot tell."""
+    if inputs.reports[0].source == GENERATED:
+        logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
+    for report in inputs.reports:
+        report.log(recipe)
+    distinct = len({tuple(example.ids) for example in islice(inputs.held_out_examples(), 1000)})
+    if distinct < enough and (recipe.held_out_examples or inputs.has_eval_data):
+        if inputs.has_eval_data or inputs.overlap or distinct < inputs.scored:
+            cure = "Give --eval-data that many examples which are not in the training data"
+        elif recipe.held_out_examples < enough:
+            cure = f"Add --set held_out_examples={enough}"
+        else:
+            cure = f"Holding out that many takes {int((enough - 1) / HELD_OUT_SHARE) + 1} examples, or give --eval-data"
+        logger.warning(
+            "There are %d distinct held-out examples, which is too few samples to tell whether training helped. "
+            "It takes at least %d. %s.",
+            *(distinct, enough, cure),
+        )

@@ -1,0 +1,107 @@
+"""Checks a fine-tuning run and prepares its data, before any weight is loaded."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from diffattn.data.corpus import PAGE_DISTRACTORS
+from diffattn.data.forms import Reading
+from diffattn.data.readers import as_source
+from diffattn.devices.hardware import Hardware
+from diffattn.errors import CheckpointError
+from diffattn.finetuning.defaults import complete, longest_that_fits
+from diffattn.finetuning.effects import Effects
+from diffattn.finetuning.inputs import Inputs, Source, prepare_inputs
+from diffattn.finetuning.job import Job
+from diffattn.finetuning.matching import Match
+from diffattn.finetuning.recipe import Recipe, Request
+from diffattn.finetuning.refusals import check_can_run, check_length, check_recipe_fits
+from diffattn.finetuning.turn_end import with_token_rows
+from diffattn.runs.store import RunState
+from diffattn.weights.model import Checkpoint
+from diffattn_settings.commands import Training
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """A run whose settings have been checked. Reading its data can take long, so that is a step of its own."""
+
+    start: Checkpoint
+    recipe: Recipe  # with every default filled in, except a `max_steps` that depends on the data
+    hardware: Hardware
+    match: Match | None
+    options: Training
+    effects: Effects
+    format_1: bool  # it goes on with a run of that format
+    may_lose_most: bool  # it goes on with a run of an earlier release, which could lose any share of its rows
+    fits_seq_len: bool  # the recipe has the longest that is possible, and the job gets what the data needs
+
+    def read_data(self, scratch: Path, prompt_is_used_later: bool = False) -> Inputs:
+        reading = Reading.of(self.options)
+        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading)
+        if not self.may_lose_most:
+            inputs.refuse_losing_most(self.recipe.seq_len)
+        if not getattr(self.options, "qa", None):  # else they may be meant for that file
+            reading.check_all_was_used()
+        self.effects.check_data(inputs, prompt_is_used_later=prompt_is_used_later)
+        return inputs
+
+    def job(self, inputs: Inputs) -> Job:
+        steps = self.recipe.max_steps or self.recipe.epochs * sum(map(len, inputs.train)) / self.recipe.batch_size
+        check_length(steps, self.recipe.batch_size)
+        recipe = with_token_rows(self.recipe, self.start, inputs.end_token)
+        if self.fits_seq_len:
+            recipe = replace(recipe, seq_len=max(recipe.pack_len, *(report.needed_len for report in inputs.reports)))
+            if recipe.seq_len > recipe.pack_len:
+                logger.info("So that long rows stay whole, a sequence may have %s tokens.", f"{recipe.seq_len:,}")
+        return Job(self.start, replace(recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
+
+
+def data_of(options: Training) -> tuple[list[Source], Source | None]:
+    """The sources of the training data, and that of the held-out data. A list of dicts is one source."""
+    data, held_out = [] if options.data is None else options.data, options.eval_data
+    if isinstance(data, list | tuple | set) and not any(map(_is_row, data)):
+        sources = [as_source(given, f"data[{index}]") for index, given in enumerate(data)]
+    else:
+        sources = [as_source(data, "data")]
+    return sources, None if held_out is None else as_source(held_out, "eval_data")
+
+
+def _is_row(item: Any) -> bool:
+    return isinstance(item, Mapping) and not hasattr(item, "with_format")  # a `DatasetDict` has that
+
+
+def data_names(options: Training) -> tuple[list[str], str | None]:
+    sources, held_out = data_of(options)
+    return [str(source) for source in sources], None if held_out is None else str(held_out)
+
+
+def plan_training(
+    start: Checkpoint, options: Training, request: Request, begun: RunState | None, match: Match | None = None
+) -> TrainingPlan:
+    """Check the settings and fill in their defaults. `begun` is the run to go on with, if there is one."""
+    check_recipe_fits(request.recipe, start, match)
+    if start.tokenizer is None:
+        raise CheckpointError(f"{start.name} has no tokenizer files, and fine-tuning needs them. Copy them there.")
+    _ = start.record  # a damaged one is refused now, and not after the training
+    (sources, held_out), hardware = data_of(options), Hardware.detect()
+    effects = Effects(request, resumed=begun is not None)
+    effects.check_model(start, matched=bool(match), has_data=bool(sources), has_eval_data=bool(held_out))
+    recipe = request.recipe.or_saved(begun.defaults() if begun else {})
+    fits_seq_len = recipe.seq_len is None and bool(sources)
+    recipe = complete(recipe, start, hardware, generated=not sources)
+    if options.documents and "distractors" not in request.given:
+        recipe = replace(recipe, distractors=PAGE_DISTRACTORS)
+    if begun and recipe.token_rows is None and "token_rows" not in begun.saved()["settings"]:
+        recipe = replace(recipe, token_rows=[])  # it began before there was such a setting
+    check_can_run(recipe, start, hardware)
+    if fits_seq_len:
+        recipe = replace(recipe, seq_len=longest_that_fits(recipe, start, hardware, match))
+    format_1 = bool(begun and begun.is_format_1)
+    may_lose_most = bool(begun and begun.is_of_earlier_format)
+    return TrainingPlan(start, recipe, hardware, match, options, effects, format_1, may_lose_most, fits_seq_len)

@@ -1,0 +1,43 @@
+"""The parameters and the disk space of a run, worked out before any weight is loaded."""
+
+from diffattn.core.compat import unsharded
+from diffattn.devices.hardware import Hardware
+from diffattn.finetuning.matching import Match
+from diffattn.finetuning.recipe import Recipe
+from diffattn.finetuning.token_rows import tables_of
+from diffattn.finetuning.trainable import count_lora, make_trainable
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.skeleton import build_skeleton
+
+
+def parameter_sizes(checkpoint: Checkpoint) -> dict[str, int]:
+    layout = checkpoint.layout
+    return {n: p.numel() for n, p in layout.model.named_parameters() if not (layout.tied and n == layout.head)}
+
+
+def count_trained(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
+    rows = len(recipe.token_rows or ()) * len(tables_of(checkpoint)) * checkpoint.text_config.hidden_size
+    if recipe.trains == "lora":
+        return rows + count_lora(checkpoint, recipe, match)
+    with unsharded():
+        model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
+    tied = checkpoint.layout.head if checkpoint.layout.tied else None  # a skeleton keeps it apart
+    return rows + sum(p.numel() for name, p in model.named_parameters() if p.requires_grad and name != tied)
+
+
+def checkpoint_bytes(checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, match: Match | None = None) -> int:
+    """A checkpoint holds each trained weight and Adam's two moments, in fp32.
+
+    FSDP and DeepSpeed add their own copy of the weights, which has the frozen ones too unless the recipe is LoRA.
+    DeepSpeed keeps two such copies, besides its fp32 masters.
+    """
+    trained, size = count_trained(checkpoint, recipe, match), recipe.dtype.itemsize
+    frozen = 0 if recipe.trains == "lora" else sum(p.numel() for p in checkpoint.layout.model.parameters()) - trained
+    added = {None: 0, "FSDP": 4 * trained + size * frozen, "DeepSpeed": (4 + size) * trained + 2 * size * frozen}
+    return 12 * trained + added[hardware.sharding]
+
+
+def disk_needed(checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, match: Match | None = None) -> int:
+    """The most bytes that a run needs: for the merged model, the kept checkpoints and the one being written."""
+    merged = sum(t.nbytes * max(1, recipe.dtype.itemsize // t.dtype.itemsize) for t in checkpoint.tensors.values())
+    return merged + (recipe.keep_checkpoints + 1) * checkpoint_bytes(checkpoint, recipe, hardware, match)

@@ -1,0 +1,143 @@
+"""Loads a model and chooses which of its parameters a recipe trains."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_enabled
+from transformers.pytorch_utils import Conv1D
+
+from diffattn.errors import SettingsError
+from diffattn.finetuning.matching import Match
+from diffattn.finetuning.recipe import Recipe
+from diffattn.modeling_diff.diff_heads import features
+from diffattn.modeling_diff.diff_mix import MIX_NAME, is_added
+from diffattn.weights.loading import four_bit_options, keep_4bit_layout, unpacking_options
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.skeleton import no_progress_bars
+from diffattn.weights.temperature import add_temperatures
+from diffattn.weights.trained import is_small
+
+
+def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, base_name: str) -> Any:
+    dtype = recipe.dtype
+    options = four_bit_options(dtype) | {"device_map": {"": device}} if recipe.load_in_4bit else {}
+    try:
+        with no_progress_bars():
+            model = checkpoint.from_pretrained(
+                dtype=dtype,
+                attn_implementation=recipe.attn_implementation,
+                **(options or unpacking_options(checkpoint.config)),
+            )
+    except (ImportError, ValueError) as error:
+        if not (options or recipe.attn_implementation):
+            raise
+        raise SettingsError(f"The model does not load with this recipe: {' '.join(str(error).split())}") from error
+    keep_4bit_layout(model)
+    if is_deepspeed_zero3_enabled():
+        _restore_buffers(model, checkpoint)
+    model.name_or_path = base_name  # PEFT records this as the adapter's base
+    return model
+
+
+def _restore_buffers(model: Any, checkpoint: Checkpoint) -> None:
+    """ZeRO-3 builds a model in 16 bits, which rounds the buffers that no file holds, such as RoPE's frequencies."""
+    skeleton = checkpoint.layout.model
+    stored = skeleton.state_dict()
+    for name, exact in skeleton.named_buffers():
+        if name not in stored:
+            buffer = model.get_buffer(name)
+            buffer.data = exact.to(buffer.device, copy=True)
+
+
+def make_trainable(
+    model: Any, checkpoint: Checkpoint, recipe: Recipe, match: Match | None, sharding: str | None = None
+) -> Any:
+    """What is trained is held in fp32, since 16 bits would round most updates away. DeepSpeed sees to that itself."""
+    widens = sharding != "DeepSpeed"
+    if recipe.trains == "lora":
+        return get_peft_model(model, lora_config(checkpoint, recipe, match), autocast_adapter_dtype=widens)
+    if recipe.trains == "temperature":
+        add_temperatures(model, checkpoint.layout)
+    is_trained: Any = {
+        "second-map": match.twinned.__contains__ if match else is_added,
+        "attention": checkpoint.layout.in_attention,
+        "full": checkpoint.layout.in_language_model,
+        "temperature": is_small,
+    }[recipe.trains]
+    # FSDP sends the first rank's weights to the others. Memory that those never write is not taken from the machine.
+    is_blank = sharding == "FSDP" and is_fsdp_enabled() and torch.distributed.get_rank() > 0
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(is_trained(name))
+        if parameter.requires_grad and widens:
+            parameter.data = torch.empty_like(parameter, dtype=torch.float32) if is_blank else parameter.data.float()
+    return model
+
+
+def _lora_targets(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, int]:
+    """The modules that get an adapter, and the parameters that each has for one rank."""
+    layout = checkpoint.layout
+    # Experts are fused into tensors that are not linear layers, and PEFT would take `up_proj` to mean them.
+    is_target = (
+        layout.in_attention if recipe.lora_targets == "attention" or checkpoint.has_experts else layout.within_layer
+    )
+    return {
+        name: sum(features(module))
+        for name, module in layout.model.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) and is_target(name) and not layout.in_state_space(name)
+    }
+
+
+def count_lora(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> int:
+    """What PEFT will train. Letting it build the adapters to count them would take seconds for a large model."""
+    config, skeleton = lora_config(checkpoint, recipe, match), checkpoint.layout.model
+    adapters = sum(n * config.rank_pattern.get(name, config.r) for name, n in _lora_targets(checkpoint, recipe).items())
+    mixes = sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
+    return adapters + mixes
+
+
+def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
+    skeleton, layout, per_rank = checkpoint.layout.model, checkpoint.layout, _lora_targets(checkpoint, recipe)
+    rank = recipe.lora_rank
+    raised: list[str] = []
+    if match is not None:
+        budget = match.parameters - sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
+        by_kind = sorted(per_rank, key=lambda name: str(layout.within_layer(name)))  # each kind across all depths
+        rank, raised = _ranks_for(budget, {name: per_rank[name] for name in by_kind})
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=_target_names(skeleton, per_rank),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in skeleton.modules()),
+        modules_to_save=[MIX_NAME] if checkpoint.is_differential else None,
+        r=rank,
+        lora_alpha=recipe.lora_scale * rank,
+        rank_pattern=dict.fromkeys(raised, rank + 1),
+        alpha_pattern=dict.fromkeys(raised, recipe.lora_scale * (rank + 1)),
+        lora_dropout=recipe.lora_dropout,
+        revision=checkpoint.origin.commit,
+    )
+
+
+def _target_names(model: Any, chosen: Collection[str]) -> list[str] | str:
+    """The last parts of the names, as is usual. If those would reach other modules too, a pattern of whole names."""
+    short = {name.rpartition(".")[2] for name in chosen}
+    if all(name in chosen for name, _ in model.named_modules() if name.rpartition(".")[2] in short):
+        return sorted(short)
+    return "|".join(map(re.escape, chosen))
+
+
+def _ranks_for(budget: int, per_rank: dict[str, int]) -> tuple[int, list[str]]:
+    """One rank for all, and the modules that get one more, so that the total comes closest to `budget`."""
+    rank, left = divmod(budget, sum(per_rank.values()))
+    if rank < 1:
+        raise SettingsError(
+            f"--match asks for {budget:,} parameters, and LoRA at rank 1 has {sum(per_rank.values()):,} already."
+        )
+    raised = []
+    for name in per_rank:
+        if left >= per_rank[name] / 2:
+            raised.append(name)
+            left -= per_rank[name]
+    return rank, raised

@@ -1,0 +1,151 @@
+"""Sets up the model and the `Trainer` for a run, and trains."""
+
+import logging
+import os
+import warnings
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.utils.data import ConcatDataset
+from transformers import PrinterCallback, TrainingArguments, set_seed
+
+from diffattn.core.compat import attention_backend, enable_checkpointing, sharing_buffers, use_one_gpu
+from diffattn.data.packing import collate
+from diffattn.devices.hardware import Hardware
+from diffattn.devices.ranks import PATIENCE
+from diffattn.errors import SettingsError, TrainingError
+from diffattn.finetuning.job import Job
+from diffattn.finetuning.memory import cures
+from diffattn.finetuning.monitoring import Progress, SaveOnSignal
+from diffattn.finetuning.norm_ramp import NormRamp
+from diffattn.finetuning.recipe import Recipe
+from diffattn.finetuning.run_folder import RunFolder
+from diffattn.finetuning.schedule import Schedule
+from diffattn.finetuning.token_rows import TokenRows
+from diffattn.finetuning.trainable import load_model, make_trainable
+from diffattn.finetuning.trainer import DiffTrainer
+from diffattn.finetuning.turn_end import save_turn_files
+from diffattn.weights.loading import is_out_of_memory
+
+logger = logging.getLogger(__name__)
+
+
+def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> TrainingArguments:
+    """They set up the launcher's sharding, so they must be made before the model is loaded."""
+    if "ACCELERATE_MIXED_PRECISION" in os.environ:  # the launcher's choice would silently beat the recipe's
+        os.environ["ACCELERATE_MIXED_PRECISION"] = "no" if recipe.precision == "fp32" else recipe.precision
+    arguments = TrainingArguments(
+        output_dir=str(run.path),
+        use_cpu=hardware.on_cpu,  # without it, CPU ranks would each train alone
+        bf16=recipe.precision == "bf16",
+        fp16=recipe.precision == "fp16",
+        per_device_train_batch_size=recipe.micro_batch_size,
+        per_device_eval_batch_size=1,
+        gradient_accumulation_steps=recipe.batch_size // (recipe.micro_batch_size * hardware.ranks),
+        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": recipe.sync_each_batch}},
+        learning_rate=recipe.lr,
+        adam_beta2=recipe.adam_beta2,
+        lr_scheduler_type=recipe.scheduler,
+        max_grad_norm=recipe.max_grad_norm,
+        seed=recipe.seed,
+        train_sampling_strategy="sequential",  # the `Schedule` has shuffled the data
+        logging_steps=recipe.log_every,
+        logging_first_step=True,
+        eval_strategy="steps",
+        eval_steps=recipe.eval_every,
+        save_steps=recipe.save_every,
+        report_to=recipe.report_to or "none",
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        label_names=["labels"],
+        dataloader_pin_memory=False,
+        ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,
+        ddp_timeout=int(PATIENCE.total_seconds()),
+    )
+    if arguments.n_gpu > 1:  # Trainer would fall back on DataParallel, and multiply the batch size
+        logger.warning(
+            "Using one of %d GPUs. Start with `accelerate launch` or `torchrun` to use all.", arguments.n_gpu
+        )
+        use_one_gpu(arguments)
+    return arguments
+
+
+def train(job: Job, run: RunFolder) -> None:
+    """Train from the run's latest checkpoint, if any, up to a checkpoint at the last step."""
+    recipe, inputs = job.recipe, job.inputs
+    arguments, saved = training_arguments(recipe, job.hardware, run), run.checkpoints()
+    arguments.max_steps = recipe.max_steps
+    arguments.warmup_steps = int(recipe.warmup * recipe.max_steps)
+    arguments.eval_on_start = bool(inputs.held_out) and not saved
+    if not inputs.held_out:
+        arguments.eval_strategy = type(arguments.eval_strategy)("no")
+    try:
+        trainer = _build_trainer(job, arguments, run)
+        signals = SaveOnSignal(trainer.accelerator)
+        trainer.add_callback(signals)
+        with signals.listening(), sharing_buffers(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys.*trainable_tokens")  # `TokenRows` has them
+            trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+        trainer.accelerator.free_memory()  # DeepSpeed would hold on to the model
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(f"Out of memory. {_memory_cure(job, run)}") from error
+    if trainer.state.global_step < recipe.max_steps:
+        raise TrainingError(
+            f"Stopped at step {trainer.state.global_step} of {recipe.max_steps}, with a checkpoint. "
+            f"To go on, {run.how_to_go_on}."
+        )
+
+
+def _memory_cure(job: Job, run: RunFolder) -> str:
+    harmless, others = cures(job.recipe, job.hardware, job.start)
+    if not run.checkpoints() and not job.follows_training:
+        return f"Try this, in order: {'; '.join(harmless + others)}. Then {run.how_to_go_on}."
+    first = f"Try this, in order: {'; '.join(harmless)}. Then {run.how_to_go_on}. If that fails, s" if harmless else "S"
+    return f"{first}tart again with --overwrite, and {', or '.join(others)}."
+
+
+def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> DiffTrainer:
+    checkpoint, recipe, inputs = job.start, job.recipe, job.inputs
+    load = partial(load_model, checkpoint, recipe, arguments.device, job.base_name)
+    model = load()
+    if recipe.gradient_checkpointing:
+        enable_checkpointing(model)
+    set_seed(recipe.seed)
+    model = make_trainable(model, checkpoint, recipe, job.match, job.hardware.sharding)
+    if recipe.token_rows:
+        TokenRows(checkpoint, recipe, next(reversed(run.checkpoints()), None)).attach(model)
+    # Under LoRA, the teacher is the model itself with its adapter off.
+    needs_teacher = recipe.kl_weight and recipe.trains != "lora"
+    teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None
+    try:
+        trainer = DiffTrainer(
+            recipe,
+            replace(run, base={"base": job.base_name, "revision": checkpoint.origin.commit}),
+            teacher,
+            partial(save_turn_files, model=checkpoint, end=inputs.end_token),
+            model=model,
+            args=arguments,
+            train_dataset=Schedule(inputs.train, inputs.weights, recipe.max_steps, recipe.batch_size, recipe.seed),
+            eval_dataset=ConcatDataset(inputs.held_out) if inputs.held_out else None,  # type: ignore[arg-type]
+            data_collator=partial(
+                collate, flatten="flash" in attention_backend(model) and checkpoint.layout.family.packs
+            ),
+        )
+    except (RuntimeError, ValueError, ImportError) as error:
+        if not recipe.report_to or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise SettingsError(f"Cannot report to {', '.join(recipe.report_to)}: {error}") from error
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(Progress(run.log))
+    if checkpoint.ramps_norm:
+        trainer.add_callback(NormRamp(trainer, trainer.mixes, recipe.norm_ramp * recipe.max_steps))
+    logger.info(
+        "Training %s parameters for %d steps of %d × %d tokens, in %s on %d × %s.",
+        *(f"{trainer.get_num_trainable_parameters():,}", recipe.max_steps, recipe.batch_size, recipe.seq_len),
+        *(recipe.precision, arguments.world_size, arguments.device.type),
+    )
+    return trainer

@@ -1,1 +1,0 @@
-"""Into differential form, and out again."""

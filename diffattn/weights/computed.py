@@ -1,0 +1,68 @@
+"""A model that is made from another one, and is in no file. Its tensors are computed as they are read."""
+
+import copy
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from threading import get_ident
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from transformers import GenerationConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from diffattn.errors import CheckpointError
+from diffattn.weights.model import Checkpoint, config_from_dict
+from diffattn.weights.mxfp4 import unpacked
+from diffattn.weights.side_files import GENERATION_FILE
+from diffattn.weights.tensors import LazyTensor, Tensors
+
+
+@dataclass(kw_only=True)
+class Computed(Checkpoint):
+    base: Checkpoint
+
+    @staticmethod
+    def of(base: Checkpoint, raw_config: dict[str, Any], tensors: Tensors) -> "Computed":
+        model = Computed(base.location, raw_config, config_from_dict(raw_config), base=base)
+        model.tensors = tensors
+        return model
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        return self.base.tokenizer
+
+    @property
+    def side_paths(self) -> dict[str, Path]:
+        return self.base.side_paths
+
+    def from_pretrained(self, **options: Any) -> Any:
+        config = copy.deepcopy(self.config)
+        vars(config).pop("quantization_config", None)  # MXFP4, which is unpacked here
+        if "quantization_config" in vars(self.config):
+            del options["quantization_config"]
+        state = {name: _Slice(tensor, get_ident()) for name, tensor in unpacked(self.tensors).items()}
+        if is_deepspeed_zero3_enabled():  # its loader takes only real tensors
+            state = {name: tensor[...] for name, tensor in state.items()}  # type: ignore[misc]
+        if (generation := self.side_paths.get(GENERATION_FILE)) and generation.is_file():
+            options["generation_config"] = GenerationConfig.from_pretrained(generation.parent)
+        with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+            return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """What Transformers' loader takes for a tensor in a file."""
+
+    tensor: LazyTensor
+    thread: int
+
+    def get_shape(self) -> list[int]:
+        return list(self.tensor.shape)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        if get_ident() != self.thread:  # a merge builds modules without weights, which affects all threads
+            raise CheckpointError("This version of Transformers loads in threads. Merge with `merge_and_unload` first.")
+        return self.tensor.load()[index].clone()  # training must not change what the merge has cached

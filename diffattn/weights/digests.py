@@ -1,0 +1,51 @@
+"""Hashes of a model's weights."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from diffattn.weights.tensors import LazyTensor, StoredTensor, Tensors, total_bytes
+
+_CHUNK_BYTES = 1 << 24
+_READERS = 8
+_SAMPLED_TENSORS = 32
+
+
+def weights_digest(raw_config: dict[str, Any], tensors: Tensors) -> str:
+    """A hash of the config and of every byte of every tensor. It does not depend on how the tensors are sharded."""
+    tensors = dict(sorted(tensors.items()))
+    digest = hashlib.sha256(json.dumps(raw_config, sort_keys=True).encode())
+    readers = _READERS if all(isinstance(tensor, StoredTensor) for tensor in tensors.values()) else 1
+    pool = ThreadPoolExecutor(readers)
+    try:
+        size = total_bytes(tensors)
+        with tqdm(total=size, desc="Reading", unit="B", unit_scale=True, disable=None, leave=False) as progress:
+            for (name, tensor), values in zip(tensors.items(), pool.map(_digest, tensors.values()), strict=True):
+                digest.update(f"{name} {tensor.dtype} {tensor.shape} {values}".encode())
+                progress.update(tensor.nbytes)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return digest.hexdigest()
+
+
+def sample_digest(tensors: Tensors) -> str:
+    """A hash of the first row of a few tensors. That tells models apart, though it can miss a change to one."""
+    names = sorted(name for name, tensor in tensors.items() if tensor.shape and tensor.nbytes)
+    sampled = names[:: len(names) // _SAMPLED_TENSORS + 1]
+    rows = [_digest(tensors[name].rows(0, 1)) for name in sampled]
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+
+def _digest(tensor: LazyTensor) -> str:
+    if not isinstance(tensor, StoredTensor):
+        return hashlib.sha256(tensor.load().contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
+    digest = hashlib.sha256()
+    with tensor.file.open() as stream:
+        stream.seek(tensor.offset)
+        for start in range(0, tensor.nbytes, _CHUNK_BYTES):
+            digest.update(stream.read(min(_CHUNK_BYTES, tensor.nbytes - start)))
+    return digest.hexdigest()

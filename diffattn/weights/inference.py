@@ -1,0 +1,132 @@
+"""Loads a model to be scored, with the weights that `from_pretrained` gives a user."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from diffattn.core.compat import dtypes_on_loading, supports_sdpa, unsharded
+from diffattn.devices.hardware import DTYPES, Hardware
+from diffattn.devices.packed_attention import PACKED
+from diffattn.errors import CheckpointError, SettingsError
+from diffattn.modeling_diff.diff_families import FAMILIES
+from diffattn.modeling_diff.diff_mix import MIX_NAME
+from diffattn.weights.loaded import Loaded
+from diffattn.weights.loading import (
+    default_attention,
+    four_bit_options,
+    keep_4bit_layout,
+    unpacking_options,
+)
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.skeleton import build_skeleton, no_progress_bars
+from diffattn.weights.tensors import dtype_name
+
+logger = logging.getLogger(__name__)
+
+
+def scoring_dtype(models: Sequence[Checkpoint]) -> torch.dtype:
+    """The models' own dtype, if they share one and the device computes in it at full speed. Otherwise fp32.
+
+    On a GPU without bf16, fp16 takes its place if the family allows, since fp32 would double the memory.
+    """
+    if held := next((model for model in models if isinstance(model, Loaded)), None):
+        return held.dtype  # it is used as it is, and the others must compute like it
+    hardware, (first, *others) = Hardware.detect(), {model.dtype for model in models}
+    if others or first.itemsize > 2:
+        return torch.float32
+    if hardware.on_cpu:
+        return first if first == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    if first == torch.float16:
+        return first
+    return max((DTYPES[hardware.precision(model.config)] for model in models), key=lambda kind: kind.itemsize)
+
+
+def needs_rounding(model: Checkpoint, dtype: torch.dtype) -> bool:
+    """Whether `dtype` would keep digits that the model's own dtype drops, as happens after training in fp32."""
+    own = model.dtype.itemsize
+    if dtype.itemsize <= own:
+        return False
+    return any(tensor.dtype.itemsize > own for name, tensor in model.stored_tensors().items() if MIX_NAME not in name)
+
+
+def precision_of(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) -> str:
+    """Say in words in which precision `load_for_scoring` runs the model."""
+    if isinstance(model, Loaded):
+        return f"{dtype_name(model.dtype)}{' with quantized weights' * getattr(model.model, 'is_quantized', False)}"
+    weights = "4-bit" if four_bit else dtype_name(min(dtype, model.dtype, key=lambda kind: kind.itemsize))
+    return weights if weights == dtype_name(dtype) else f"{weights} weights with {dtype_name(dtype)} arithmetic"
+
+
+def scoring_backend(model: Checkpoint, dtype: torch.dtype) -> str | None:
+    """What a user would get, except where `sdpa` would need quadratic memory for grouped heads."""
+    hardware = Hardware.detect()
+    lacks_flash = hardware.type == "cuda" and not (hardware.has_flash and dtype.itemsize == 2)
+    return default_attention(model.config) or (
+        PACKED if lacks_flash and model.family in FAMILIES and supports_sdpa(model.layout.model) else None
+    )
+
+
+def on_own_device(sharing_memory: int = 1) -> dict[str, Any]:
+    """Placement for a rank that must leave the other GPUs alone. `sharing_memory` ranks may offload at once."""
+    if not torch.cuda.is_available():
+        return {}
+    spare = psutil.virtual_memory().available // sharing_memory
+    free = {torch.cuda.current_device(): torch.cuda.mem_get_info()[0], "cpu": spare}
+    return {"max_memory": {device: int(0.8 * size) for device, size in free.items()}}
+
+
+def load_for_scoring(
+    checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool = False, scratch: Path | None = None, **placement: Any
+) -> Any:
+    """Load a model, offloading to memory or `scratch` what does not fit. `placement` goes to `from_pretrained`."""
+    if torch.accelerator.is_available() and not Hardware.detect().on_cpu:
+        offload = scratch and scratch / f"offload-{os.environ.get('RANK', 0)}"
+        placement = {"device_map": "auto", "offload_folder": offload} | placement
+    try:
+        with unsharded(), no_progress_bars():
+            model, report = checkpoint.from_pretrained(
+                dtype=dtype,
+                attn_implementation=scoring_backend(checkpoint, dtype),
+                output_loading_info=True,
+                **placement,
+                **(four_bit_options(dtype) if four_bit else unpacking_options(checkpoint.config)),
+            )
+    except ValueError as error:
+        if not (four_bit and "dispatched on the CPU or the disk" in str(error)):
+            raise
+        raise SettingsError(
+            f"{checkpoint.name} does not fit the GPUs even in 4 bits, and such weights cannot be offloaded. "
+            "Leave out --load-in-4bit, which is slow but works, or use more GPUs."
+        ) from error
+    places = list(getattr(model, "hf_device_map", {}).values())
+    if offloaded := places.count("disk") + places.count("cpu") * (not Hardware.detect().on_cpu):
+        logger.warning(
+            "%s does not fit in memory in %s. %d of its %d parts are offloaded, which makes scoring much slower.",
+            *(checkpoint.name, dtype_name(dtype), offloaded, len(places)),
+        )
+    if report["missing_keys"]:
+        raise CheckpointError(f"{checkpoint.name} lacks {min(report['missing_keys'])}, which would be random.")
+    keep_4bit_layout(model)
+    if not four_bit and needs_rounding(checkpoint, dtype):
+        _round_to_own_dtype(model, checkpoint, dtype)
+    return model
+
+
+def _round_to_own_dtype(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.dtype == dtype}
+    own_dtypes = dtypes_on_loading(build_skeleton(checkpoint.config, checkpoint.dtype), list(parameters))
+    for parameter, own in zip(parameters.values(), own_dtypes, strict=True):
+        parameter.data = parameter.data.to(own).to(dtype)
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """The loss of each token in fp32. It is computed for a few tokens at a time, to save memory."""
+    slices = zip(logits.split(256), targets.split(256), strict=True)
+    return torch.cat([cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices])

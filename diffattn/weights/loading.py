@@ -1,0 +1,62 @@
+"""What fine-tuning and evaluation share when they load a whole model."""
+
+import gc
+from importlib import metadata
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig, Mxfp4Config
+from transformers.utils import is_bitsandbytes_available
+
+from diffattn.errors import SettingsError
+from diffattn.version import __version__
+from diffattn.weights.mxfp4 import has_mxfp4
+
+
+def default_attention(config: Any) -> str | None:
+    """The backend to load a model with. `sdpa` refuses a soft cap, or ignores it in older Transformers."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def require_bitsandbytes() -> None:
+    if not is_bitsandbytes_available():
+        raise SettingsError("4-bit weights need bitsandbytes: `pip install bitsandbytes`.")
+
+
+def unpacking_options(config: Any) -> dict[str, Any]:
+    """Experts in MXFP4 are loaded as plain matrices, since their kernels have no backward pass."""
+    return {"quantization_config": Mxfp4Config(dequantize=True)} if has_mxfp4(vars(config)) else {}
+
+
+def four_bit_options(dtype: torch.dtype) -> dict[str, Any]:
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_quant_storage=dtype if torch.cuda.is_available() else torch.uint8,  # FSDP shards only floats
+    )
+    return {"quantization_config": config}
+
+
+def keep_4bit_layout(model: Any) -> None:
+    """On some CPUs, bitsandbytes repacks weights at the first pass without gradients, and cannot train after."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
+def free_memory() -> None:
+    """Call this between two models. Hooks tie a model into reference cycles, so it is not freed by itself."""
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.get_device_module().empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def library_versions() -> dict[str, str]:
+    return {"diffattn": __version__} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}

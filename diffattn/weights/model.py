@@ -1,0 +1,326 @@
+"""A checkpoint: its config, its tensors and where they came from, checked against each other."""
+
+import copy
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from diffattn.core.compat import dtypes_on_loading
+from diffattn.core.families import DIFFLLAMA, Layout, auto_class, description_of, is_head
+from diffattn.errors import CheckpointError
+from diffattn.modeling_diff.diff_config import DiffConfig
+from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, source_type
+from diffattn.modeling_diff.diff_mix import BLEND_NAME
+from diffattn.weights.digests import sample_digest, weights_digest
+from diffattn.weights.json_files import read_object
+from diffattn.weights.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate, require_config
+from diffattn.weights.mxfp4 import has_mxfp4, unpacked
+from diffattn.weights.reading import read_tensors, weight_layout
+from diffattn.weights.record import CARD_FILE, RECORD_FILE, read_record
+from diffattn.weights.side_files import load_tokenizer, side_files
+from diffattn.weights.skeleton import build_skeleton, load_into
+from diffattn.weights.tensors import Tensors, dtype_name
+
+_WEIGHT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_QUANTIZED = "{} is quantized ({}). Give the unquantized model; the result can be quantized afterwards."
+
+
+@dataclass
+class Checkpoint:
+    """Opening reads only the config. Weights and tokenizer are fetched and checked on first use."""
+
+    location: Location
+    raw_config: dict[str, Any]  # as in the file, so that a copy keeps its spelling
+    config: Any
+    download: bool = True  # False: read a Hub repo's headers in place
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
+
+    @property
+    def origin(self) -> Location:
+        """What the user named. For a merged adapter, `location` is that of its base."""
+        return self.location
+
+    @property
+    def folders(self) -> list[Path]:
+        """Those that it is read from, and that an output must stay clear of."""
+        return [self.location.folder]
+
+    @property
+    def side_paths(self) -> dict[str, Path]:
+        return {name: self.location.folder / name for name in side_files(self.location)}
+
+    def from_pretrained(self, **options: Any) -> Any:
+        return auto_class(self.config).from_pretrained(self.location.folder, trust_remote_code=False, **options)
+
+    @property
+    def is_differential(self) -> bool:
+        return isinstance(self.config, DiffConfig)
+
+    @property
+    def is_diffllama(self) -> bool:
+        """Whether it is Transformers' own differential architecture."""
+        return self.config.model_type == DIFFLLAMA
+
+    @property
+    def variant(self) -> str | None:
+        return self.config.diff_variant if self.is_differential else None
+
+    @cached_property
+    def source(self) -> dict[str, Any]:
+        """What this model was first made from: a Hub repo, or a folder. A hash stands in for the folder's path."""
+        recorded = self.record.get("source", {})
+        if recorded.get("repo_id") or recorded.get("hash"):
+            return recorded
+        if self.location.repo_id:
+            return recorded or {"repo_id": self.location.repo_id, "revision": self.location.commit}
+        return {"repo_id": None, "revision": None, "hash": sample_digest(self.stored_tensors())}
+
+    @property
+    def family(self) -> str:
+        return source_type(self.config)
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context(self) -> int:
+        """The most tokens that it can take."""
+        return getattr(self.text_config, "max_position_embeddings", None) or 1 << 30
+
+    @property
+    def vocabulary(self) -> int | None:
+        """The rows of its embedding."""
+        return getattr(self.text_config, "vocab_size", None)
+
+    @cached_property
+    def layout(self) -> Layout:
+        try:
+            return Layout(build_skeleton(self.config))
+        except Exception as error:  # a config can be wrong in any way that the family's constructor minds
+            raise CheckpointError(f"No model can be built from the config of {self.name}: {error!r}") from error
+
+    @property
+    def has_experts(self) -> bool:
+        return any(self.layout.experts in name for name in self.tensors)
+
+    @property
+    def ramps_norm(self) -> bool:
+        """True for a `paper` model whose norm is not fully on yet, so that fine-tuning has to ramp it in."""
+        return any(tensor.load().item() < 1 for name, tensor in self.tensors.items() if name.endswith(BLEND_NAME))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that `from_pretrained` gives by default."""
+        if self.config.dtype:
+            return self.config.dtype
+        weights = [t for t in self.stored_tensors().values() if t.dtype in _WEIGHT_DTYPES]
+        return max(weights, key=lambda tensor: tensor.nbytes).dtype if weights else torch.float32
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        self.location.fetch([RECORD_FILE] if RECORD_FILE in self.location.files else [])
+        return read_record(self.location.folder)
+
+    @property
+    def last_finetune(self) -> dict[str, Any] | None:
+        """The latest step of its history that trained it: a `finetune`, or the `merge` of an adapter."""
+        steps = reversed(self.record.get("steps", []))
+        return next((step for step in steps if step["command"] in ("finetune", "merge")), None)
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        self.location.fetch(side_files(self.location) + ([CARD_FILE] if CARD_FILE in self.location.files else []))
+        return load_tokenizer(self.location, self.config)
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """By the names of the model's modules."""
+        tensors = {name: self._stored[stored] for stored, name in self._module_names.items()}
+        self._check_tensors(unpacked(tensors))
+        return tensors
+
+    @cached_property
+    def _stored(self) -> Tensors:
+        return read_tensors(self.location, self.raw_config.get("transformers_weights"), self.download)
+
+    @cached_property
+    def _module_names(self) -> dict[str, str]:
+        depth = self.text_config.num_hidden_layers
+        if not any(f".{depth - 1}." in name for name in self._stored):  # before a model of that depth is built
+            raise self._mismatch(f"`num_hidden_layers` is {depth}, and there are no tensors for the last layer")
+        # Old files also hold RoPE's frequencies, which are unused.
+        return self.layout.module_names([name for name in self._stored if not name.endswith("rotary_emb.inv_freq")])
+
+    def as_in_files(self, tensors: Tensors) -> Tensors:
+        """Name the tensors of a model that is made from this one as this one's files do, for other tools' sake."""
+        stored = {name: old for old, name in self._module_names.items()}
+        if all(name.endswith(f".{old}") for name, old in stored.items()):  # a bare backbone, as GPT-2's files are
+            return tensors
+        stack = self.layout.stack
+        stacks = (
+            old.removesuffix(name[len(stack) :]) for name, old in stored.items() if self.layout.within_layer(name)
+        )
+        old_stack = next(stacks, stack)
+        return {
+            old_stack + name[len(stack) :] if self.layout.within_layer(name) else stored.get(name, name): tensor
+            for name, tensor in tensors.items()
+        }
+
+    @property
+    def has_known_layout(self) -> bool:
+        return self.family in (*FAMILIES, DIFFLLAMA) and not _is_quantized(self.raw_config)
+
+    def stored_tensors(self) -> Tensors:
+        """The same as `tensors` for a known family. For any other, it is whatever the model's files hold."""
+        return self.tensors if self.has_known_layout else self._stored
+
+    def tensors_as_loaded(self, dtype: torch.dtype) -> Tensors:
+        """As `from_pretrained` gives them for `dtype`. It keeps a few in fp32, such as the biases of a router."""
+        names = [name for name, tensor in self.tensors.items() if tensor.dtype.is_floating_point]
+        dtypes = dtypes_on_loading(build_skeleton(self.config, dtype), names)
+        return self.tensors | {name: self.tensors[name].to(kind) for name, kind in zip(names, dtypes, strict=True)}
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the weights. It is cached, since it reads them all and `retrofit` needs it in three stages."""
+        return weights_digest(self.raw_config, self.stored_tensors())
+
+    @property
+    def fingerprint(self) -> str:
+        """By this a run, or a training checkpoint, knows the model that it began from."""
+        return hashlib.sha256(self.digest.encode()).hexdigest()
+
+    def _check_tensors(self, tensors: Tensors) -> None:
+        for name, tensor in tensors.items():
+            if tensor.dtype not in _WEIGHT_DTYPES and name.endswith(("weight", "_proj", "_blocks")):
+                raise CheckpointError(_QUANTIZED.format(self.name, f"{name} is {tensor.dtype}"))
+        layout = self.layout
+        if layout.head not in tensors and not layout.tied:
+            raise self._mismatch(f"{layout.head} is missing, and `tie_word_embeddings` is false")
+        shapes = {name: tuple(tensor.shape) for name, tensor in layout.with_tied_head(tensors).items()}
+        if shapes == {name: tuple(tensor.shape) for name, tensor in layout.model.state_dict().items()}:
+            return
+        # They may still fit, as the loader fuses experts and ignores what a model has no place for.
+        blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        report = load_into(build_skeleton(self.config), blanks, device="meta")
+        for name, found, expected in sorted(report.mismatched_keys):
+            raise self._mismatch(f"{name} has shape {list(found)}, not {list(expected)}")
+        for name in sorted([*report.missing_keys, *report.conversion_errors]):
+            raise self._mismatch(f"{name} is missing or incomplete")
+
+    def _mismatch(self, reason: str) -> CheckpointError:
+        return CheckpointError(f"The weights of {self.name} do not fit its {CONFIG_FILE}: {reason}.")
+
+
+def open_checkpoint(
+    model: str | os.PathLike[str], revision: str | None = None, *, download: bool = True, any_family: bool = False
+) -> Checkpoint:
+    """Open a Hub id or a folder. None of its code is run. `any_family` admits all that Transformers can load."""
+    return read_checkpoint(locate(model, revision), download, any_family)
+
+
+def read_checkpoint(location: Location, download: bool, any_family: bool) -> Checkpoint:
+    require_config(location.name, location.files)
+    raw = read_object(location.folder / CONFIG_FILE)
+    if ADAPTER_CONFIG_FILE in location.files:
+        raise CheckpointError(
+            f"{location.name} holds an adapter beside a model, and it may or may not be merged into it already. "
+            "Move one of them to a folder of its own."
+        )
+    if not any_family and _is_quantized(raw):
+        raise CheckpointError(_QUANTIZED.format(location.name, "its config says so"))
+
+    config = require_supported(raw, location.name, any_family)
+    for name in config.architectures or []:
+        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration")):
+            raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
+    model = Checkpoint(location, raw, config, download)
+    if _has_own_head(model):
+        return _Untied(location, untied(raw), config_from_dict(untied(raw)), download, stated_config=raw)
+    return model
+
+
+@dataclass(kw_only=True)
+class _Untied(Checkpoint):
+    """Its config says that the head is tied, but its files hold a head of its own, which Transformers then keeps."""
+
+    stated_config: dict[str, Any]
+
+    def from_pretrained(self, **options: Any) -> Any:
+        return super().from_pretrained(config=copy.deepcopy(self.config), **options)
+
+    @cached_property
+    def digest(self) -> str:
+        return weights_digest(self.stated_config, self.stored_tensors())
+
+
+def _has_own_head(model: Checkpoint) -> bool:
+    is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (model.config, model.text_config))
+    if not (is_tied and model.has_known_layout):
+        return False
+    _, _, index = weight_layout(model.location, model.raw_config.get("transformers_weights"))
+    if not any(map(is_head, index or model._stored)):  # with an index, no shard is fetched for this
+        return False
+    if model.location.commit and not model.download:
+        return False  # only the sizes are wanted
+    if not model.layout.tied:  # a wrapper can overrule its language model's config
+        return False
+    tensors = model.layout.with_tied_head(model.tensors)
+    embedding, head = (tensors[name].load() for name in (model.layout.embedding, model.layout.head))
+    return not torch.equal(embedding.to(model.dtype), head.to(model.dtype))
+
+
+def with_text_setting(raw: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A wrapper keeps the language model's settings in a config of their own."""
+    if "text_config" in raw:
+        return raw | {"text_config": raw["text_config"] | {key: value}}
+    return raw | {key: value}
+
+
+def with_dtype(raw: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    spellings = [key for key in ("dtype", "torch_dtype") if key in raw] or ["dtype"]
+    return raw | dict.fromkeys(spellings, dtype_name(dtype))
+
+
+def untied(raw: dict[str, Any]) -> dict[str, Any]:
+    return with_text_setting(raw, "tie_word_embeddings", False) | {"tie_word_embeddings": False}
+
+
+def require_supported(raw: dict[str, Any], name: str, any_family: bool = False) -> Any:
+    """Returns the config."""
+    model_type = raw.get("model_type")
+    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    if not known or not (any_family or str(model_type).removeprefix(MODEL_TYPE_PREFIX) in (*FAMILIES, DIFFLLAMA)):
+        raise CheckpointError(
+            f"{name} has `model_type` {model_type!r}, which is not supported. `diffattn families` lists those that are."
+        )
+    try:
+        config = config_from_dict(raw)
+        any_family or description_of(config)  # which refuses a wrapper of an unknown model
+    except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
+        reason = " ".join(str(error).split())
+        raise CheckpointError(f"The {CONFIG_FILE} of {name} is invalid: {reason}") from error
+    return config
+
+
+def _is_quantized(raw: dict[str, Any]) -> bool:
+    return bool(raw.get("quantization_config") or raw.get("quantization")) and not has_mxfp4(raw)
+
+
+def config_from_dict(raw: dict[str, Any]) -> Any:
+    if raw["model_type"] == "mistral" and "layer_types" in raw:
+        raw = raw | {"model_type": "ministral"}  # as AutoConfig reads it
+    # Transformers writes infinity as {"__float__": "Infinity"}.
+    raw = json.loads(json.dumps(raw), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o)
+    return AutoConfig.for_model(**raw)

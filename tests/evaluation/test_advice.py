@@ -1,0 +1,151 @@
+"""Which model to ship, and the questions that `retrofit` asks."""
+
+import json
+import re
+import shlex
+import shutil
+from math import nan
+
+import pytest
+import torch
+
+import diffattn
+from diffattn.evaluation import advice
+from diffattn.evaluation.advice import advise
+from diffattn.evaluation.results import Arm, assemble, finite_or_null
+from diffattn.evaluation.subject import Subject
+from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
+from tests.support import tiny
+from tests.support.processes import cli
+from tests.support.runs import weights
+
+FOLDERS = {"source": "s", "retrofit": "model", "control": "my control"}
+COLLAPSE = "collapse model collapsed --all --tokens 99 --seq-len 33"
+
+
+def results(units=40, **losses):
+    """Each model has its loss on held-out data and on the packaged text. Its samples scatter around those."""
+    names = {"collapsed": "retrofit, collapsed"}
+    arms, outcomes = [], {}
+    for name, pair in losses.items():
+        against = {"source": None, "collapsed": "retrofit"}.get(name, "source")
+        arms.append(Arm(names.get(name, name), 0, "", against))
+        scatter = [0.01 * (-1) ** (unit + len(name)) for unit in range(units)]
+        outcomes[arms[-1].name] = {
+            task: {"scores": {"loss": [mean + step for step in scatter]}}
+            for task, mean in zip(("held_out", "perplexity"), pair, strict=True)
+        }
+    content = assemble(arms, [HeldOut, Perplexity], outcomes, [("retrofit", "control")] if "control" in losses else [])
+    plain = {"variant": None, "model_type": "llama", "tuned": True}
+    models = {"source": plain | {"tuned": False}, "retrofit": plain | {"variant": "v2"}, "control": plain}
+    content["models"] = {name: model for name, model in models.items() if name in losses}
+    content["collapsed"] = {"retrofit, collapsed": {"tokens": 99, "seq_len": 33, "has_data": False}}
+    return finite_or_null(content | {"settings": {"qa": None, "text": None}})
+
+
+@pytest.mark.parametrize(
+    ("retrofit", "control", "collapsed", "answer", "command"),
+    [
+        ((2, 3), (2, 3), (2, 3), "Not measurably", "push 'my control'"),
+        ((2, 4), (2, 3), (2, 4), "No.", "push 'my control'"),
+        ((2, 2), (1, 3), (2, 2), "Partly", "push 'my control'"),
+        ((1, 4), (2, 3), (1, 4), "Partly", COLLAPSE),
+        ((1, 3), (2, 3), (1, 3), "Yes.", COLLAPSE),
+        ((1, 3), (2, 3), (2, 3), "Yes.", "push model"),
+        ((1, 3), (2, 3), (nan, nan), "Yes.", "push model"),
+        ((1, 3), None, (1, 3), "No fine-tuned control", COLLAPSE),
+        ((1, 3), (nan, nan), (2, 3), "control is not finite", "push model"),
+        ((nan, nan), (1, 3), (nan, nan), "retrofit is not finite", "push 'my control'"),
+    ],
+)
+def test_the_retrofit_is_shipped_only_if_it_earns_its_cost(retrofit, control, collapsed, answer, command):
+    losses = {"source": (3, 3), "retrofit": retrofit, "collapsed": collapsed} | (
+        {"control": control} if control else {}
+    )
+    found = advise(results(**losses), FOLDERS)
+    assert answer in found.answer and found.command.startswith(f"diffattn {command}")
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        {"retrofit": (5, 3), "control": (4, 3)},
+        {"retrofit": (4, 3), "control": (5, 3)},
+        {"retrofit": (3, 4), "control": (3, 4)},
+        {"retrofit": (nan, nan), "control": (nan, nan)},
+        {"retrofit": (4, 2)},
+        {"retrofit": (5, 3), "control": (4, 3), "units": 3},
+    ],
+)
+def test_no_model_that_is_worse_than_its_source_is_shipped(losses):
+    found = advise(results(source=(3, 3), collapsed=losses["retrofit"], **losses), FOLDERS)
+    assert found.next_step.endswith("Keep source.") and not found.command
+
+
+def test_a_source_that_was_tuned_before_is_kept_too():
+    content = results(source=(3, 3), retrofit=(5, 5), control=(4, 4), collapsed=(5, 5))
+    content["models"]["source"]["tuned"] = True
+    assert advise(content, FOLDERS).next_step.endswith("Keep source.")
+
+
+def test_a_collapse_that_ties_with_its_model_must_not_be_worse_than_the_source():
+    content = results(source=(3, 3), retrofit=(2.999, 2), collapsed=(3.001, 2))
+    assert advise(content, FOLDERS).command.startswith("diffattn push model")
+
+
+def test_a_collapse_is_not_shipped_on_too_few_samples():
+    content = results(source=(9, 9), retrofit=(1, 3), control=(5, 3), collapsed=(1, 3))
+    assert "collapse model" in advise(content, FOLDERS).command
+    content["outcomes"]["retrofit, collapsed"]["held_out"]["scores"]["loss"][:2] = [-20, 22]
+    assert advise(content, FOLDERS).command.startswith("diffattn push model")
+
+
+@pytest.mark.slow
+def test_the_command_makes_the_collapse_that_was_scored(zoo, tmp_path, out, monkeypatch):
+    scored, real = [], Subject.load
+
+    def load(checkpoint, *args, **options):
+        scored.append({name: tensor.load() for name, tensor in checkpoint.tensors.items()})
+        return real(checkpoint, *args, **options)
+
+    monkeypatch.setattr(Subject, "load", load)
+    monkeypatch.setattr(advice, "_is_as_good", lambda *args: True)
+    monkeypatch.setattr(advice.Standing, "wins", True)
+    monkeypatch.chdir(tmp_path)
+    rows = [{"prompt": f"Box {n}?", "completion": f"Shelf {n}."} for n in range(60)]
+    settings = {"max_steps": 4, "lr": 0.01, "seq_len": 64, "tasks": "perplexity", "lengths": [64], "samples": 2}
+    step = diffattn.retrofit(zoo.smallest(), out, data=rows, **settings).evaluation.next_step
+    command = shlex.split(step.splitlines()[-1])[1:]
+    cli(*command)
+    assert weights(tmp_path / "collapsed").keys() == scored[-1].keys()
+    assert all(torch.equal(tensor, scored[-1][name]) for name, tensor in weights(tmp_path / "collapsed").items())
+    cli(*command[:-2], "--overwrite")  # without its data
+    assert not all(torch.equal(tensor, scored[-1][name]) for name, tensor in weights(tmp_path / "collapsed").items())
+
+
+@pytest.mark.slow
+def test_a_model_of_nan_is_found_though_its_scores_are_finite(zoo, tmp_path, out):
+    broken = shutil.copytree(zoo.smallest(), tmp_path / "broken")
+    tiny.edit_weights(broken, lambda tensors: tensors["model.norm.weight"].fill_(nan))
+    options = {"tasks": "needles", "lengths": [512], "samples": 1, "ablation": False}
+    step = diffattn.evaluate([broken, zoo.smallest_converted()], out, **options).next_step
+    assert "broken is not finite" in step and "Keep broken" not in step
+
+
+@pytest.mark.slow
+def test_retrofit_asks_its_held_out_questions_and_the_card_asks_alike(zoo, out, monkeypatch, capsys):
+    rows = [{"question": f"Who is {n}?", "context": f"{n} is A{n}.", "answer": f"A{n}"} for n in range(60)]
+    asked, real = [], Subject.complete
+    monkeypatch.setattr(Subject, "complete", lambda s, requests: asked.extend(requests) or real(s, requests))
+    settings = {"max_steps": 2, "seq_len": 64, "prompt": "'{context}\n```{question}", "lengths": [64], "samples": 1}
+    result = diffattn.retrofit(zoo.smallest(), out, data=rows, control=True, tasks="qa", **settings)
+    questions = result.evaluation.answers
+    assert len(questions) == 3 and all(row["question"].startswith("Who is") for row in questions)
+    assert f"{out}/control" in result.evaluation.next_step and str(out) not in json.dumps(result.evaluation.results)
+
+    code = re.search(r"````python\n(.*?)\n````", (out / "model/README.md").read_text(), re.DOTALL)[1]
+    code = code.replace("YOUR PASSAGES", questions[0]["passages"][0][0]).replace(
+        "YOUR QUESTION", questions[0]["question"]
+    )
+    exec(code.replace('"."', repr(str(out / "model"))).replace(", trust_remote_code=True", ""), names := {})
+    assert tuple(names["inputs"]["input_ids"][0].tolist()) == asked[0][0]

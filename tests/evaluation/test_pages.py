@@ -1,0 +1,137 @@
+"""The page of maps and the report, in a real browser without a network."""
+
+import csv
+import json
+import re
+
+import pytest
+
+import diffattn
+from diffattn.evaluation.subject import Reply, Subject
+from tests.support import tiny
+from tests.support.browser import WIDTHS, opened
+from tests.support.processes import cli, cli_error
+
+MARKUP = "</script><img src=x onerror=alert(1)> & <!--"
+TEXT = f"Ada was born in {MARKUP} 東京."
+
+
+@pytest.fixture(scope="module")
+def viewed(zoo, tmp_path_factory):
+    return diffattn.view([zoo.perturbed(), zoo.source("llama")], TEXT, tmp_path_factory.mktemp("view") / "out")
+
+
+@WIDTHS
+@pytest.mark.slow
+def test_the_maps(browser, zoo, viewed, width):
+    maps = diffattn.attention_maps(tiny.load(zoo.perturbed()), tiny.tokenizer()(TEXT).input_ids)
+    with opened(browser, viewed.page, width) as page:
+
+        def chosen():
+            return [int(page.input_value(f"#{name}")) for name in ("layer", "head", "query")]
+
+        panels = page.locator(".text")
+        assert [panel.text_content() for panel in panels.all()] == ["<s>" + TEXT] * 4
+        panels.first.locator("span").nth(9).click()
+        page.select_option("#layer", "1"), page.select_option("#head", "2")
+        panels.first.focus()
+        page.keyboard.press("ArrowRight"), page.keyboard.press("ArrowDown")
+        page.focus("#head"), page.keyboard.press("ArrowDown")
+        assert chosen() == [2, 3, 10]
+        signed = maps[2].signed[0, 3, 10]
+        for index, expected in enumerate((maps[2].first[0, 3, 10], maps[2].second[0, 3, 10], signed)):
+            (token := panels.nth(index).locator("span").nth(4)).hover()
+            shown = float(re.search(r": (.*)%", token.get_attribute("title"))[1].replace("−", "-"))
+            assert shown == pytest.approx(100 * expected[4].item(), rel=0.02, abs=0.01)
+        assert signed.min() < -0.005
+        assert "213, 94, 0" in panels.nth(2).locator("span").nth(int(signed.argmin())).get_attribute("style")
+        for number, choose in ((1, lambda button: button.click()), (2, lambda button: button.press("Enter"))):
+            choose(button := page.locator("#ranking button").nth(number))
+            assert chosen()[:2] == list(map(int, re.findall(r"\d+", button.text_content())))
+
+
+@pytest.mark.slow
+def test_the_maps_in_a_notebook(browser, viewed, tmp_path):
+    (tmp_path / "cell.html").write_text(viewed._repr_html_())
+    with opened(browser, tmp_path / "cell.html", 1000) as page:
+        assert page.frame_locator("iframe").locator(".text").first.text_content() == "<s>" + TEXT
+
+
+def test_views_input(zoo, tmp_path, out, monkeypatch):
+    command = ["view", zoo.perturbed(), "--out", out, "--overwrite", "--text"]
+    (tmp_path / "a.txt").write_text("12345 was born\r\n" * 9, "utf-16")
+    assert "attention of 4 of" in cli(*command, tmp_path / "a.txt", "--queries", "1,3-4,-1", "--chat")
+    monkeypatch.setattr("diffattn.evaluation.maps.viewing._USUAL_BYTES", 50_000)
+    result = diffattn.view(zoo.perturbed(), tmp_path / "a.txt", out, overwrite=True)
+    assert 1 < len(result.queries) < result.tokens == result.queries[-1] + 1 and result.page.stat().st_size < 70_000
+    for flags, message in (
+        (["b.txt"], "no file"),
+        (["x y" * 9999], "context"),
+        (["a b", "--queries", "99"], "--queries"),
+    ):
+        assert message in cli_error(*command, *flags)
+    assert "folder of its own" in cli_error(
+        "view", zoo.perturbed(), "--text", "a", "--out", zoo.converted(), "--overwrite"
+    )
+
+
+@pytest.fixture(scope="module")
+def report(zoo, tmp_path_factory):
+    """Two models that agree on all but the first question, where one replies with a formula."""
+    root, calls = tmp_path_factory.mktemp("report"), []
+    rows = [
+        {"question": f"{n} {MARKUP}?", "passages": ["far", f"near {n}", "=1+1"], "answer": str(n)} for n in range(9)
+    ]
+    (root / "qa.json").write_text(json.dumps(rows))
+
+    def complete(subject, requests):
+        calls.append([subject.encoder.decode(list(prompt)) for prompt, _ in requests])
+        return [Reply(f"=cmd {MARKUP}" if len(calls) == 2 and not n else str(n), True) for n in range(len(requests))]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Subject, "complete", complete)
+        options = {"tasks": "qa,perplexity", "qa": root / "qa.json", "as_is": True, "lengths": [64], "ablation": False}
+        diffattn.evaluate([zoo.source("llama"), zoo.perturbed()], root / "out", **options)
+    assert [f"far\n\nnear {n}\n\n=1+1" in prompt for n, prompt in enumerate(calls[0])] == [True] * 9
+    return root / "out"
+
+
+@WIDTHS
+@pytest.mark.slow
+def test_the_report(browser, report, width):
+    with opened(browser, report / "report.html", width) as page:
+        assert page.locator(".plain").is_visible() and page.locator("#differences circle").count() == 5
+        assert width < 1000 or page.locator("#comparisons").bounding_box()["y"] < 800
+        assert not page.locator("#comparisons table").is_visible()
+        page.locator("#comparisons summary").press("Enter")
+        assert page.locator("#comparisons table").is_visible()
+        page.click("a[href='answers.html']")
+        page.wait_for_selector("#differ")
+        questions = page.locator("article:visible")
+        assert questions.count() == 9
+        page.click("label[for=differ]")
+        assert questions.count() == 1 and f"=cmd {MARKUP}" in questions.inner_text()
+        questions.locator("summary").click()
+        assert questions.locator(".gold").inner_text() == "near 0"
+        page.locator("#differ").press("Space")
+        assert questions.count() == 9
+
+
+@pytest.mark.slow
+def test_the_users_rows_are_only_in_the_files_of_answers(report):
+    for name, holds_rows in (
+        ("report.html", False),
+        ("results.json", False),
+        ("answers.html", True),
+        ("answers.csv", True),
+    ):
+        content = (report / name).read_text(encoding="utf-8")
+        assert [part in content for part in ("near 0", "=1+1", "=cmd")] == [holds_rows] * 3, name
+
+
+@pytest.mark.slow
+def test_a_formula_stays_text_in_the_csv(report):
+    with (report / "answers.csv").open(encoding="utf-8-sig", newline="") as stream:
+        first, *others = csv.DictReader(stream)
+    assert first["llama-split-perturbed"] == f"'=cmd {MARKUP}" and first["models differ"] == "True"
+    assert [row["models differ"] for row in others] == ["False"] * 8

@@ -1,0 +1,105 @@
+"""What users stored with 0f2df7d opens, and its runs go on. See tests/fixtures/README.md."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from diffattn.evaluation.planning import plan_evaluation
+from diffattn.evaluation.report import render_report
+from diffattn.weights.opening import open_model
+from diffattn_settings.commands import Evaluating
+from tests.support.processes import ROOT, cli, cli_error
+from tests.support.tiny import load, logits
+from tests.support.tolerances import STORED, assert_differs, assert_same
+
+pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="the runs were stored with a CPU's settings")
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    shutil.unpack_archive(ROOT / "tests/fixtures/0f2df7d.tar.xz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def command(name, folder):
+    return json.loads(Path("commands.json").read_text())[name].replace("OUT", folder).split()
+
+
+def assert_as_stored(model, name):
+    expected = load_file("logits.safetensors")
+    assert_same(logits(model, expected["ids"]), expected[name], STORED)
+    other = "pretrain/v2" if name == "pretrain/control" else "source"
+    assert_differs(logits(load(Path(other)), expected["ids"]), expected[name], 10 * STORED)
+
+
+def test_models_and_an_adapter():
+    for name in ("split", "shared", "v2", "paper"):
+        assert_as_stored(load(Path(name)), name)
+    assert_as_stored(PeftModel.from_pretrained(load(Path("split")), "adapter"), "finetune")
+
+
+@pytest.mark.parametrize(("name", "model"), [("finetune", "."), ("retrofit", "control"), ("pretrain", "control")])
+@pytest.mark.slow
+def test_an_unfinished_run_ends_where_it_would_have(name, model):
+    printed = cli(*command(name, f"{name}-unfinished"), *(["--resume"] if name == "finetune" else []))
+    assert "step 1/3" not in printed and "step 3/3" in printed and "other tokens" not in printed
+    assert_as_stored(load(Path(f"{name}-unfinished", model)), str(Path(name, model)))
+
+
+@pytest.mark.slow
+def test_prepared_data_is_trained_on():
+    assert "rows gave" not in cli(*command("pretrain", "prepared"))
+    assert_as_stored(load(Path("prepared/control")), "pretrain/control")
+
+
+@pytest.mark.slow
+def test_a_run_whose_data_is_now_read_differently_keeps_its_training_and_says_so():
+    before = Path("thinking-unfinished/model/model.safetensors").read_bytes()
+    printed = cli(*command("thinking", "thinking-unfinished"))
+    assert "other tokens" in printed and "step 1/3" not in printed and printed.count("step 3/3  loss") == 1
+    assert Path("thinking-unfinished/model/model.safetensors").read_bytes() == before
+    assert "another reading of its data" in Path("thinking-unfinished/report/report.html").read_text()
+    assert (
+        "held_out" not in json.loads(Path("thinking-unfinished/report/results.json").read_text())["outcomes"]["source"]
+    )
+    assert "step 3/3" not in cli(*command("thinking", "thinking-unfinished"))
+    Path("questions.jsonl").write_text(Path("questions.jsonl").read_text().replace("shelf", "rack"))
+    assert "the data changed" in cli_error(*command("thinking", "thinking-unfinished"))
+
+
+@pytest.mark.slow
+def test_an_evaluation_goes_on():
+    printed = cli(*command("evaluate", "evaluate-unfinished"))
+    assert "source: qa took" not in printed and "finetune: qa took" in printed
+
+
+@pytest.mark.parametrize(("name", "report"), [("evaluate", "evaluate"), ("retrofit", "retrofit/report")])
+@pytest.mark.slow
+def test_results_open_and_a_rerun_takes_the_rows_out_of_them(name, report):
+    old = json.loads(Path(report, "results.json").read_text())
+    question = old["questions"][0]["question"]
+    page = render_report(old)
+    assert old["comparisons"][0]["verdict"] in page and question not in page
+    measured = re.findall(r"(.+): \w+ took", cli(*command(name, name)))
+    assert all(arm.endswith("collapsed") for arm in measured)
+    assert json.loads(Path(report, "results.json").read_text())["means"]["source"] == old["means"]["source"]
+    holders = {path.name for path in Path(report).glob("*.*") if question in path.read_text(encoding="utf-8")}
+    assert holders == {"answers.html", "answers.csv"}
+
+
+def test_overlap_with_its_questions_about_pages_is_not_claimed_to_be_checked():
+    Path("pages").mkdir()
+    Path("pages/a.md").write_text("Box 1 is on shelf 7.")
+    Path("asked.jsonl").write_text(json.dumps({"question": "Where?", "answer": "shelf 7", "page": "a"}))
+    for options, is_checked in (
+        ({"qa": "asked.jsonl", "documents": "pages"}, False),
+        ({"qa": "questions.jsonl"}, True),
+    ):
+        notes = plan_evaluation([open_model("finetune")], Evaluating(tasks="qa", **options)).notes
+        assert ("was not checked" not in " ".join(notes)) == is_checked
