@@ -33,7 +33,7 @@ def measure(source: Path, output: Path, precision: str, seq_len: int, steps: int
     runs: dict[str, dict[str, Any]] = {}
     usual_train, usual_step = training.train, DiffTrainer.training_step
 
-    def train(job: Any, run: Any) -> None:
+    def train(job: Any, checkpoints: Any) -> None:
         found: dict[str, Any] = {"backend": job.recipe.attn_implementation, "estimated_bytes": job.memory.peak}
 
         def step(*args: Any) -> Any:
@@ -49,10 +49,10 @@ def measure(source: Path, output: Path, precision: str, seq_len: int, steps: int
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
         with patch.object(DiffTrainer, "training_step", step):
-            usual_train(job, run)
-        entries = map(json.loads, run.log.read_text().splitlines())
+            usual_train(job, checkpoints)
+        entries = map(json.loads, checkpoints.log.read_text().splitlines())
         speeds = [entry["tokens_per_second"] for entry in entries if entry["step"] > 2 and "loss" in entry]
-        runs[run.output.path.name] = found | {"tokens_per_second": median(speeds), "peak_bytes": peak_bytes()}
+        runs[checkpoints.folder.parent.name] = found | {"tokens_per_second": median(speeds), "peak_bytes": peak_bytes()}
 
     settings = {"precision": precision, "seq_len": seq_len, "max_steps": steps, "batch_size": 4, "log_every": 1}
     measuring = {"tasks": "perplexity,needles", "lengths": [seq_len], "samples": 1}

@@ -28,7 +28,7 @@ from diffattn.evaluation.maps.second_map import second_map
 from diffattn.evaluation.maps.viewing import view
 from diffattn.evaluation.pipeline import evaluate
 from diffattn.experiments.pretrain.pipeline import pretrain
-from diffattn.experiments.retrofit import retrofit
+from diffattn.experiments.retrofit.pipeline import retrofit
 from diffattn.finetuning.pipeline import finetune
 from diffattn.hub_configs.pushing import push
 from diffattn.hub_configs.stale_weights import commit_without_stale_weights as _commit

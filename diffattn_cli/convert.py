@@ -101,6 +101,6 @@ def _cache(count: int, source: int) -> str:
 
 
 def _size(count: int) -> str:
-    from diffattn.runs.output import format_bytes
+    from diffattn.runs.disk import format_bytes
 
     return format_bytes(count)

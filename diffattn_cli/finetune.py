@@ -16,11 +16,9 @@ def show_training(result: Any, dry_run: bool = False) -> None:
     rows = {"trained parameters": f"{result.trained_parameters:,}", "steps": str(result.recipe["max_steps"])}
     overlap = sum(report.overlap for report in result.data)
     if result.loss_after is not None:
-        measured = f"as saved and in {result.loss_precision}" if result.loss_precision else "measured during training"
-        rows["held-out loss"] = f"{result.loss_before:.4f} before, {result.loss_after:.4f} after, {measured}"
-    if overlap and result.loss_after is not None and not result.loss_precision:  # a finished run of format 1
-        rows["held-out loss"] += f", and too low: {overlap:,} of its examples overlap the training data"
-    elif overlap:
+        losses = f"{result.loss_before:.4f} before, {result.loss_after:.4f} after"
+        rows["held-out loss"] = f"{losses}, as saved and in {result.loss_precision}"
+    if overlap:
         rows["not scored"] = f"{overlap:,} held-out examples that overlap the training data"
     if result.lambda_by_layer:
         rows["λ by layer"] = " ".join(f"{layer}:{value:.3f}" for layer, value in result.lambda_by_layer.items())

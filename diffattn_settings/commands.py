@@ -128,14 +128,14 @@ class ConvertModel(Converting):
 
 @declared
 class Finetune(Training, ReadsModel, WritesModel):
-    """Fine-tune a converted model, or a plain one as a control."""
+    """Fine-tune a converted model, or a plain one as a control. Run it again to go on after an interruption."""
 
     model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
     output: PathLike = required("The folder to write: a merged model, with `adapter/` and `checkpoints/` inside.")
     _: KW_ONLY
     recipe: PathLike = setting("lora", "`lora`, `qlora`, `second-map`, `attention`, `full`, `temperature` or a file.")
     match: PathLike | None = setting(None, "Be the control of this tuned model: train as many parameters.", "MODEL")
-    resume: bool = setting(False, "Go on from the latest checkpoint in the output folder, if there is one.")
+    resume: bool = setting(False, "Go on with the run that `--overwrite` began, but never start one again.")
     dry_run: bool = setting(False, "Read the data and show its first examples, and write nothing.")
 
 

@@ -101,7 +101,7 @@ def test_no_function_hides_a_module():
 
 
 def test_patching_and_pickling(zoo, out):
-    with mock.patch("diffattn.conversion.conversion.run_conversion", return_value=7.0):
+    with mock.patch("diffattn.conversion.conversion.write_conversion", return_value=7.0):
         result = diffattn.convert(zoo.smallest(), out)
     assert result.logit_difference == 7.0 and pickle.loads(pickle.dumps(result)) == result
     for function in filter(inspect.isfunction, (getattr(diffattn, name) for name in diffattn.__all__)):

@@ -16,7 +16,7 @@ from diffattn.experiments.pretrain.arms import CONTROL, Arm
 from diffattn.experiments.pretrain.prepared import Prepared
 from diffattn.finetuning.held_out import loss_and_accuracy
 from diffattn.modeling_diff.diff_mix import TWIN_NAME
-from diffattn.runs.ownership import checkpoint_folders
+from diffattn.runs.state import checkpoint_folders
 from diffattn.weights.inference import load_for_scoring
 from diffattn.weights.opening import open_model
 
@@ -75,7 +75,7 @@ def go_on(out: Path, run: dict[str, Any], lr: float, scale: float) -> dict[str, 
     length = Prepared(out / "text/data").tokens_per_example
     ours, plain = (Arm("", "", open_model(m), None).flops_per_token(length) for m in (folder / "start", control))
     settings: dict[str, Any] = TEXT_STEP | {"recipe": "full", "scheduler": "constant_with_warmup", "lr": lr / 2}
-    settings |= {"weight_decay": 0.1, "adam_beta2": 0.95, "micro_batch_size": 8, "seed": run["seed"], "resume": True}
+    settings |= {"weight_decay": 0.1, "adam_beta2": 0.95, "micro_batch_size": 8, "seed": run["seed"]}
     settings |= {"data": out / "text-inputs/second.jsonl", "max_rows": round(MIDWAY_ROWS * scale) + 1}
     between, checkpoints = max(round(STEPS_BETWEEN * scale), 1), {}
     for name, start, steps, own in (

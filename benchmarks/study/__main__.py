@@ -38,7 +38,7 @@ from diffattn.data.encoding import Encoder
 from diffattn.evaluation.report import render_report
 from diffattn.evaluation.settings import Settings
 from diffattn.evaluation.tasks.perplexity import windows
-from diffattn.runs.output import Output
+from diffattn.runs.locking import locked
 from diffattn.weights.opening import open_model
 from diffattn_settings.recipe import DEFAULT_PROMPT
 
@@ -159,11 +159,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
-    target = Output.at(options.out)
-    study = Study(
-        target.path, options.results or target.path / "results", options.model, options.precision, options.attention
-    )
-    with target.locked():
+    out = Path(options.out).expanduser().resolve()
+    study = Study(out, options.results or out / "results", options.model, options.precision, options.attention)
+    with locked(out / "study"):  # not `out` itself, since the runs inside it take locks of their own
         store_examples(study, options, "screen")
         if 1.6 * steps_for(options.tokens, study.examples("train")) > len(study.examples("train")):
             raise diffattn.DataError("That many --tokens leave too few examples for the control at equal time.")

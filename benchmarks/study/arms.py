@@ -82,9 +82,10 @@ def _blur(converted: Path, output: Path, factor: float) -> None:
     def scaled(tensor: LazyTensor) -> LazyTensor:
         return ComputedTensor(tensor.dtype, tensor.shape, lambda: factor * tensor.load())
 
-    start, target = open_model(converted), Output.at(output)
+    start = open_model(converted)
+    target = Output.at(output, overwrite=True)
     tensors = {name: scaled(t) if ".twin.q_proj." in name else t for name, t in start.tensors.items()}
-    with target.locked(), target.staged(start.record) as folder:
+    with target.locked(), target.writing(start.record) as folder:
         write_model(folder, start, start.raw_config, tensors, start.record)
 
 

@@ -16,12 +16,12 @@ from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.modeling_diff.diff_config import FORMAT_VERSION, architecture_alias
 from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
 from diffattn.modeling_diff.modeling_diff import stock_names
+from diffattn.runs.disk import require_space
 from diffattn.runs.output import Output
 from diffattn.weights.model import Checkpoint, config_from_dict
 from diffattn.weights.opening import open_model
 from diffattn.weights.projections import new_tensors
 from diffattn.weights.streaming import run_streamed
-from diffattn.weights.tensors import total_bytes
 from diffattn_settings.commands import Convert, Converting
 
 logger = logging.getLogger(__name__)
@@ -52,23 +52,27 @@ class ConversionPlan:
         config = self.converted.config
         return {"variant": config.diff_variant, "layers": config.diff_layers, "lambda_init": config.diff_lambda_init}
 
+    @property
+    def record(self) -> dict[str, Any]:
+        return new_record(self.source, "convert", self.settings)
+
 
 @takes(Convert)
 def convert(options: Convert) -> ConversionResult:
     """Write a differential copy of `source` that gives the same logits. Tensors are streamed, never all in memory."""
     source = open_model(options.source, options.revision, download=not options.dry_run)
-    target = Output.at(options.output)
-    target.check(options.overwrite, source.folders)
+    output = Output.at(options.output, options.overwrite, source.folders)
     plan = plan_conversion(source, options)
     summary = summarize(plan.converted)
     if options.dry_run:
-        target.require_space(summary.disk_bytes)
-        return ConversionResult(target.path, summary, None)
+        require_space(output.path, summary.disk_bytes)
+        return ConversionResult(output.path, summary, None)
     if source.tokenizer is None:
         logger.warning("%s has no tokenizer files, so the output has none either.", source.name)
     destination = prepare_push(options, source)
-    difference = run_conversion(plan, target, options.overwrite)
-    return ConversionResult(target.path, summary, difference, finish_push(target.path, destination))
+    with output.locked(), output.writing(plan.record, summary.disk_bytes) as folder:
+        difference = write_conversion(plan, folder)
+    return ConversionResult(output.path, summary, difference, finish_push(output.path, destination))
 
 
 def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
@@ -76,27 +80,23 @@ def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
         raise CheckpointError(f"{source.name} is a 'diffllama', and so differential already. Use `diffattn finetune`.")
     if source.is_differential:
         raise CheckpointError(f"{source.name} is already converted. Give its source, or go on to `diffattn finetune`.")
-    tensors, raw = source.tensors, differential_config(source.raw_config, source.layout, options)
+    tensors = source.tensors
+    raw = differential_config(source.raw_config, source.layout, options)
     converted = Checkpoint(source.location, raw, config_from_dict(raw))
     converted.tensors = tensors | new_tensors(tensors, converted.layout, *converted.layout.differential)
     return ConversionPlan(source, converted, options.verify)
 
 
-def run_conversion(plan: ConversionPlan, target: Output, overwrite: bool) -> float | None:
+def write_conversion(plan: ConversionPlan, folder: Path) -> float | None:
     """Returns the largest difference between the logits, if the plan asks for verification."""
-    source, converted = plan.source, plan.converted
-    record = new_record(source, "convert", plan.settings)
-    with target.locked():
-        target.check(overwrite)
-        target.require_space(total_bytes(converted.tensors))
-        with target.staged(record) as folder:
-            write_model(folder, source, converted.raw_config, converted.tensors, record)
-            return _verify(source, open_model(folder)) if plan.verify else None
+    write_model(folder, plan.source, plan.converted.raw_config, plan.converted.tensors, plan.record)
+    return _verify(plan.source, open_model(folder)) if plan.verify else None
 
 
 def differential_config(raw: dict[str, Any], layout: Layout, options: Converting) -> dict[str, Any]:
     """The config of the converted model, from `raw`, which is its source's."""
-    family, layers = source_type(layout.model.config), options.layers
+    family = source_type(layout.model.config)
+    layers = options.layers
     if isinstance(layers, str):
         layers = _parse_layers(layers, len(layout.layers))
     raw = raw | {
@@ -120,10 +120,10 @@ def _parse_layers(text: str, depth: int) -> list[int]:
     layers: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-–]\s*(\d{1,9})\s*)?", part)
-        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, -1)
-        if not first <= last < depth:
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span or span[-1] >= depth:
             raise SettingsError(f"--layers takes numbers and ranges from 0 to {depth - 1}, as in 0,2-5; not {text!r}.")
-        layers += range(first, last + 1)
+        layers += span
     return layers
 
 

@@ -68,26 +68,27 @@ class Rounding:
 @takes(Export)
 def export(options: Export) -> ExportResult:
     """Write a converted model as a plain Transformers model with twice the query heads, and verify it."""
-    model, target = open_model(options.model, options.revision), Output.at(options.output)
+    model = open_model(options.model, options.revision)
     plan = plan_export(model, options)
-    target.check(options.overwrite, model.folders)
+    output = Output.at(options.output, options.overwrite, model.folders)
     destination = prepare_push(options, model)
     rounding = _measure_rounding(plan)
     if rounding and rounding.is_costly and options.dtype is None:
         logger.info("Rounding the folded model to 16 bits would change its predictions, so it is written in float32.")
-        plan, rounding = plan_export(model, replace(options, dtype="float32")), None
+        plan = plan_export(model, replace(options, dtype="float32"))
+        rounding = None
     if rounding and not math.isfinite(rounding.after):
         raise VerificationError(f"The export overflows in {options.dtype}. Pass --dtype bfloat16 or float32.")
-    difference = run_export(plan, target, options.overwrite)
+    difference = _write(plan, output)
     return ExportResult(
-        output=target.path,
+        output=output.path,
         before=summarize(model),
         after=summarize(plan.exported),
         logit_difference=difference,
         rounding_before=rounding.before if rounding else None,
         rounding_after=rounding.after if rounding else None,
         warnings=_warnings(plan, rounding),
-        commit_url=finish_push(target.path, destination),
+        commit_url=finish_push(output.path, destination),
     )
 
 
@@ -98,7 +99,8 @@ def plan_export(model: Checkpoint, options: Export) -> ExportPlan:
         raise SettingsError(f"--dtype must be one of {', '.join(_DTYPES)}, not {options.dtype!r}.")
     if not model.is_differential:
         raise CheckpointError(f"{model.name} is a plain {model.family} model already, and needs no export.")
-    fold, dtype = _fold(model, options.to), _DTYPES[options.dtype] if options.dtype else model.dtype
+    fold = _fold(model, options.to)
+    dtype = _DTYPES[options.dtype] if options.dtype else model.dtype
     raw_config = with_dtype(fold.raw_config, dtype)
     exported = Checkpoint(model.location, raw_config, _accepted_config(raw_config))
     exported.tensors = fold.tensors | fold.scaled
@@ -114,16 +116,13 @@ def _fold(model: Checkpoint, to: str) -> Fold:
     return for_engines(_FOLDS[to](model), model)
 
 
-def run_export(plan: ExportPlan, target: Output, overwrite: bool) -> float:
+def _write(plan: ExportPlan, output: Output) -> float:
     """Returns the largest difference between the logits."""
-    model, exported = plan.model, plan.exported
-    record = new_record(model, "export", {"model_type": exported.config.model_type})
-    with target.locked():
-        target.check(overwrite)
-        target.require_space(total_bytes(exported.tensors))
-        with target.staged(record) as folder:
-            write_model(folder, model, exported.raw_config, exported.tensors, record)
-            return _verify(plan, open_model(folder, any_family=True))
+    exported = plan.exported
+    record = new_record(plan.model, "export", {"model_type": exported.config.model_type})
+    with output.locked(), output.writing(record, total_bytes(exported.tensors)) as folder:
+        write_model(folder, plan.model, exported.raw_config, exported.tensors, record)
+        return _verify(plan, open_model(folder, any_family=True))
 
 
 def _warnings(plan: ExportPlan, rounding: Rounding | None) -> list[str]:
@@ -138,10 +137,11 @@ def _warnings(plan: ExportPlan, rounding: Rounding | None) -> list[str]:
 def _rounding_warning(model: Checkpoint, dtype: torch.dtype, before: float, after: float) -> str:
     largest = max(load_mix(model, layer).lam().max().item() for layer in model.layout.differential)
     factor = (1 + abs(largest)) / max(abs(1 - largest), 1e-3)
+    wider = "float32" if dtype == torch.float16 else "float16 or float32"
     return (
         f"In {dtype_name(dtype)} the export is {after:.3f} nats a token from the exact result, against {before:.3f} "
         f"before. It subtracts heads after rounding them, and the largest λ, {largest:.2f}, multiplies that error by "
-        f"about {factor:.0f}. Export with --dtype {'float16 or ' * (dtype != torch.float16)}float32, and do not "
+        f"about {factor:.0f}. Export with --dtype {wider}, and do not "
         "quantize the attention's output projection."
     )
 

@@ -16,7 +16,8 @@ import fsspec
 from diffattn.data.account import Account
 from diffattn.data.splits import Purpose, files_for
 from diffattn.errors import DataError, SettingsError
-from diffattn.runs.ownership import is_output, written_files
+from diffattn.runs.ownership import written_files
+from diffattn.runs.state import is_output
 
 MAX_ROW_CHARS = 16_000_000
 FORMATS = {

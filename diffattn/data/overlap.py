@@ -17,7 +17,7 @@ import numpy as np
 
 from diffattn.data.prompts import as_chat
 from diffattn.data.records import Chat, Question
-from diffattn.runs.output import link
+from diffattn.runs.disk import link
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.side_files import TRAINED_ON_FILE
 

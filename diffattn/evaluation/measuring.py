@@ -31,7 +31,7 @@ from diffattn.evaluation.maps.probe import NotProbeable
 from diffattn.evaluation.maps.second_map import second_map
 from diffattn.evaluation.planning import EvaluationPlan
 from diffattn.evaluation.results import COLLAPSED, OFF, Arm
-from diffattn.evaluation.scores import Scores
+from diffattn.evaluation.scores import COSTS, Scores
 from diffattn.evaluation.settings import Outcome, Task
 from diffattn.evaluation.subject import Subject
 from diffattn.weights.computed import Computed
@@ -57,7 +57,9 @@ def measure(
     # Costs are timed on one device, to be comparable. A model is collapsed only once.
     on_first = [part for part in parts if part[0].form == COLLAPSED] + costs
     divided = [part for part in parts if part[0].form != COLLAPSED]
-    own = (divided[ranks.index :: workers] if ranks.index < workers else []) + (on_first if ranks.index == 0 else [])
+    own = divided[ranks.index :: workers] if ranks.index < workers else []
+    if ranks.index == 0:
+        own += on_first
 
     def work() -> dict[tuple[str, str], Any]:
         found: dict[tuple[str, str], Any] = {}
@@ -75,7 +77,7 @@ def measure(
 
 
 def _name(task: Task | None) -> str:
-    return task.name if task else "costs"
+    return task.name if task else COSTS
 
 
 def _fits_one_device(model: Checkpoint, plan: EvaluationPlan) -> bool:
@@ -110,13 +112,13 @@ def _measure_model(
 
     @cache
     def collapse() -> tuple[Checkpoint, dict[str, Any]]:
-        return _collapsed(checkpoint, plan, Path(tempfile.mkdtemp(dir=scores.output.scratch())))
+        return _collapsed(checkpoint, plan, Path(tempfile.mkdtemp(dir=scores.run.scratch)))
 
     @cache
     def subject() -> Subject:
         if isinstance(checkpoint, Loaded):
             return borrowing.enter_context(Subject.borrowed(checkpoint, plan.batch_size))
-        loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.output.scratch())
+        loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.run.scratch)
         loaded = collapse()[0] if parts[0][0].form == COLLAPSED else checkpoint
         return Subject.load(loaded, *loading, **(on_own_device(workers) if workers > 1 else {}))
 
@@ -136,7 +138,7 @@ def _measure_model(
 
     try:
         return {
-            (arm.name, _name(task)): scores.kept(arm.model, _name(task), arm.form, partial(run, arm, task))
+            (arm.name, _name(task)): scores.kept(arm, checkpoint, _name(task), partial(run, arm, task))
             for arm, task in parts
         }
     except RuntimeError as error:

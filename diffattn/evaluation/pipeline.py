@@ -2,10 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +21,10 @@ from diffattn.evaluation.report import render_report
 from diffattn.evaluation.results import COLLAPSED, OFF, Arm, assemble, finite_or_null
 from diffattn.evaluation.scores import Scores
 from diffattn.evaluation.tasks.qa import QA
-from diffattn.runs.fingerprints import fingerprint
+from diffattn.runs.fingerprints import Inputs, with_tokenizer
 from diffattn.runs.output import Output
-from diffattn.runs.ownership import STAGED_COMMANDS, run_command
-from diffattn.runs.store import as_asked
+from diffattn.runs.state import ITSELF, read_state
+from diffattn.runs.store import Run, Step
 from diffattn.weights.inference import precision_of
 from diffattn.weights.json_files import write_object
 from diffattn.weights.loaded import Loaded
@@ -34,6 +32,7 @@ from diffattn.weights.loading import library_versions
 from diffattn.weights.location import CONFIG_FILE
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import listed, open_several, short_names
+from diffattn.weights.tensors import dtype_name
 from diffattn_settings.commands import Evaluate
 
 logger = logging.getLogger(__name__)
@@ -55,80 +54,80 @@ def evaluate(options: Evaluate) -> EvaluationResult:
     The same call again goes on after an interruption.
     """
     models = open_several([options.baseline, *listed(options.models)], options.tokenizer)
-    if options.load_in_4bit and (held := next((model for model in models if isinstance(model, Loaded)), None)):
-        raise SettingsError(f"load_in_4bit applies to folders and Hub ids, and {held.name} is measured as it is.")
+    for model in models:
+        if options.load_in_4bit and isinstance(model, Loaded):
+            raise SettingsError(f"load_in_4bit applies to folders and Hub ids, and {model.name} is measured as it is.")
     plan = plan_evaluation(models, options)
     plan.settings.reading.check_all_was_used()
-    _check_report_folder(target := Output.at(options.out), options.overwrite)
+    output = Output.at(options.out, options.overwrite, command="evaluate")
+    if (output.path / CONFIG_FILE).exists() or output.holds not in (None, "evaluate"):
+        raise OutputError(f"{output.path} holds a model or its training run. Give the report a folder of its own.")
     if not any(task.name == "qa" for task in plan.tasks) and "qa" not in plan.overlap:
-        for name in filter(partial(getattr, options), ("distractors", "prompt")):
-            logger.warning("--%s has no effect without the qa task.", name)
+        for name in ("distractors", "prompt"):
+            if getattr(options, name):
+                logger.warning("--%s has no effect without the qa task.", name)
     plan.announce()
-    named, ranks = dict(zip(short_names(models), models, strict=True)), Ranks.join() if options.all_ranks else Ranks()
-    return run_evaluation(plan, named, target, options.overwrite, ranks)
+
+    named = dict(zip(short_names(models), models, strict=True))
+    ranks = Ranks.join() if options.all_ranks else Ranks()
+    inputs = ranks.first(lambda: _inputs(plan, named))
+    step = Step(ITSELF, inputs)
+    with Run.locked(output, ranks, inputs) as run, run.doing([step], models) as run:
+        return evaluate_step(run, step, plan, named)
 
 
-def _check_report_folder(target: Output, overwrite: bool) -> None:
-    if (target.path / CONFIG_FILE).exists() or run_command(target.path) in ("finetune", *STAGED_COMMANDS):
-        raise OutputError(f"{target.path} holds a model or its training run. Give the report a folder of its own.")
-    target.check(overwrite or Scores(target).any_exists())
+def _inputs(plan: EvaluationPlan, models: dict[str, Checkpoint]) -> Inputs:
+    return {
+        "settings": {key: value for key, value in plan.record().items() if key != "dtype"},
+        "models": [[name, with_tokenizer(model)] for name, model in models.items()],
+        "examples": plan.fingerprints(),
+    }
 
 
-def run_evaluation(
+def evaluate_step(
+    run: Run,
+    step: Step,
     plan: EvaluationPlan,
     models: dict[str, Checkpoint],
-    target: Output,
-    overwrite: bool,
-    ranks: Ranks,
+    folders: dict[str, Path] | None = None,
     extra_pairs: Sequence[tuple[str, str]] = (),
-    restart_if_changed: bool = False,
-    folders: dict[str, str] | None = None,
-    final: Path | None = None,
 ) -> EvaluationResult:
-    """The first of `models` is the baseline. `extra_pairs` are further comparisons, which lead the report.
+    """Measure what has no stored score, and write the report. All ranks call this.
 
-    If the models and the report will be moved, `folders` and `final` say where to.
+    The first of `models` is the baseline. `folders` says where the models that this run made will be in the end.
+    `extra_pairs` are further comparisons, which lead the report.
     """
-    home = Scores(target)
+    inputs = step.inputs or run.ranks.first(lambda: _inputs(plan, models))
+    plan = replace(plan, dtype=run.ranks.first(lambda: _dtype(run.folder(step), inputs, plan.dtype)))
+    step = replace(step, inputs=inputs, defaults={"dtype": dtype_name(plan.dtype)})
+    run.keep_progress(step)
+    results, answers = _results(plan, models, Scores(run, step, plan), extra_pairs, run.ranks)
 
-    @contextmanager
-    def running(plan: EvaluationPlan) -> Iterator[tuple[Scores, torch.dtype]]:
-        _check_report_folder(target, overwrite)
-        prints = [[name, fingerprint(model, tokenizer=True)] for name, model in models.items()]
-        examples = plan.fingerprints()
-        asked = as_asked(plan.record() | {"dtype": None}, prints, examples)
-
-        def identity(of: EvaluationPlan) -> dict[str, Any]:
-            return {"settings": of.record(), "examples": examples, "models": prints, "asked": asked}
-
-        begun = None if overwrite else home.begun(asked)
-        if begun:  # it keeps its dtype, which may have been chosen on another machine
-            as_begun = replace(plan, dtype=getattr(torch, begun.saved()["settings"]["dtype"]))
-            if begun.is_of_earlier_format:
-                begun.upgrade(as_begun, models, identity(as_begun))
-            if restart_if_changed and (changes := begun.changes(identity(as_begun))):
-                logger.warning("Evaluating again from the start: %s.", changes)
-                begun = None
-            else:
-                begun.require_same(identity(plan := as_begun))
-        begun = begun or home.interrupted(identity(plan))
-        with home.running(identity(plan), begun) as scores:
-            yield scores, plan.dtype
-
-    with ranks.first_enters(target.locked), ranks.first_enters(partial(running, plan)) as (scores, dtype):
-        results, answers = _results(replace(plan, dtype=dtype), models, scores, extra_pairs, ranks)
-        places = {name: model.name for name, model in models.items() if not isinstance(model, Loaded)} | (folders or {})
-        # Results get shared, so they name a folder only by the end of its path.
-        ends = {name: name for name in places} | {name: Path(path).name for name, path in (folders or {}).items()}
-        results["advice"] = asdict(advise(results, ends, target.path.name))
-        ranks.first(lambda: _write(scores.output, results, answers, plan.training_texts))
+    report = run.final_folder(step)
+    places = {name: model.name for name, model in models.items() if not isinstance(model, Loaded)}
+    ends = {name: name for name in places}  # results get shared, so they name a folder only by the end of its path
+    for name, folder in (folders or {}).items():
+        places[name] = str(folder)
+        ends[name] = folder.name
+    results["advice"] = asdict(advise(results, ends, report.name))
+    run.ranks.first(lambda: _write(run, step, results, answers, plan.training_texts))
     verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
-    next_step = advise(results, places, str(final or target.path)).in_words
-    return EvaluationResult(target.path / "report.html", verdicts, results, next_step, answers)
+    next_step = advise(results, places, str(report)).in_words
+    return EvaluationResult(report / "report.html", verdicts, results, next_step, answers)
 
 
-def _write(into: Output, results: dict[str, Any], answers: list[dict[str, Any]], training_texts: Sequence[str]) -> None:
-    with into.staged({}, keep_run=True) as folder:
+def _dtype(folder: Path, inputs: Inputs, usual: torch.dtype) -> torch.dtype:
+    """The same models keep the dtype of their stored scores, which may have been chosen on another machine."""
+    saved = read_state(folder)
+    if saved.get("inputs", {}).get("models") == inputs["models"]:
+        return getattr(torch, saved["defaults"]["dtype"])
+    return usual
+
+
+def _write(
+    run: Run, step: Step, results: dict[str, Any], answers: list[dict[str, Any]], training_texts: Sequence[str]
+) -> None:
+    with run.writing(step, {}) as folder:
         write_object(folder / "results.json", results)
         (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
         if answers:
@@ -154,8 +153,8 @@ def _results(
                 arms.append(Arm(f"{name}, second map off", index, OFF, name))
             if checkpoint.is_differential and not isinstance(checkpoint, Loaded):
                 arms.append(Arm(f"{name}, collapsed", index, COLLAPSED, name))
-    outcomes = measure(plan, list(models.values()), arms, scores, ranks)
     checkpoints = list(models.values())
+    outcomes = measure(plan, checkpoints, arms, scores, ranks)
     descriptions = {
         arm.name: outcomes[arm.name].pop("costs")
         | {"precision": precision_of(checkpoints[arm.model], plan.dtype, plan.load_in_4bit)}
@@ -172,7 +171,7 @@ def _results(
         "settings": plan.record(),
         "examples": plan.fingerprints(),
         "overlap": plan.overlap,
-        "notes": [*precisions, *plan.notes, *scores.doubts()],
+        "notes": [*precisions, *plan.notes],
         "device": Hardware.detect().name,
         "versions": library_versions(),
         "models": {name: descriptions.pop(name) for name in models},

@@ -1,7 +1,7 @@
 """A fine-tuning run that has been checked and whose data is ready."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,8 @@ from diffattn.finetuning.inputs import Inputs
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import Memory, cures, estimate_memory
 from diffattn.finetuning.recipe import Recipe
-from diffattn.runs.fingerprints import fingerprint
-from diffattn.runs.store import as_asked
+from diffattn.finetuning.sizing import disk_needed
+from diffattn.runs.store import Run, Step
 from diffattn.weights.model import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,6 @@ class Job:
     hardware: Hardware
     inputs: Inputs
     match: Match | None = None
-    asked: dict[str, Any] | None = None  # from `as_asked`; by default all settings count as given
     base_folder: str | None = None  # where `start` will stand in the end, if it is yet to be moved
     follows_training: bool = False  # it is a control, whose settings must stay those of a model that is trained
 
@@ -42,17 +41,27 @@ class Job:
             harmless, others = cures(self.recipe, self.hardware, self.start)
             logger.warning("This run is unlikely to fit. Try this, in order: %s.", "; ".join(harmless + others))
 
-    def call(self) -> dict[str, Any]:
-        return self.asked or as_asked(self.recipe.outcome_settings())
+    def without_held_out(self) -> "Job":
+        """For a run that may have trained on any part of its data."""
+        if self.inputs.has_eval_data:
+            return self
+        return replace(self, inputs=replace(self.inputs, held_out=[], scored=0))
 
-    def identity(self, format_1: bool) -> dict[str, Any]:
-        return {
-            "settings": self.recipe.outcome_settings(),
-            "asked": self.call(),
-            "model": fingerprint(self.start, format_1),
+    def step(self, name: str, run: Run, source: Checkpoint, **settings: Any) -> Step:
+        """The model starts as `source`, or as what an earlier step makes of that with `settings`."""
+        outcome = self.recipe.outcome_settings()
+        inputs = {
+            "settings": settings | outcome,
+            "model": source.fingerprint,
             "data": [report.fingerprint for report in self.inputs.reports],
             "data weights": self.inputs.weights,
             "--match": self.match and self.match.parameters,
-            # Sharded optimizer state loads only as it was saved.
-            "sharding": self.hardware.sharding and [self.hardware.sharding, self.hardware.ranks],
         }
+        size = disk_needed(self.start, self.recipe, self.hardware, self.match)
+        return Step(name, inputs, chosen_defaults(outcome, run), size=size)
+
+
+def chosen_defaults(settings: dict[str, Any], run: Run) -> dict[str, Any]:
+    """The values of the settings that the call left open. `max_steps` follows the data, and so is found again."""
+    left_open = {key for key, value in run.call["settings"].items() if value is None} - {"max_steps"}
+    return run.defaults() | {key: value for key, value in settings.items() if key in left_open}

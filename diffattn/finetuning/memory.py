@@ -13,7 +13,7 @@ from diffattn.finetuning.objective import CHUNK_LOGITS
 from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import count_trained, parameter_sizes
 from diffattn.modeling_diff.diff_heads import features
-from diffattn.runs.output import format_bytes
+from diffattn.runs.disk import format_bytes
 from diffattn.weights.model import Checkpoint
 
 _RUNTIME = 700_000_000  # Python and the libraries on a CPU, or the context and workspaces on a GPU

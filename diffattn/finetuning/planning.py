@@ -20,7 +20,6 @@ from diffattn.finetuning.matching import Match
 from diffattn.finetuning.recipe import Recipe, Request
 from diffattn.finetuning.refusals import check_can_run, check_length, check_recipe_fits
 from diffattn.finetuning.turn_end import with_token_rows
-from diffattn.runs.store import RunState
 from diffattn.weights.model import Checkpoint
 from diffattn_settings.commands import Training
 
@@ -37,14 +36,12 @@ class TrainingPlan:
     match: Match | None
     options: Training
     effects: Effects
-    format_1: bool  # it goes on with a run of that format
-    may_lose_most: bool  # it goes on with a run of an earlier release, which could lose any share of its rows
     fits_seq_len: bool  # the recipe has the longest that is possible, and the job gets what the data needs
 
     def read_data(self, scratch: Path, prompt_is_used_later: bool = False) -> Inputs:
         reading = Reading.of(self.options)
         inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading)
-        if not self.may_lose_most:
+        if not self.effects.resumed:
             inputs.refuse_losing_most(self.recipe.seq_len)
         if not getattr(self.options, "qa", None):  # else they may be meant for that file
             reading.check_all_was_used()
@@ -64,12 +61,12 @@ class TrainingPlan:
 
 def data_of(options: Training) -> tuple[list[Source], Source | None]:
     """The sources of the training data, and that of the held-out data. A list of dicts is one source."""
-    data, held_out = [] if options.data is None else options.data, options.eval_data
+    data = [] if options.data is None else options.data
     if isinstance(data, list | tuple | set) and not any(map(_is_row, data)):
         sources = [as_source(given, f"data[{index}]") for index, given in enumerate(data)]
     else:
         sources = [as_source(data, "data")]
-    return sources, None if held_out is None else as_source(held_out, "eval_data")
+    return sources, None if options.eval_data is None else as_source(options.eval_data, "eval_data")
 
 
 def _is_row(item: Any) -> bool:
@@ -82,26 +79,23 @@ def data_names(options: Training) -> tuple[list[str], str | None]:
 
 
 def plan_training(
-    start: Checkpoint, options: Training, request: Request, begun: RunState | None, match: Match | None = None
+    start: Checkpoint, options: Training, request: Request, saved: dict[str, Any], match: Match | None = None
 ) -> TrainingPlan:
-    """Check the settings and fill in their defaults. `begun` is the run to go on with, if there is one."""
+    """Check the settings and fill in their defaults. `saved` has those of the run to go on with, if any."""
     check_recipe_fits(request.recipe, start, match)
     if start.tokenizer is None:
         raise CheckpointError(f"{start.name} has no tokenizer files, and fine-tuning needs them. Copy them there.")
     _ = start.record  # a damaged one is refused now, and not after the training
-    (sources, held_out), hardware = data_of(options), Hardware.detect()
-    effects = Effects(request, resumed=begun is not None)
+    sources, held_out = data_of(options)
+    hardware = Hardware.detect()
+    effects = Effects(request, resumed=bool(saved))
     effects.check_model(start, matched=bool(match), has_data=bool(sources), has_eval_data=bool(held_out))
-    recipe = request.recipe.or_saved(begun.defaults() if begun else {})
+    recipe = request.recipe.or_saved(saved)
     fits_seq_len = recipe.seq_len is None and bool(sources)
     recipe = complete(recipe, start, hardware, generated=not sources)
     if options.documents and "distractors" not in request.given:
         recipe = replace(recipe, distractors=PAGE_DISTRACTORS)
-    if begun and recipe.token_rows is None and "token_rows" not in begun.saved()["settings"]:
-        recipe = replace(recipe, token_rows=[])  # it began before there was such a setting
     check_can_run(recipe, start, hardware)
     if fits_seq_len:
         recipe = replace(recipe, seq_len=longest_that_fits(recipe, start, hardware, match))
-    format_1 = bool(begun and begun.is_format_1)
-    may_lose_most = bool(begun and begun.is_of_earlier_format)
-    return TrainingPlan(start, recipe, hardware, match, options, effects, format_1, may_lose_most, fits_seq_len)
+    return TrainingPlan(start, recipe, hardware, match, options, effects, fits_seq_len)

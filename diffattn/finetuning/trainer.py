@@ -20,9 +20,9 @@ from diffattn.core.compat import TrainerHooks
 from diffattn.core.families import diffllama_lambda, is_diffllama_attention
 from diffattn.data.packing import IGNORED
 from diffattn.errors import DivergedError, TrainingError
+from diffattn.finetuning.checkpoints import Checkpoints
 from diffattn.finetuning.objective import Teacher, final_states, summed_loss
 from diffattn.finetuning.recipe import Recipe
-from diffattn.finetuning.run_folder import RunFolder
 from diffattn.finetuning.token_rows import ROWS_MODULE, TokenRows
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, Mix
 from diffattn.weights.trained import is_small, trained_file
@@ -35,11 +35,18 @@ class DiffTrainer(TrainerHooks, Trainer):
     """A `Trainer` whose training data is a `Schedule`, which has already fixed the order of the sequences."""
 
     def __init__(
-        self, recipe: Recipe, run: RunFolder, teacher: Any | None, add_files: Callable[[Path], None], **arguments: Any
+        self,
+        recipe: Recipe,
+        checkpoints: Checkpoints,
+        teacher: Any | None,
+        add_files: Callable[[Path], None],
+        **arguments: Any,
     ) -> None:
         """`add_files` writes what else belongs in a checkpoint."""
         super().__init__(compute_metrics=_mean_over_tokens, **arguments)
-        self.recipe, self.run, self.teacher = recipe, run, teacher
+        self.recipe = recipe
+        self.checkpoints = checkpoints
+        self.teacher = teacher
         self._add_files = add_files
         self._rows: TokenRows | None = getattr(self.model, ROWS_MODULE, None)
         self.model_accepts_loss_kwargs = True  # it then counts a step's supervised tokens, and does not scale the loss
@@ -110,21 +117,23 @@ class DiffTrainer(TrainerHooks, Trainer):
 
     def check_update(self, norm: Any, save: Callable[[], None]) -> None:
         """Stop before an update that is not finite, and save the state as it was."""
-        loss, self._step_loss = self.accelerator.reduce(self._step_loss, "sum"), 0.0
+        loss = self.accelerator.reduce(self._step_loss, "sum")
+        self._step_loss = 0.0
         overflowed = norm is not None and not torch.isfinite(torch.as_tensor(_whole(norm)))
         self._overflows = self._overflows + 1 if overflowed else 0
         in_fp16 = self.recipe.precision == "fp16"  # whose loss scaling skips such an update, and lowers its scale
-        if not torch.isfinite(loss) or self._overflows >= (
-            min(_MOST_OVERFLOWS, self.recipe.max_steps) if in_fp16 else 1
-        ):
-            if self.state.global_step and not self.is_deepspeed_enabled:  # DeepSpeed has updated already
-                self.write_checkpoint(save, rotate=False)
-            kept = self.run.checkpoints()
-            raise DivergedError(
-                f"The loss or its gradient is not finite at step {self.state.global_step + 1}. "
-                + (f"The state before it is in {kept[-1]}. " if kept else "")
-                + f"Start again with --overwrite and a lower --lr{', or with --set precision=fp32' * in_fp16}."
-            )
+        most_overflows = min(_MOST_OVERFLOWS, self.recipe.max_steps) if in_fp16 else 1
+        if torch.isfinite(loss) and self._overflows < most_overflows:
+            return
+        if self.state.global_step and not self.is_deepspeed_enabled:  # DeepSpeed has updated already
+            self.write_checkpoint(save, rotate=False)
+        kept = self.checkpoints.whole()
+        where = f"The state before it is in {kept[-1]}. " if kept else ""
+        cure = "a lower --lr, or with --set precision=fp32" if in_fp16 else "a lower --lr"
+        raise DivergedError(
+            f"The loss or its gradient is not finite at step {self.state.global_step + 1}. "
+            f"{where}Start again with --overwrite and {cure}."
+        )
 
     # Logs
 
@@ -139,9 +148,10 @@ class DiffTrainer(TrainerHooks, Trainer):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._clock:
-            (step, started), self._clock = self._clock, None
-            size, now = self.recipe.batch_size, self.state.global_step
-            tokens = float(self.train_dataset.lengths[step * size : now * size].sum())
+            step, started = self._clock
+            self._clock = None
+            size = self.recipe.batch_size
+            tokens = float(self.train_dataset.lengths[step * size : self.state.global_step * size].sum())
             logs["tokens_per_second"] = tokens / (time.perf_counter() - started)
         if not math.isfinite(logs.get("grad_norm", 0)):  # of a step that loss scaling skipped; JSON cannot hold it
             del logs["grad_norm"]
@@ -151,19 +161,19 @@ class DiffTrainer(TrainerHooks, Trainer):
     # Checkpoints
 
     def write_checkpoint(self, save: Callable[[], None], rotate: bool = True) -> None:
-        self.args.output_dir = str(self.run.partial)  # only for now, since trackers keep their logs there too
+        self.args.output_dir = str(self.checkpoints.partial)  # only for now, since trackers keep their logs there too
         try:
             save()
         except (OSError, RuntimeError, SafetensorError) as error:  # each writer reports a full disk in its own way
             raise TrainingError(
-                f"Cannot write a checkpoint in {self.run.path}: {str(error).splitlines()[0]}. "
-                f"Earlier ones are intact. Free some space, and {self.run.how_to_go_on}."
+                f"Cannot write a checkpoint in {self.checkpoints.folder}: {str(error).splitlines()[0]}. "
+                "Earlier ones are intact. Free some space, and run the same command again."
             ) from error
         finally:
-            self.args.output_dir = str(self.run.path)
+            self.args.output_dir = str(self.checkpoints.folder)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            self.run.publish(self.state.global_step, self.recipe.keep_checkpoints if rotate else None)
+            self.checkpoints.publish(self.state.global_step, self.recipe.keep_checkpoints if rotate else None)
         self.accelerator.wait_for_everyone()
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:

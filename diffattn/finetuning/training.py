@@ -3,7 +3,6 @@
 import logging
 import os
 import warnings
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,12 +14,12 @@ from diffattn.data.packing import collate
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import PATIENCE
 from diffattn.errors import SettingsError, TrainingError
+from diffattn.finetuning.checkpoints import Checkpoints
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.memory import cures
 from diffattn.finetuning.monitoring import Progress, SaveOnSignal
 from diffattn.finetuning.norm_ramp import NormRamp
 from diffattn.finetuning.recipe import Recipe
-from diffattn.finetuning.run_folder import RunFolder
 from diffattn.finetuning.schedule import Schedule
 from diffattn.finetuning.token_rows import TokenRows
 from diffattn.finetuning.trainable import load_model, make_trainable
@@ -31,12 +30,12 @@ from diffattn.weights.loading import is_out_of_memory
 logger = logging.getLogger(__name__)
 
 
-def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> TrainingArguments:
+def training_arguments(recipe: Recipe, hardware: Hardware, checkpoints: Checkpoints) -> TrainingArguments:
     """They set up the launcher's sharding, so they must be made before the model is loaded."""
     if "ACCELERATE_MIXED_PRECISION" in os.environ:  # the launcher's choice would silently beat the recipe's
         os.environ["ACCELERATE_MIXED_PRECISION"] = "no" if recipe.precision == "fp32" else recipe.precision
     arguments = TrainingArguments(
-        output_dir=str(run.path),
+        output_dir=str(checkpoints.folder),
         use_cpu=hardware.on_cpu,  # without it, CPU ranks would each train alone
         bf16=recipe.precision == "bf16",
         fp16=recipe.precision == "fp16",
@@ -72,17 +71,18 @@ def training_arguments(recipe: Recipe, hardware: Hardware, run: RunFolder) -> Tr
     return arguments
 
 
-def train(job: Job, run: RunFolder) -> None:
+def train(job: Job, checkpoints: Checkpoints) -> None:
     """Train from the run's latest checkpoint, if any, up to a checkpoint at the last step."""
     recipe, inputs = job.recipe, job.inputs
-    arguments, saved = training_arguments(recipe, job.hardware, run), run.checkpoints()
+    arguments = training_arguments(recipe, job.hardware, checkpoints)
+    saved = checkpoints.whole()
     arguments.max_steps = recipe.max_steps
     arguments.warmup_steps = int(recipe.warmup * recipe.max_steps)
     arguments.eval_on_start = bool(inputs.held_out) and not saved
     if not inputs.held_out:
         arguments.eval_strategy = type(arguments.eval_strategy)("no")
     try:
-        trainer = _build_trainer(job, arguments, run)
+        trainer = _build_trainer(job, arguments, checkpoints)
         signals = SaveOnSignal(trainer.accelerator)
         trainer.add_callback(signals)
         with signals.listening(), sharing_buffers(), warnings.catch_warnings():
@@ -92,23 +92,26 @@ def train(job: Job, run: RunFolder) -> None:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise TrainingError(f"Out of memory. {_memory_cure(job, run)}") from error
+        raise TrainingError(f"Out of memory. {_memory_cure(job, checkpoints)}") from error
     if trainer.state.global_step < recipe.max_steps:
         raise TrainingError(
             f"Stopped at step {trainer.state.global_step} of {recipe.max_steps}, with a checkpoint. "
-            f"To go on, {run.how_to_go_on}."
+            "To go on, run the same command again."
         )
 
 
-def _memory_cure(job: Job, run: RunFolder) -> str:
+def _memory_cure(job: Job, checkpoints: Checkpoints) -> str:
     harmless, others = cures(job.recipe, job.hardware, job.start)
-    if not run.checkpoints() and not job.follows_training:
-        return f"Try this, in order: {'; '.join(harmless + others)}. Then {run.how_to_go_on}."
-    first = f"Try this, in order: {'; '.join(harmless)}. Then {run.how_to_go_on}. If that fails, s" if harmless else "S"
-    return f"{first}tart again with --overwrite, and {', or '.join(others)}."
+    if not checkpoints.whole() and not job.follows_training:
+        return f"Try this, in order: {'; '.join(harmless + others)}. Then run the same command again."
+    starting_again = f"again with --overwrite, and {', or '.join(others)}."
+    if not harmless:
+        return f"Start {starting_again}"
+    going_on = f"Try this, in order: {'; '.join(harmless)}. Then run the same command again."
+    return f"{going_on} If that fails, start {starting_again}"
 
 
-def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> DiffTrainer:
+def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoints) -> DiffTrainer:
     checkpoint, recipe, inputs = job.start, job.recipe, job.inputs
     load = partial(load_model, checkpoint, recipe, arguments.device, job.base_name)
     model = load()
@@ -117,14 +120,14 @@ def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> Di
     set_seed(recipe.seed)
     model = make_trainable(model, checkpoint, recipe, job.match, job.hardware.sharding)
     if recipe.token_rows:
-        TokenRows(checkpoint, recipe, next(reversed(run.checkpoints()), None)).attach(model)
+        TokenRows(checkpoint, recipe, next(reversed(checkpoints.whole()), None)).attach(model)
     # Under LoRA, the teacher is the model itself with its adapter off.
     needs_teacher = recipe.kl_weight and recipe.trains != "lora"
     teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None
     try:
         trainer = DiffTrainer(
             recipe,
-            replace(run, base={"base": job.base_name, "revision": checkpoint.origin.commit}),
+            checkpoints,
             teacher,
             partial(save_turn_files, model=checkpoint, end=inputs.end_token),
             model=model,
@@ -140,12 +143,12 @@ def _build_trainer(job: Job, arguments: TrainingArguments, run: RunFolder) -> Di
             raise
         raise SettingsError(f"Cannot report to {', '.join(recipe.report_to)}: {error}") from error
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(Progress(run.log))
+    trainer.add_callback(Progress(checkpoints.log))
     if checkpoint.ramps_norm:
         trainer.add_callback(NormRamp(trainer, trainer.mixes, recipe.norm_ramp * recipe.max_steps))
     logger.info(
-        "Training %s parameters for %d steps of %d × %d tokens, in %s on %d × %s.",
-        *(f"{trainer.get_num_trainable_parameters():,}", recipe.max_steps, recipe.batch_size, recipe.seq_len),
-        *(recipe.precision, arguments.world_size, arguments.device.type),
+        f"Training {trainer.get_num_trainable_parameters():,} parameters for {recipe.max_steps} steps of "
+        f"{recipe.batch_size} × {recipe.seq_len} tokens, in {recipe.precision} on "
+        f"{arguments.world_size} × {arguments.device.type}."
     )
     return trainer

@@ -9,7 +9,7 @@ from diffattn.data.overlap import TrainedOn
 from diffattn.hub_configs.card import licence_terms, model_card, with_verdicts
 from diffattn.hub_configs.remote_code import remote_code
 from diffattn.modeling_diff.diff_config import DiffConfig
-from diffattn.runs.output import Output, sync
+from diffattn.runs.disk import replace_object, sync
 from diffattn.weights.json_files import write_object
 from diffattn.weights.licence_files import may_be_licence
 from diffattn.weights.loading import library_versions
@@ -35,26 +35,23 @@ def new_record(parent: Checkpoint, command: str, details: dict[str, Any]) -> dic
     return {"source": parent.source, "steps": [*parent.record.get("steps", []), step]}
 
 
-def note_evaluation(folder: Path, verdicts: list[str]) -> None:
+def note_evaluation(folder: Path, verdicts: list[str], scratch: Path) -> None:
     """Put measured results into a finished model's card and record, in place of earlier ones."""
-    target = Output(folder)
-    with target.locked():
-        model, fresh = open_model(folder), target.scratch()
-        record = model.record | {"evaluation": verdicts}
-        if record == model.record:
-            return
-        if (folder / CARD_FILE).is_file():
-            card = (folder / CARD_FILE).read_bytes().decode(errors="surrogateescape")
-            card = with_verdicts(card, model.record.get("evaluation", []), verdicts)
-        else:
-            card = model_card(folder, model.config, record)
-        (fresh / CARD_FILE).write_bytes(card.encode(errors="surrogateescape"))
-        if card_digest(folder) in (None, record.get("card")):  # an edited card must still look edited afterwards
-            record["card"] = card_digest(fresh)
-        write_object(fresh / RECORD_FILE, record)
-        for name in (CARD_FILE, RECORD_FILE):
-            sync(fresh / name)
-            (fresh / name).replace(folder / name)
+    model = open_model(folder)
+    record = model.record | {"evaluation": verdicts}
+    if record == model.record:
+        return
+    if (folder / CARD_FILE).is_file():
+        card = (folder / CARD_FILE).read_bytes().decode(errors="surrogateescape")
+        card = with_verdicts(card, model.record.get("evaluation", []), verdicts)
+    else:
+        card = model_card(folder, model.config, record)
+    (scratch / CARD_FILE).write_bytes(card.encode(errors="surrogateescape"))
+    if card_digest(folder) in (None, record.get("card")):  # an edited card must still look edited afterwards
+        record["card"] = card_digest(scratch)
+    sync(scratch / CARD_FILE)
+    (scratch / CARD_FILE).replace(folder / CARD_FILE)
+    replace_object(folder / RECORD_FILE, record, scratch)
 
 
 def write_card(folder: Path, parent: Checkpoint, config: Any, record: dict[str, Any]) -> None:
@@ -80,9 +77,11 @@ def write_model(
     for path in remote_code(config):
         shutil.copyfile(path, folder / path.name)
     write_card(folder, parent, config, record)
-    if (terms := licence_terms(folder)) and not any(path.stem.lower() == "notice" for path in folder.iterdir()):
+    terms = licence_terms(folder)
+    if terms and not any(path.stem.lower() == "notice" for path in folder.iterdir()):
         (folder / "NOTICE").write_text(terms.notice + "\n", encoding="utf-8")
-    if (hashes := trained_on or TrainedOn.by([parent])).files:
+    hashes = trained_on or TrainedOn.by([parent])
+    if hashes.files:
         hashes.save(folder / TRAINED_ON_FILE)
     write_tensors(parent.as_in_files(tensors), folder)
     write_object(folder / CONFIG_FILE, dict(sorted(raw_config.items())))  # last: without it, nothing loads the folder

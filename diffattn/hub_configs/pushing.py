@@ -9,7 +9,7 @@ from diffattn.errors import HubError
 from diffattn.hub_configs.destination import Destination, Lineage
 from diffattn.hub_configs.model_folder import write_model
 from diffattn.hub_configs.upload import base_of_adapter, card_to_upload, upload_adapter, upload_model
-from diffattn.runs.output import system_scratch
+from diffattn.runs.disk import system_scratch
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import Merged, open_model
 from diffattn.weights.record import write_record

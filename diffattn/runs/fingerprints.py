@@ -1,36 +1,45 @@
-"""Fingerprints, by which a rerun knows that it has the same model."""
+"""The inputs of a step, and how they differ from those that it was done with.
+
+Inputs are a JSON object. Its `settings` are named one by one when they change, and its other entries are hashes.
+"""
 
 import hashlib
 import json
+from typing import Any
 
-from diffattn.weights.location import CONFIG_FILE
 from diffattn.weights.model import Checkpoint
-from diffattn.weights.reading import weight_layout
 from diffattn.weights.side_files import tokenizer_files
 
+Inputs = dict[str, Any]
 
-def fingerprint(model: Checkpoint, format_1: bool = False, tokenizer: bool = False) -> str:
-    """A hash that identifies a model. With `tokenizer` it covers `tokenizer_files` too, except in format 1."""
-    if format_1:
-        return _first_rows_fingerprint(model)
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def call_of(settings: dict[str, Any], *names: Any) -> Inputs:
+    """A command as the user gave it, with `None` for a default. Its `names` are hashed, so that no path is stored."""
+    return {"settings": settings, "inputs": digest_of(names)}
+
+
+def with_tokenizer(model: Checkpoint) -> str:
+    """A model's fingerprint that also covers its tokenizer, chat templates and generation config."""
     digest = hashlib.sha256(model.digest.encode())
-    for name in sorted(tokenizer_files(model.side_paths)) if tokenizer and model.tokenizer is not None else ():
-        if (path := model.side_paths[name]).is_file():
-            digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    if model.tokenizer is not None:
+        for name in sorted(tokenizer_files(model.side_paths)):
+            path = model.side_paths[name]
+            if path.is_file():
+                digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 
 
-def _first_rows_fingerprint(model: Checkpoint) -> str:
-    digest = hashlib.sha256(json.dumps(model.raw_config, sort_keys=True).encode())
-    for _, tensor in sorted(model.stored_tensors().items()):
-        sample = tensor.rows(0, 1) if len(tensor.shape) > 1 else tensor
-        digest.update(sample.load().float().numpy().tobytes())
-    return digest.hexdigest()
-
-
-def last_modified(model: Checkpoint) -> float:
-    """The time of the latest change to any file that `fingerprint` reads."""
-    location = model.location
-    _, shards, _ = weight_layout(location, model.raw_config.get("transformers_weights"))
-    paths = [location.folder / name for name in (CONFIG_FILE, *shards, *tokenizer_files(location.files))]
-    return max(path.stat().st_mtime for path in paths if path.is_file())
+def changes(saved: Inputs, inputs: Inputs) -> list[str]:
+    """In words. Only what both have is compared, so an input that a later version adds does not block a run."""
+    now = json.loads(json.dumps(inputs))
+    settings = now.pop("settings", {})
+    changed_settings = [
+        f"`{key}` was {value!r:.60} and is now {settings[key]!r:.60}"
+        for key, value in saved.get("settings", {}).items()
+        if settings.get(key, value) != value
+    ]
+    return changed_settings or [f"the {key} changed" for key, value in now.items() if saved.get(key, value) != value]

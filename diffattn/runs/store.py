@@ -1,220 +1,260 @@
-"""`OUTPUT/checkpoints`: where a long command keeps its progress, with a record of what it was started on."""
+"""A run is a list of named steps. Each has inputs, and a folder in which its result is whole or absent.
 
-import hashlib
-import json
+A step whose inputs are those of its result is done, so running a command again goes on where it stopped. A step whose
+inputs changed is done again. If that would lose something precious, it takes `--overwrite`, and then the whole run is
+built beside the earlier one, which stays until the new one is finished.
+"""
+
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
+from diffattn.devices.ranks import Ranks
 from diffattn.errors import OutputError, SettingsError
-from diffattn.runs.output import Output, sync
-from diffattn.runs.ownership import (
-    CHECKPOINTS_FOLDER,
-    REPLACEMENT_FOLDER,
+from diffattn.runs.disk import link, replace_object, require_space
+from diffattn.runs.fingerprints import Inputs, changes, digest_of
+from diffattn.runs.migration import Inherited
+from diffattn.runs.output import Output
+from diffattn.runs.ownership import delete, progress_files, step_files, written_files
+from diffattn.runs.state import (
+    PROGRESS_FOLDER,
     RUN_FILE,
-    delete,
-    holds_result,
+    SCORES_FOLDER,
+    has_work,
+    is_finished,
     is_unfinished,
-    run_command,
-    with_stages,
-    written_files,
+    precious_work,
+    read_state,
+    saved_step,
+    steps_of,
+    write_state,
 )
-from diffattn.weights.json_files import read_object, write_object
+from diffattn.weights.json_files import read_object
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.record import files_under, write_record
 
 logger = logging.getLogger(__name__)
 
-# In format 1, a model's fingerprint covers only the first row of each tensor, a data folder is read whatever its
-# splits, and a training checkpoint has no list of its files. Up to format 2, some rows gave other tokens.
-RUN_FORMAT = 3
-_EARLIER_DATA = "data as first read"
-_DESCRIBING = ("format", "command", "settings", "asked", "unverified", _EARLIER_DATA)
 
+@dataclass(frozen=True)
+class Step:
+    name: str  # of its folder
+    inputs: Inputs = field(default_factory=dict)
+    # What was chosen for settings that the user left open. Another machine or release might choose otherwise.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    is_precious: bool = True
+    size: int = 0  # the bytes that it needs on disk
 
-def as_asked(settings: dict[str, Any], *inputs: Any) -> dict[str, Any]:
-    """A call as the user made it, with `None` for a default. `inputs` are hashed, so that no path is stored."""
-    return {"settings": settings, "inputs": hashlib.sha256(json.dumps(inputs).encode()).hexdigest()}
-
-
-def _is_same_call(saved: dict[str, Any] | None, asked: dict[str, Any]) -> bool:
-    """A setting that a later version adds does not count."""
-    now = json.loads(json.dumps(asked))
-    return (
-        saved is not None and saved["inputs"] == now["inputs"] and saved["settings"].items() <= now["settings"].items()
-    )
+    def with_inputs(self, **more: Any) -> "Step":
+        """For the inputs that are known only once the steps before it are done."""
+        return replace(self, inputs=self.inputs | more)
 
 
 @dataclass(frozen=True)
-class RunState:
-    """A run of `command` in `output`. Change it only under the lock.
-
-    A run's identity is all that decides its result: `settings`, whose changes are named one by one, and other entries.
-    Those in `_DESCRIBING` are not compared.
-    """
+class Run:
+    """All ranks make the same calls, except where a method says otherwise. The first rank makes the changes."""
 
     output: Output
-    command: str
+    ranks: Ranks
+    call: Inputs  # from `call_of`
+    root: Path  # the output, or its replacement
+    may_reuse: bool = False  # the steps of the result that is being replaced
+    data_was_reread: bool = False  # since an earlier release began the run, so it may have trained on any of it
 
-    # Format 1 stored this too, although every backend computes the same thing.
-    _NOT_COMPARED: ClassVar = ("attn_implementation",)
+    @classmethod
+    @contextmanager
+    def locked(cls, output: Output, ranks: Ranks, call: Inputs, resume: bool = False) -> Iterator["Run"]:
+        """Find the run that this call goes on with. `resume` lets that be a replacement without `--overwrite`."""
 
-    @property
-    def path(self) -> Path:
-        return self.output.path / CHECKPOINTS_FOLDER
+        def find() -> Path:
+            saved_call = read_state(output.replacement).get("call")
+            if saved_call and (output.overwrite or resume) and not changes(saved_call, call):
+                return output.replacement
+            if output.overwrite:
+                return output.path
+            if output.path.exists() and output.holds != output.command and files_under(output.path):
+                raise output.already_exists()
+            if saved_call:
+                logger.warning("%s holds another, unfinished run, which stays as it is.", output.replacement)
+            return output.path
 
-    @property
-    def replacement(self) -> Self:
-        return replace(self, output=Output(self.output.path / REPLACEMENT_FOLDER))
-
-    def exists(self) -> bool:
-        return (self.output.path / RUN_FILE).is_file()
-
-    def any_exists(self) -> bool:
-        return self.exists() or self.replacement.exists()
-
-    def own_runs(self) -> list[Self]:
-        """The runs of this command that are here, the newer first."""
-        return [run for run in (self.replacement, self) if run_command(run.output.path) == self.command]
-
-    def begun(self, asked: dict[str, Any]) -> Self | None:
-        """The run that a call goes on with. `asked` comes from `as_asked`.
-
-        Finishing a replacement deletes the earlier result, so in doubt the call belongs to the earlier run.
-        """
-        runs = self.own_runs()
-        if not runs and self.any_exists():
-            other = (self if self.exists() else self.replacement).saved()["command"]
-            raise OutputError(f"{self.output.path} holds a run of `{other}`. Choose another folder.")
-        if len(runs) == 2 and not _is_same_call(self.replacement.saved().get("asked"), asked):
-            given = {key: value for key, value in asked["settings"].items() if value is not None}
-            if not self.changed_settings(self.saved()["settings"] | given):
-                logger.warning("%s holds another, unfinished run, which stays as it is.", self.replacement.output.path)
-                return self
-        return runs[0] if runs else None
+        with ranks.first_enters(output.locked):
+            yield cls(output, ranks, call, ranks.first(find))
 
     def defaults(self) -> dict[str, Any]:
-        """The values of the settings that were not given when the run began, and the learning rate in any case.
-
-        Format 1 does not say which those were.
-        """
-        saved = self.saved()
-        asked = saved.get("asked", {"settings": {"lambda_lr": None}})["settings"] | {"lr": None}
-        return {key: saved["settings"].get(key) for key, value in asked.items() if value is None}
-
-    def interrupted(self, identity: dict[str, Any]) -> Self | None:
-        """Find an unfinished run with exactly this identity. Starting it again would only lose its work."""
-        unfinished = (run for run in self.own_runs() if is_unfinished(run.output.path))
-        return next((run for run in unfinished if not run.changes(identity)), None)
-
-    def saved(self) -> dict[str, Any]:
-        match saved := read_object(self.output.path / RUN_FILE):
-            case {"format": 1 | 2 | 3, "command": str(), "settings": dict()}:
-                return saved
-        raise OutputError(f"{self.output.path / RUN_FILE} is damaged, or its `format` needs a later diffattn.")
-
-    @property
-    def is_format_1(self) -> bool:
-        return self.saved()["format"] == 1
-
-    @property
-    def is_of_earlier_format(self) -> bool:
-        return self.saved()["format"] < RUN_FORMAT
-
-    @property
-    def earlier_data(self) -> Any:
-        """The fingerprints that an earlier release took of this run's data, if they are not today's."""
-        saved = self.saved() if self.exists() else {}
-        return saved.get(_EARLIER_DATA) if saved.get(_EARLIER_DATA) != saved.get("data") else None
-
-    def _take_todays_reading(self, identity: dict[str, Any]) -> None:
-        """A run of an earlier format goes on with its files as they are read now. From then on they must not change."""
-        saved = self.saved()
-        if not self.is_of_earlier_format or "data" not in saved or _EARLIER_DATA in saved:
-            return
-        names_same_inputs = "asked" not in saved or saved["asked"]["inputs"] == identity["asked"]["inputs"]
-        if not names_same_inputs or self.changes(identity | {"data": saved["data"]}):
-            return
-        self._write(saved | {"data": identity["data"], _EARLIER_DATA: saved["data"]})
-        if self.earlier_data:
-            logger.warning(
-                "The data of %s gives other tokens than when the run began, because an earlier release misread it or "
-                "because it was edited. The run keeps its training so far, and no longer scores a part of that data. "
-                "To start again, pass --overwrite.",
-                self.output.path,
-            )
-
-    def changed_settings(self, settings: dict[str, Any]) -> list[str]:
-        now = json.loads(json.dumps(settings))
-        # Only what was saved is compared, so a setting that a later version adds does not block an older run.
-        return [
-            f"`{key}` was {value!r:.60} and is now {now.get(key)!r:.60}"
-            for key, value in self.saved()["settings"].items()
-            if now.get(key) != value and key not in self._NOT_COMPARED
-        ]
-
-    def changes(self, identity: dict[str, Any]) -> str:
-        """How `identity` differs from the saved run's, in words. Empty if it does not."""
-        saved, now = self.saved(), json.loads(json.dumps(identity))
-        others = [f"the {key} changed" for key in saved if key not in _DESCRIBING and saved[key] != now.get(key)]
-        return "; ".join(self.changed_settings(identity["settings"]) or others)
-
-    def require_same(self, identity: dict[str, Any]) -> None:
-        self._take_todays_reading(identity)
-        if changes := self.changes(identity):
-            raise SettingsError(
-                f"Cannot go on with the run in {self.output.path}: {changes}. "
-                "Restore that, or start again with --overwrite."
-            )
+        """Those of the work that this call goes on with. Any rank may ask."""
+        state = read_state(self.root)
+        if self.output.overwrite:
+            starts_again = self.root == self.output.path and not is_unfinished(self.root)
+            if starts_again or Inherited.of(state) or changes(state.get("call", {}), self.call):
+                return {}
+        found: dict[str, Any] = {}
+        for name in precious_work(self.root):
+            found |= saved_step(self.root / name).get("defaults", {})
+        return found
 
     @contextmanager
-    def running(self, identity: dict[str, Any], begun: Self | None) -> Iterator[Self]:
-        """Go on with `begun`, or start a run. The block writes its result to the output of the run that it is given.
-
-        If OUTPUT holds a result already, that is the replacement's folder, which takes OUTPUT's place when the block
-        ends well. Until then the earlier result stays as it is.
-        """
-        if begun is None and self.replacement.exists() and not is_unfinished(self.replacement.output.path):
-            if self.replacement in self.own_runs() and not self.replacement.changes(identity):
-                begun = self.replacement  # it is whole, and only the swap is left
-            else:
-                self.output.adopt_replacement()
-        run = begun or (self.replacement if holds_result(self.output.path) else self)
-        if run != self:
-            self._refuse_links()
+    def doing(self, steps: Sequence[Step], models: Sequence[Checkpoint] = ()) -> Iterator["Run"]:
+        """Check all the steps against what is stored, and give the run in which to do them. `models` are its inputs."""
+        run = replace(self.ranks.first(lambda: self._begin(steps, models)), ranks=self.ranks)
         try:
-            with ExitStack() as lock:
-                if run != self:
-                    lock.enter_context(run.output.locked())
-                if begun is None:
-                    self.output.announce_discard()
-                    run._start(identity)
-                yield run
+            yield run
         finally:
-            with suppress(OSError):
-                self.path.rmdir()  # if it was made only for a replacement that came to nothing
-        if run != self:
-            self.output.adopt_replacement()
+            if self.ranks.index == 0:
+                run._remove_if_unused()
+        if run.root != self.output.path:
+            self.ranks.first(self.output.adopt_replacement)
 
-    def _refuse_links(self) -> None:
-        for folder in (*with_stages(self.output.path), self.path):
+    def _begin(self, steps: Sequence[Step], models: Sequence[Checkpoint]) -> "Run":
+        run = self._in_place_or_beside(steps, models) if self.output.overwrite else self
+        outdated = run._outdated(steps, models)
+        for name, reasons in outdated.items():
+            run._require_overwrite(name, reasons)
+        require_space(run.root, sum(s.size for s in steps if s.name in outdated or not has_work(run.folder(s))))
+
+        run._discard(outdated, steps)
+        if precious_work(run.root):
+            logger.info("Going on with the run in %s.", run.root)
+
+        state = read_state(run.root)
+        state |= {"command": self.output.command, "call": self.call, "steps": {s.name: s.is_precious for s in steps}}
+        was_reread = Inherited.settle(state, _data_of(steps), run.root, is_kept=not outdated)
+        write_state(run.root, state, self.scratch)
+        return replace(run, data_was_reread=was_reread)
+
+    def _in_place_or_beside(self, steps: Sequence[Step], models: Sequence[Checkpoint]) -> "Run":
+        """Under `--overwrite`. If nothing precious has changed, the user wants it done again, so nothing is reused."""
+        in_place = replace(self, root=self.output.path)
+        folders = [in_place.root, *(in_place.root / name for name in precious_work(in_place.root))]
+        folders += [in_place.folder(step) for step in steps if step.is_precious]
+        is_changed = bool(in_place._outdated(steps, models))
+        goes_on = is_unfinished(in_place.root) and self.output.holds == self.output.command and not is_changed
+        if self.root == in_place.root and (goes_on or not any(map(is_finished, folders))):
+            return in_place
+        for folder in (*folders, in_place.root / PROGRESS_FOLDER, *map(in_place.folder, steps)):
             if folder.is_symlink():
                 raise OutputError(f"{folder} is a link, so it cannot be replaced in one step. Choose another output.")
+        self.output.announce_discard()
+        may_reuse = is_changed and not Inherited.of(read_state(in_place.root))
+        return replace(self, root=self.output.replacement, may_reuse=may_reuse)
 
-    def _start(self, identity: dict[str, Any]) -> None:
-        folder = self.output.path
-        if self.exists():
-            delete(written_files(folder) - {folder / RUN_FILE}, folder)
-        self.save(identity)
+    def _outdated(self, steps: Sequence[Step], models: Sequence[Checkpoint]) -> dict[str, list[str]]:
+        """The work that may not be lost unasked and that these steps would not keep, with the reasons."""
+        inherited = Inherited.of(read_state(self.root))
+        of_all = inherited.changes(_data_of(steps), self.call, models, self.output.overwrite) if inherited else []
+        found = {name: [f"this command would not make {name}"] for name in precious_work(self.root)}
+        for step in steps:
+            folder = self.folder(step)
+            if has_work(folder) and "inputs" not in saved_step(folder):
+                found[step.name] = [f"another command wrote {folder}"]
+            elif has_work(folder) and step.is_precious:
+                found[step.name] = changes(saved_step(folder)["inputs"], step.inputs) or of_all
+        return {name: reasons for name, reasons in found.items() if reasons}
 
-    def save(self, identity: dict[str, Any]) -> None:
-        self._write({**identity, "format": RUN_FORMAT, "command": self.command})
+    def _require_overwrite(self, name: str, reasons: list[str]) -> None:
+        if not self.output.overwrite:
+            raise SettingsError(
+                f"Cannot go on with the run in {self.root / name}: {'; '.join(reasons)}. "
+                "Restore that, or replace it with --overwrite."
+            )
 
-    def _write(self, content: dict[str, Any]) -> None:
-        # Written beside OUTPUT and moved in, so that a kill never leaves a folder that looks like someone else's.
-        fresh = self.output.scratch() / Path(RUN_FILE).name
-        write_object(fresh, content)
-        sync(fresh)
-        self.path.mkdir(parents=True, exist_ok=True)
-        fresh.replace(self.output.path / RUN_FILE)
+    def _discard(self, outdated: Collection[str], steps: Sequence[Step]) -> None:
+        command = read_state(self.root).get("command")
+        if outdated:
+            logger.warning("The unfinished run of `%s` in %s is discarded.", command, self.root)
+        dropped = steps_of(self.root).keys() - {step.name for step in steps}
+        for name in {*outdated, *dropped}:
+            self.remove(Step(name))
+        if command != self.output.command:
+            self.output.remove(self.root, progress_files(self.root))
+
+    def _remove_if_unused(self) -> None:
+        """A run that failed before it saved anything leaves nothing, unless the user has added files."""
+        folders = [self.root / name for name in steps_of(self.root)]
+        if any(has_work(folder) or (folder / SCORES_FOLDER).exists() for folder in folders):
+            return
+        ours = written_files(self.root)
+        if ours == {self.root / name for name in files_under(self.root)}:
+            delete(ours, self.root.parent)
+
+    # Within `doing`
+
+    @property
+    def scratch(self) -> Path:
+        return self.output.scratch
+
+    def folder(self, step: Step) -> Path:
+        return self.root / step.name
+
+    def final_folder(self, step: Step) -> Path:
+        """Where the step will be when the command has ended."""
+        return self.output.path / step.name
+
+    def is_done(self, step: Step, may_reuse: bool = True) -> bool:
+        """Whether the step has a result for these inputs, if need be from the run that is being replaced."""
+
+        def find() -> bool:
+            folder, earlier = self.folder(step), self.final_folder(step)
+            if step.is_precious and has_work(folder):
+                self._require_same(step, saved_step(folder)["inputs"], step.inputs)
+            if self.may_reuse and may_reuse and not has_work(folder) and _holds(earlier, step):
+                with self.output.staging(folder, step_files(folder)) as staged:
+                    for path in step_files(earlier):
+                        link(path, staged / path.relative_to(earlier))
+            return _holds(folder, step)
+
+        return self.ranks.first(find)
+
+    def _require_same(self, step: Step, saved: Inputs, inputs: Inputs) -> None:
+        if reasons := changes(saved, inputs):
+            self._require_overwrite(step.name, reasons)
+            logger.warning("The work in %s is discarded: %s.", self.folder(step), "; ".join(reasons))
+            self.remove(step)
+
+    def keep_progress(self, step: Step, conditions: Inputs | None = None) -> Path:
+        """Give the folder for a step's progress. That depends on `conditions`, though the step's result does not."""
+
+        def begin() -> None:
+            folder = self.folder(step)
+            if conditions and has_work(folder):
+                self._require_same(step, read_state(folder).get("conditions", {}), conditions)
+            own = {"inputs": step.inputs, "defaults": step.defaults, "conditions": conditions or {}}
+            write_state(folder, read_state(folder) | own, self.scratch)
+
+        self.ranks.first(begin)
+        return self.folder(step) / PROGRESS_FOLDER
+
+    def kept(self, step: Step, inputs: Inputs, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A small part of a step, which is found again by its own inputs. Any rank may call this by itself."""
+        name = f"{SCORES_FOLDER}/{digest_of(inputs)}.json"
+        path, earlier = self.folder(step) / name, self.final_folder(step) / name
+        if not path.exists():
+            value = read_object(earlier) if self.may_reuse and earlier.exists() else compute()
+            replace_object(path, value, self.scratch)
+        return read_object(path)
+
+    @contextmanager
+    def writing(self, step: Step, record: dict[str, Any]) -> Iterator[Path]:
+        """Stage the step's result. The block may add to `record`. Only one rank calls this."""
+        folder = self.folder(step)
+        with self.output.staging(folder, step_files(folder) - progress_files(folder)) as staged:
+            yield staged
+            write_record(staged, record | {"inputs": step.inputs, "defaults": step.defaults})
+
+    def remove(self, step: Step, only_progress: bool = False) -> None:
+        """Only one rank calls this."""
+        folder = self.folder(step)
+        files = progress_files(folder) if only_progress else step_files(folder)
+        self.output.remove(folder, files - {self.root / RUN_FILE})
+
+
+def _holds(folder: Path, step: Step) -> bool:
+    saved = saved_step(folder) if is_finished(folder) else {}
+    return "inputs" in saved and not changes(saved["inputs"], step.inputs)
+
+
+def _data_of(steps: Sequence[Step]) -> Any:
+    return next((step.inputs["data"] for step in steps if "data" in step.inputs), None)

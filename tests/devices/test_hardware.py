@@ -14,7 +14,7 @@ from transformers import AutoConfig
 import diffattn
 from diffattn.devices import packed_attention
 from diffattn.devices.hardware import Hardware
-from diffattn.experiments import retrofit
+from diffattn.experiments.retrofit import planning as retrofit
 from diffattn.finetuning import defaults, training
 from diffattn.finetuning.memory import estimate_memory
 from diffattn.finetuning.recipe import Recipe

@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 
-from diffattn.runs.fingerprints import fingerprint
 from diffattn.weights import digests
 from diffattn.weights.opening import open_model
 from tests.support import tiny
@@ -58,7 +57,7 @@ def test_retrofit_measures_a_changed_model_again(zoo, out):
     cli(*command, "--set", "held_out_examples=0")
     nudge("model.embed_tokens.weight")(out / "model")
     printed = cli(*command, "--set", "held_out_examples=0")
-    assert "the models changed" in printed and "retrofit: outliers took" in printed
+    assert "retrofit: outliers took" in printed and "source: outliers took" not in printed
 
 
 @pytest.mark.parametrize("stored", ["in shards", "as a pickle"])
@@ -70,6 +69,6 @@ def test_a_fingerprint_does_not_depend_on_how_the_tensors_are_stored(source, tmp
         shutil.copy(source / "config.json", other)
     else:
         torch.save(weights(source), other / "pytorch_model.bin")
-    assert fingerprint(open_model(other)) == fingerprint(open_model(source))
+    assert open_model(other).fingerprint == open_model(source).fingerprint
     nudge("model.layers.1.mlp.up_proj.weight")(source)
-    assert fingerprint(open_model(other)) != fingerprint(open_model(source))
+    assert open_model(other).fingerprint != open_model(source).fingerprint

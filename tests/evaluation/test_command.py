@@ -85,13 +85,15 @@ def test_finished_tasks_survive_an_interruption(models, out, tmp_path, monkeypat
         patch.setattr(Subject, "complete", interrupt)
         diffattn.evaluate(models[0], out, **options)
     assert not (out / "results.json").exists()
+    unbroken = diffattn.evaluate(models[0], tmp_path / "unbroken", **options).results
+    monkeypatch.setattr(Subject, "score", interrupt)
+    assert diffattn.evaluate(models[0], out, **options).results["outcomes"] == unbroken["outcomes"]
     with pytest.raises(diffattn.SettingsError, match="`seed` was 0 and is now 1"):
         diffattn.evaluate(models[0], out, seed=1, **options)
     with pytest.raises(diffattn.SettingsError, match="the models changed"):
         diffattn.evaluate(models[1], out, **options)
-    unbroken = diffattn.evaluate(models[0], tmp_path / "unbroken", **options).results
-    monkeypatch.setattr(Subject, "score", interrupt)
-    assert diffattn.evaluate(models[0], out, **options).results["outcomes"] == unbroken["outcomes"]
+    fewer = diffattn.evaluate(models[0], out, overwrite=True, **options | {"tasks": "perplexity"}).results
+    assert fewer["outcomes"]["source"] == {"perplexity": unbroken["outcomes"]["source"]["perplexity"]}
 
 
 @pytest.mark.slow

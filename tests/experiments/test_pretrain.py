@@ -33,7 +33,7 @@ def whole(arguments, configs, tmp_path_factory):
     folder, seen = tmp_path_factory.mktemp("whole") / "out", {}
 
     def training_step(trainer, model, inputs, *args, real=DiffTrainer.training_step):
-        seen.setdefault(trainer.run.output.path.name, []).append(inputs["input_ids"].tolist())
+        seen.setdefault(trainer.checkpoints.folder.parent.name, []).append(inputs["input_ids"].tolist())
         return real(trainer, model, inputs, *args)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -135,7 +135,7 @@ def distance(first, second):
 def test_killed_in_each_stage_it_ends_with_identical_weights(arguments, unbroken, shorter, out):
     expected, flags = unbroken
     command = arguments(out, *flags)
-    for place in ("data.json", "paper/checkpoints/.partial/checkpoint-3/trainer_state", ".control.start.diffattn-tmp/"):
+    for place in ("data.json", "paper/checkpoints/.partial/checkpoint-3/trainer_state", "control/checkpoints/log"):
         cli_killed(place, *command)
     printed = cli(*command)
     assert "rows gave" not in printed and printed.count("step 1/4") == 1
@@ -174,7 +174,7 @@ def test_another_call_is_refused_and_overwrite_keeps_the_users_files(
 ):
     monkeypatch.setenv("HF_TOKEN", "writer")
     flags, before = unbroken[1], listing(shutil.copytree(unbroken[0], out))
-    assert "`seeds` was 1" in cli_error(*arguments(out, *flags, "--seeds", 2))
+    assert "would not make paper" in cli_error(*arguments(out, *flags, "--seeds", 2))
     assert "the data changed" in cli_error(*arguments(out, *flags, data=write_text(tmp_path / "other.txt", 5000, 1)))
     assert "a folder of its own" in cli_error("evaluate", out / "paper", "--out", out, "--tasks", "outliers")
     assert listing(out) == before
@@ -217,7 +217,7 @@ def test_a_rate_that_diverges_is_noted_and_more_rates_can_be_added(arguments, tm
     assert arm["lr"] == 0.01 and arm["validation_loss_by_lr"][1] == [1e30, None]
     printed = cli(*arguments(out, "--lr", "3e-3,1e-2,1e30"))
     assert "model v2-lr0.003" in printed and "model v2-lr0.01" not in printed and "end of --lr" not in printed
-    assert "`lr` was" in cli_error(*arguments(out, "--lr", "3e-3,1e-2"))
+    assert "would not make v2-lr0.003" in cli_error(*arguments(out, "--lr", "1e-2,1e30"))
     assert "`warmup` was" in cli_error(*arguments(out, "--lr", "1e-3,3e-3,1e-2,1e30", "--set", "warmup=0.5"))
     assert "with every rate" in cli_error(*arguments(tmp_path / "all", "--lr", "1e30"))
 

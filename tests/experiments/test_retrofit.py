@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import signal
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from peft import AutoPeftModelForCausalLM
 
 import diffattn
 from diffattn.evaluation.comparison import TOO_FEW
-from diffattn.runs.output import Output
+from diffattn.finetuning import planning
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.runs import at_step, changed, last_step, log, weights
 from tests.support.tiny import load, logits
@@ -58,13 +60,13 @@ def test_the_control_is_matched_and_held_out_data_leads(unbroken):
 
 
 KILLS = [
-    "converted.diffattn-tmp/model.safetensors",
+    "tmp/model.safetensors",
     "model/checkpoints/.partial/checkpoint-3/trainer_state",
-    "model.diffattn-tmp/config.json",
+    "tmp/adapter/",
     "control/checkpoints/.partial/checkpoint-2/trainer_state",
-    "report/checkpoints/1-quantization",
-    "report.diffattn-tmp/report.html",
-    "model.diffattn-scratch/diffattn.json",
+    "report/checkpoints/scores",
+    "tmp/report.html",
+    "-diffattn.json",
 ]
 
 
@@ -92,20 +94,43 @@ def test_a_rerun_with_other_settings_says_so(zoo, unbroken, flags, message):
     assert listing(unbroken[0]) == before
 
 
-def test_a_run_goes_on_at_its_own_rate_whatever_the_default(zoo, unbroken, out):
-    shutil.copytree(unbroken[0], out)
-    shutil.rmtree(out / "control")
-    cli("retrofit", zoo.smallest(), out, *(flag for flag in FLAGS if flag not in ("--lr", 0.003)))
-    assert last_step(out / "control")["recipe"]["lr"] == 0.003
-    assert outcome(out) == outcome(unbroken[0])
+def test_a_run_goes_on_at_its_own_rate_whatever_the_default(zoo, out, monkeypatch):
+    def complete(*arguments, real=planning.complete, **options):
+        return real(replace(arguments[0], lr=arguments[0].lr or 0.5), *arguments[1:], **options)
+
+    flags = ["--max-steps", 1, "--set", "held_out_examples=0", "--tasks", "outliers", "--samples", 1]
+    cli("retrofit", zoo.smallest(), out, *flags)
+    monkeypatch.setattr(planning, "complete", complete)
+    cli("retrofit", zoo.smallest(), out, *flags, "--control")
+    assert last_step(out / "control")["recipe"]["lr"] == last_step(out / "model")["recipe"]["lr"] != 0.5
+    cli("retrofit", zoo.smallest(), out, *flags, "--overwrite")
+    assert last_step(out / "model")["recipe"]["lr"] == 0.5
 
 
 def test_other_evaluation_settings_redo_only_the_report(zoo, unbroken, out):
     shutil.copytree(unbroken[0], out)
     printed = cli("retrofit", zoo.smallest(), out, *FLAGS, "--tasks", "outliers")
-    assert "Evaluating again from the start: `tasks` was" in printed and "tokens/s" not in printed
+    assert set(re.findall(r"(\w+) took", printed)) == {"outliers"} and "tokens/s" not in printed
     assert outcome(out)[0]["retrofit"].keys() == {"held_out", "outliers"}
     assert "loss on text" not in (out / "model/README.md").read_text()
+    assert " took " not in cli("retrofit", zoo.smallest(), out, *FLAGS, "--tasks", "perplexity")
+
+
+def test_a_changed_input_redoes_only_the_steps_after_it(zoo, unbroken, out):
+    shutil.copytree(unbroken[0], out)
+    printed = cli("retrofit", zoo.smallest(), out, *FLAGS, "--lr", 0.01, "--overwrite")
+    assert "Converted" not in printed and "source: perplexity took" not in printed
+    assert "retrofit: perplexity took" in printed and changed(out / "control", unbroken[0] / "control")
+    printed = cli("retrofit", zoo.smallest(), out, *FLAGS, "--lr", 0.01, "--overwrite")
+    assert "Converted" in printed and "source: perplexity took" in printed
+
+
+def test_a_control_can_be_added_but_not_dropped_unasked(zoo, unbroken, out):
+    cli("retrofit", zoo.smallest(), out, *FLAGS[1:])
+    printed = cli("retrofit", zoo.smallest(), out, *FLAGS)
+    assert "Training the model" not in printed and "retrofit: perplexity took" not in printed
+    assert outcome(out) == outcome(unbroken[0])
+    assert "would not make control" in cli_error("retrofit", zoo.smallest(), out, *FLAGS[1:])
 
 
 @pytest.mark.sweep
@@ -142,7 +167,7 @@ def test_an_abandoned_overwrite_is_not_finished_by_the_first_command(zoo, out, t
     cli_error("retrofit", zoo.smallest(), out, *flags, *experiment, "--overwrite")
     assert "holds another, unfinished run" in cli("retrofit", zoo.smallest(), out, *flags)
     assert listing(out / "model") == first
-    assert "step 1/2" not in cli("retrofit", zoo.smallest(), out, *flags, *experiment)
+    assert "step 1/2" not in cli("retrofit", zoo.smallest(), out, *flags, *experiment, "--overwrite")
     assert listing(out / "model")["model.safetensors"] != first["model.safetensors"]
 
 
@@ -245,7 +270,7 @@ def test_the_space_for_all_stages_is_checked_first(zoo, tmp_path_factory, out, m
     """On a model whose weights outweigh its tokenizer and code, which the estimate leaves out."""
     cli("retrofit", zoo.source("llama"), whole := tmp_path_factory.mktemp("whole") / "out", *FLAGS)
     used = sum(map(len, listing(whole).values()))
-    monkeypatch.setattr(Output, "free_bytes", lambda self: used - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=used - 1))
     assert "Free some space" in cli_error("retrofit", zoo.source("llama"), out, *FLAGS)
     assert not list(out.parent.iterdir())
 
@@ -254,7 +279,6 @@ def test_out_of_memory_before_any_checkpoint_it_goes_on_with_another_recipe(zoo,
     arguments = ["retrofit", zoo.smallest(), out, *FLAGS]
     at_step(monkeypatch, 1, lambda trainer: torch.empty(1 << 50))
     assert "--seq-len (now 200)" in cli_error(*arguments)
-    assert "`variant` was" in cli_error(*arguments, "--variant", "shared")
     assert "Converted" not in cli(*arguments, "--seq-len", 180)
     assert last_step(out / "control")["recipe"]["seq_len"] == 180
     assert "`seq_len` was 180" in cli_error(*arguments)

@@ -17,7 +17,6 @@ from transformers import TrainerCallback, integrations
 
 import diffattn
 from diffattn.finetuning import planning, result
-from diffattn.runs.output import Output
 from diffattn.weights.training_log import lambda_by_layer
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, cli_killed, listing
@@ -126,8 +125,7 @@ def test_a_signal_saves_a_checkpoint_and_resuming_ends_as_an_unbroken_run(
     at_step(monkeypatch, 3, lambda trainer: os.kill(os.getpid(), number))
     assert "Stopped at step 3" in cli_error(*arguments(out, *flags, **options))
     assert saved_steps(out) == [2, 3] and not (out / "config.json").exists()
-    assert "--resume" in cli_error(*arguments(out, *flags, **options))
-    assert "step 0/" not in cli(*arguments(out, *flags, "--resume", **options))
+    assert "step 0/" not in cli(*arguments(out, *flags, **options))
     assert changed(out, options["model"]) and not changed(out, unbroken)
     assert last_step(out) == last_step(unbroken)
 
@@ -136,7 +134,7 @@ def test_a_run_killed_while_saving_resumes_as_an_unbroken_one(zoo, arguments, tu
     start = zoo.smallest_converted()
     cli_killed("checkpoint-6/trainer_state", *arguments(out, *LONGER, model=start))
     assert saved_steps(out) == [2, 4]
-    cli(*arguments(out, *LONGER, "--resume", model=start))
+    cli(*arguments(out, *LONGER, model=start))
     assert changed(out, start) and not changed(out, tune("unbroken", *LONGER, model=start))
     assert not list(tmp_path.rglob(".*"))
 
@@ -210,17 +208,23 @@ def test_a_users_files_in_training_checkpoints_outlive_rotation_and_a_new_start(
     assert "discarded" not in cli(*arguments(out, "--overwrite"))
 
 
-def test_an_interrupted_overwrite_says_how_to_go_on_and_another_command_says_what_it_discards(
-    zoo, arguments, tune, out, monkeypatch
-):
+def test_an_interrupted_overwrite_leaves_the_earlier_result_and_can_go_on(arguments, tune, out, monkeypatch):
     before = listing(tune("out"))
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
-    assert "--resume in place of --overwrite" in cli_error(*arguments(out, "--seed", 1, "--overwrite"))
+    assert "run the same command again" in cli_error(*arguments(out, "--seed", 1, "--overwrite"))
     assert "Training" not in cli(*arguments(out, "--resume"))  # the finished run, by its own settings
-    assert before.items() < listing(out).items()
-    assert "--resume" not in cli_error("convert", zoo.source("llama"), out)
+    assert before == listing(out)
+    assert "step 1/4" not in cli(*arguments(out, "--seed", 1, "--resume"))
+    assert last_step(out)["recipe"]["seed"] == 1 and list(out.parent.iterdir()) == [out]
+
+
+def test_another_command_says_that_it_discards_an_unfinished_run(zoo, arguments, out, monkeypatch):
+    at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+    cli_error(*arguments(out))
+    assert "--overwrite" in cli_error("convert", zoo.source("llama"), out)
     assert "unfinished run of `finetune`" in cli("convert", zoo.source("llama"), out, "--overwrite")
     assert listing(out) == listing(zoo.converted())
+    assert "already exists" in cli_error(*arguments(out))
 
 
 def test_a_full_temporary_folder_is_named(arguments, out):
@@ -258,7 +262,7 @@ def test_out_of_memory_later_names_the_settings_that_let_the_run_go_on(zoo, argu
     at_step(monkeypatch, 4, lambda trainer: torch.empty(1 << 50))
     flags = LONGER[:-2]  # dropout's masks depend on the size of a micro-batch
     going_on, _, starting_again = cli_error(*arguments(out, *flags)).partition("If that fails")
-    assert "gradient_checkpointing=true" in going_on and "--resume" in going_on and "--seq-len" not in going_on
+    assert "gradient_checkpointing=true" in going_on and "same command" in going_on and "--seq-len" not in going_on
     assert "--overwrite" in starting_again and "--seq-len" in starting_again
     cli(*arguments(out, *flags, "--resume", "--micro-batch-size", 1, "--set", "gradient_checkpointing=true"))
     assert_same_update(out, tune("unbroken", *flags), arguments(out)[1])
@@ -272,7 +276,7 @@ def test_checkpoints_outlive_a_full_disk_and_a_failed_merge(zoo, arguments, tune
     arguments, tune = (partial(call, model=zoo.smallest_converted()) for call in (arguments, tune))
     with monkeypatch.context() as patch:
         at_step(patch, 4, lambda trainer: patch.setattr(torch, "save", fill_disk))
-        assert "--resume" in cli_error(*arguments(out, *LONGER))
+        assert "same command again" in cli_error(*arguments(out, *LONGER))
     assert saved_steps(out) == [2]
     with monkeypatch.context() as patch:
         patch.setattr(result, "write_model", fill_disk)
@@ -282,9 +286,7 @@ def test_checkpoints_outlive_a_full_disk_and_a_failed_merge(zoo, arguments, tune
     assert not changed(out, tune("unbroken", *LONGER))
 
 
-def test_a_second_writer_and_an_output_inside_the_model_are_refused(zoo, arguments, out):
-    with Output.at(out).locked():
-        assert "Another process" in cli_error(*arguments(out))
+def test_an_output_inside_the_model_is_refused(zoo, arguments):
     assert "overlaps" in cli_error(*arguments(zoo.perturbed() / "tuned"))
 
 

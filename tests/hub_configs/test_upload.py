@@ -109,7 +109,8 @@ def test_stale_weights_go_in_the_same_commit(zoo, hub, route):
 
 
 def test_a_model_of_an_earlier_release_goes_up_with_all_the_code_that_it_imports(hub):
-    stored = ROOT / "tests/fixtures/format-1/split"
+    shutil.unpack_archive(ROOT / "tests/fixtures/272e5f3.tar.xz", tmp_path)
+    stored = tmp_path / "format-1/split"
     cli("push", stored, "acme/tiny")
     code = {name: content for name, content in hub.files("acme/tiny").items() if name.endswith(".py")}
     assert code == {path.name: path.read_bytes() for path in stored.glob("*.py")} and "diff_hub.py" in code

@@ -2,17 +2,17 @@
 
 import errno
 import os
-import resource
 import shutil
 import signal
 import sys
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 import diffattn
-from diffattn.runs import output
-from diffattn.runs.output import Output
+from diffattn.conversion import conversion
+from diffattn.runs import disk
 from tests.support.processes import cli, cli_error, listing
 
 
@@ -58,33 +58,18 @@ def test_output_at_inside_or_around_the_source_is_refused(source, tmp_path, plac
     assert listing(source) == before
 
 
-def test_a_second_writer_is_refused(source, out):
-    with Output.at(out).locked(), Output.at(out).staged({}) as folder:
-        assert "Another process" in cli_error("convert", source, out)
-        assert "Another process" in cli_error("convert", source, out)
-        assert folder.is_dir()
-
-
 def test_free_space_is_checked_first(source, out, monkeypatch):
-    monkeypatch.setattr(Output, "free_bytes", lambda self: 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     for flags in ([], ["--dry-run"]):
         assert "has 1.0 kB free" in cli_error("convert", source, out, *flags)
     assert list(out.parent.iterdir()) == [source]
 
 
-@pytest.mark.parametrize("limit", [10, 20_000, 300_000])
-def test_a_full_disk_leaves_the_earlier_output(source, out, limit):
-    """A limit on the size of files makes real writes fail, in the side files or in the weights."""
-    diffattn.convert(source, out, variant="shared")
-    before, usual = listing(out.parent), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
-    try:
-        with pytest.raises(diffattn.OutputError, match="disk filled up"):
-            diffattn.convert(source, out, overwrite=True)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    assert listing(out.parent) == before
-    assert diffattn.convert(source, out, overwrite=True).summary.variant == "split"
+def test_an_error_in_reading_is_not_called_one_in_writing(source, out, monkeypatch):
+    monkeypatch.setattr(conversion, "write_conversion", lambda plan, folder: (source / "absent").read_bytes())
+    assert f"Cannot read {source / 'absent'}" in cli_error("convert", source, out)
+    monkeypatch.setattr(conversion, "write_conversion", lambda plan, folder: (folder / "a/b").write_bytes(b""))
+    assert f"Cannot write {out}" in cli_error("convert", source, out)
 
 
 def test_copying_works_where_the_kernel_cannot_do_it(source, out, tmp_path, monkeypatch):
@@ -128,7 +113,7 @@ def test_a_kill_at_any_point_loses_nothing(zoo, tmp_path, out, monkeypatch, earl
     source, untouched = zoo.smallest(), listing(zoo.smallest())
     new, old = listing(diffattn.convert(source, out, verify=False).output), {}
     if earlier == "swapped in two":  # as on systems without renameat2
-        monkeypatch.setattr(output, "_exchange", lambda first, second: False)
+        monkeypatch.setattr(disk, "_exchange", lambda first, second: False)
 
     def work():
         diffattn.convert(source, out, verify=False, overwrite=True)

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -12,9 +14,10 @@ from safetensors.torch import load_file
 
 from diffattn.evaluation.planning import plan_evaluation
 from diffattn.evaluation.report import render_report
+from diffattn.runs.output import Output
 from diffattn.weights.opening import open_model
 from diffattn_settings.commands import Evaluating
-from tests.support.processes import ROOT, cli, cli_error
+from tests.support.processes import ROOT, cli, cli_error, listing
 from tests.support.tiny import load, logits
 from tests.support.tolerances import STORED, assert_differs, assert_same
 
@@ -47,7 +50,7 @@ def test_models_and_an_adapter():
 @pytest.mark.parametrize(("name", "model"), [("finetune", "."), ("retrofit", "control"), ("pretrain", "control")])
 @pytest.mark.slow
 def test_an_unfinished_run_ends_where_it_would_have(name, model):
-    printed = cli(*command(name, f"{name}-unfinished"), *(["--resume"] if name == "finetune" else []))
+    printed = cli(*command(name, f"{name}-unfinished"))
     assert "step 1/3" not in printed and "step 3/3" in printed and "other tokens" not in printed
     assert_as_stored(load(Path(f"{name}-unfinished", model)), str(Path(name, model)))
 
@@ -103,3 +106,45 @@ def test_overlap_with_its_questions_about_pages_is_not_claimed_to_be_checked():
     ):
         notes = plan_evaluation([open_model("finetune")], Evaluating(tasks="qa", **options)).notes
         assert ("was not checked" not in " ".join(notes)) == is_checked
+
+
+@pytest.mark.parametrize(("name", "model"), [("finetune", "."), ("retrofit", "control"), ("pretrain", "control")])
+@pytest.mark.slow
+def test_a_finished_run_stays_done_and_overwrite_leaves_nothing_of_it(name, model):
+    assert "tokens/s" not in cli(*command(name, name))
+    assert_as_stored(load(Path(name, model)), str(Path(name, model)))
+    assert "`warmup` was" in cli_error(*command(name, name), "--set", "warmup=0.5")
+    for folder in (name, "fresh"):
+        cli(*command(name, folder), "--max-steps", 1, "--overwrite")
+    assert listing(Path(name)).keys() == listing(Path("fresh")).keys()
+
+
+@pytest.mark.slow
+def test_a_replacement_inside_the_checkpoints_goes_on():
+    cli("convert", "source", "out")
+    Path("out/checkpoints").mkdir()
+    shutil.move("finetune-unfinished", "out/checkpoints/replacement")
+    assert "step 1/3" not in cli(*command("finetune", "out"), "--resume")
+    assert_as_stored(load(Path("out")), "finetune")
+    assert not [*Path().glob("out.*"), *Path("out").rglob("replacement")]
+
+
+@pytest.mark.parametrize("name", ["finetune", "evaluate", "retrofit", "pretrain"])
+def test_a_migration_that_is_killed_at_any_point_can_be_done_again(name, monkeypatch):
+    def migrated(folder):
+        with Output.at(folder, overwrite=True).locked():
+            return listing(Path(folder))
+
+    def replace(path, target, real=Path.replace):
+        if next(calls) == point:
+            raise KeyboardInterrupt
+        return real(path, target)
+
+    expected = migrated(shutil.copytree(f"{name}-unfinished", "whole"))
+    assert expected != listing(Path(f"{name}-unfinished"))
+    monkeypatch.setattr(Path, "replace", replace)
+    for point in range(8):
+        calls = count()
+        with suppress(KeyboardInterrupt):
+            migrated(shutil.copytree(f"{name}-unfinished", str(point)))
+        assert migrated(str(point)) == expected, point

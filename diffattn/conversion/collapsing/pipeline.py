@@ -17,6 +17,7 @@ from diffattn.devices.hardware import Hardware
 from diffattn.errors import CheckpointError, SettingsError, VerificationError
 from diffattn.hub_configs.model_folder import new_record, write_model
 from diffattn.hub_configs.upload import finish_push, prepare_push
+from diffattn.runs.disk import require_space
 from diffattn.runs.output import Output
 from diffattn.weights.computed import Computed
 from diffattn.weights.loading import is_out_of_memory
@@ -43,22 +44,21 @@ class CollapseResult:
 @takes(Collapse)
 def collapse(options: Collapse) -> CollapseResult:
     """Replace differential layers by plain ones that are fitted to them. Unlike `export`, this is an approximation."""
-    model, target = open_model(options.model, options.revision), Output.at(options.output)
-    plan_collapse(model, options)
-    target.check(options.overwrite, model.folders)
+    model = open_model(options.model, options.revision)
+    _check(model, options)
+    output = Output.at(options.output, options.overwrite, model.folders)
     destination = prepare_push(options, model)
-    with target.locked():
-        target.check(options.overwrite)
+    with output.locked():
         try:
-            result = run_collapse(model, options, target)
+            result = _collapse(model, options, output)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             raise SettingsError("Out of memory. Lower --tokens or --seq-len.") from error
-    return replace(result, commit_url=finish_push(target.path, destination))
+    return replace(result, commit_url=finish_push(output.path, destination))
 
 
-def plan_collapse(model: Checkpoint, options: Collapse) -> None:
+def _check(model: Checkpoint, options: Collapse) -> None:
     if not model.is_differential:
         raise CheckpointError(f"{model.name} has no second map of diffattn's to collapse.")
     if model.tokenizer is None:
@@ -73,31 +73,33 @@ def plan_collapse(model: Checkpoint, options: Collapse) -> None:
         raise SettingsError(f"--seq-len must be from 8 to {model.context}, which is the model's context.")
 
 
-def run_collapse(model: Checkpoint, options: Collapse, target: Output) -> CollapseResult:
-    on_cpu, scratch = Hardware.detect().on_cpu, target.scratch()
-    seq_len = options.seq_len or min(512 if on_cpu else 2048, model.context)
+def _collapse(model: Checkpoint, options: Collapse, output: Output) -> CollapseResult:
+    seq_len = options.seq_len or min(512 if Hardware.detect().on_cpu else 2048, model.context)
     in_attention = {name: tensor for name, tensor in model.tensors.items() if model.layout.in_attention(name)}
-    target.require_space(total_bytes(model.tensors) + total_bytes(in_attention))
-    examples = _examples(model, options, seq_len, scratch)
-    calibration = Calibration.of(model, examples, options.tokens or default_tokens(), seq_len, scratch)
-    fitted = Fitted(model, calibration, scratch)
+    require_space(output.path, total_bytes(model.tensors) + total_bytes(in_attention))
+    examples = _examples(model, options, seq_len, output.scratch)
+    calibration = Calibration.of(model, examples, options.tokens or default_tokens(), seq_len, output.scratch)
+    fitted = Fitted(model, calibration, output.scratch)
     collapsed = sorted(fitted.errors) if options.all else most_layers(fitted, calibration.choosing, options.max_kl)
     if not collapsed:
         raise SettingsError(f"No layer collapses within {options.max_kl} nats a token. Raise --max-kl, or give --all.")
-    (found,), (raw_config, tensors) = fitted.measure([collapsed], calibration.reporting), fitted.checkpoint(collapsed)
+    (found,) = fitted.measure([collapsed], calibration.reporting)
     if not math.isfinite(found.kl):
         raise VerificationError(f"The logits of {model.name} or of its collapse are not finite.")
 
-    planned = Computed.of(model, raw_config, tensors)
-    before, after, tokens = summarize(model), summarize(planned), int(calibration.reporting.real.sum())
-    costs = {key: [getattr(before, key), getattr(after, key)] for key in ("parameters", "cache_bytes_per_token")}
+    raw_config, tensors = fitted.checkpoint(collapsed)
+    before = summarize(model)
+    after = summarize(Computed.of(model, raw_config, tensors))
+    tokens = int(calibration.reporting.real.sum())
     details = {"kept": after.differential_layers, "kl": found.kl, "agreement": found.agreement, "tokens": tokens}
-    with target.staged(record := new_record(model, "collapse", details | costs)) as folder:
+    costs = {key: [getattr(before, key), getattr(after, key)] for key in ("parameters", "cache_bytes_per_token")}
+    record = new_record(model, "collapse", details | costs)
+    with output.writing(record) as folder:
         write_model(folder, model, raw_config, tensors, record)
         _ = open_model(folder).tensors  # which checks them against the config
     errors = {layer: math.sqrt(error) for layer, error in fitted.errors.items()}
     return CollapseResult(
-        target.path, before, after, after.differential_layers, found.kl, found.agreement, tokens, errors
+        output.path, before, after, after.differential_layers, found.kl, found.agreement, tokens, errors
     )
 
 

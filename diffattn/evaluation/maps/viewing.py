@@ -4,7 +4,7 @@ import html
 import os
 import re
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from diffattn.errors import CheckpointError, DataError, OutputError, SettingsErr
 from diffattn.evaluation.maps.page import BYTES_FOR_A_WEIGHT, PAGE_FILE, packed_model, render_page
 from diffattn.evaluation.maps.reading import Maps, attention_maps, places
 from diffattn.runs.output import Output
-from diffattn.runs.ownership import RUN_FILE
 from diffattn.weights.inference import load_for_scoring, scoring_dtype
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import free_memory
@@ -28,7 +27,8 @@ from diffattn.weights.soundness import require_finite
 from diffattn.weights.tensors import dtype_name
 from diffattn_settings.commands import View
 
-_USUAL_BYTES, _MOST_BYTES = 16e6, 250e6
+_USUAL_BYTES = 16e6
+_MOST_BYTES = 250e6
 _MOST_CHARS = 1_000_000
 
 
@@ -47,21 +47,20 @@ class ViewResult:
 @takes(View)
 def view(options: View) -> ViewResult:
     """Write `view.html`, a page that needs no network. The result also shows in a notebook."""
-    models, target = open_several(listed(options.models), options.tokenizer), Output.at(options.out)
+    models = open_several(listed(options.models), options.tokenizer)
     ids, tokens = _tokens(models, _text(options.text, options.encoding), options.chat)
     queries = _queries(options.queries, len(ids), sum(map(_maps_in, models)))
-    if (target.path / RUN_FILE).exists() or set(read_record(target.path).get("files", [])) - {PAGE_FILE}:
-        raise OutputError(f"{target.path} holds a model or a report. Give the page a folder of its own.")
-    target.check(options.overwrite)
-    with target.locked():
-        target.check(options.overwrite)
-        packed, dtype = [], scoring_dtype(models)
+    output = Output.at(options.out, options.overwrite)
+    if output.holds or set(read_record(output.path).get("files", [])) - {PAGE_FILE}:
+        raise OutputError(f"{output.path} holds a model or a report. Give the page a folder of its own.")
+    dtype = scoring_dtype(models)
+    with output.locked(), output.writing({}) as folder:
+        packed = []
         for name, model in zip(short_names(models), models, strict=True):
-            packed.append(packed_model(name, _maps(model, ids, queries, dtype, target.scratch()), queries))
+            packed.append(packed_model(name, _maps(model, ids, queries, dtype, output.scratch), queries))
             free_memory()
-        with target.staged({}) as folder:
-            (folder / PAGE_FILE).write_text(render_page(tokens, queries, packed), encoding="utf-8")
-    return ViewResult(target.path / PAGE_FILE, len(ids), queries)
+        (folder / PAGE_FILE).write_text(render_page(tokens, queries, packed), encoding="utf-8")
+    return ViewResult(output.path / PAGE_FILE, len(ids), queries)
 
 
 def _maps(model: Checkpoint, ids: list[int], queries: list[int], dtype: torch.dtype, scratch: Path) -> dict[int, Maps]:
@@ -79,7 +78,8 @@ def _maps(model: Checkpoint, ids: list[int], queries: list[int], dtype: torch.dt
 
 def _text(given: Any, encoding: str | None) -> str:
     check_encoding(encoding)
-    if os.path.isfile(path := os.path.expanduser(given)):
+    path = os.path.expanduser(given)
+    if os.path.isfile(path):
         with open_text(Path(path), encoding) as stream:
             given = require_text(stream.read(_MOST_CHARS + 1), Path(path), 1)
     elif not isinstance(given, str) or (len(given.split()) == 1 and format_of(Path(given[-99:]))):
@@ -109,7 +109,8 @@ def _tokens(models: list[Checkpoint], text: str, chat: bool) -> tuple[list[int],
             raise SettingsError(
                 f"The text has {len(ids):,} tokens, and the context of {model.name} is {model.context:,}."
             )
-    (lead, whole), tokenizer = spelled(encoders[0]), encoders[0].tokenizer
+    lead, whole = spelled(encoders[0])
+    tokenizer = encoders[0].tokenizer
     spans = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False).offset_mapping
     pieces = [whole[start:end] for start, end in pairwise([0, *(end for _, end in spans)])]
     return first, [*tokenizer.convert_ids_to_tokens(lead), *pieces]
@@ -126,10 +127,9 @@ def _queries(given: Any, length: int, maps: int) -> list[int]:
         return maps * (query + 5) * BYTES_FOR_A_WEIGHT
 
     if given is None:
-        chosen, total = [length - 1], size(length - 1)
-        while chosen[-1] and (total := total + size(chosen[-1] - 1)) <= _USUAL_BYTES:
-            chosen.append(chosen[-1] - 1)
-        return chosen[::-1]
+        totals = accumulate(map(size, reversed(range(length))))
+        fitting = sum(total <= _USUAL_BYTES for total in totals)
+        return list(range(length - max(fitting, 1), length))
     if isinstance(given, str):
         parts = [re.fullmatch(r"\s*(-?\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part) for part in given.split(",")]
         spans = [(int(part[1]), int(part[2] or part[1])) for part in parts if part]
@@ -137,6 +137,7 @@ def _queries(given: Any, length: int, maps: int) -> list[int]:
             raise SettingsError(f"--queries takes numbers and ranges below {length}, as in 0,2-5,-1; not {given!r}.")
         given = [query for first, last in spans for query in range(first, last + 1)]
     chosen = sorted(set(places(given, length, "queries")))
-    if (total := sum(map(size, chosen))) > _MOST_BYTES:
+    total = sum(map(size, chosen))
+    if total > _MOST_BYTES:
         raise SettingsError(f"The page would take {total / 1e6:,.0f} MB, and the limit is 250. Give fewer --queries.")
     return chosen

@@ -27,7 +27,8 @@ def validation_loss(folder: Path) -> float:
 
 def measure_run(folder: Path, data: Prepared, ranks: int, scratch: Path) -> dict[str, Any]:
     """Each curve is a list of `[step, value]`."""
-    model, log = open_model(folder), read_log(folder)
+    model = open_model(folder)
+    log = read_log(folder)
     loaded = load_for_scoring(model, scoring_dtype([model]), scratch=scratch, **(on_own_device() if ranks > 1 else {}))
     loss, accuracy = loss_and_accuracy(loaded, data.test.examples())
     del loaded
@@ -43,12 +44,13 @@ def measure_run(folder: Path, data: Prepared, ranks: int, scratch: Path) -> dict
 def plan_tasks(plan: PretrainingPlan, models: Sequence[Checkpoint], data: Prepared) -> EvaluationPlan:
     """By default, the tasks that fit the length of the training, and `qa` only if there are questions for it."""
     options = Evaluating(**values_of(plan.options, Measuring), seed=plan.recipe.seed, prompt=plan.recipe.prompt)
-    options, notes = replace(options, lengths=options.lengths or [max(plan.recipe.seq_len, 16)]), []
+    options = replace(options, lengths=options.lengths or [max(plan.recipe.seq_len, 16)])
+    notes = []
     if options.tasks is None:
-        tasks = ["perplexity", *["qa"] * (options.qa is not None)]
+        tasks = ["perplexity"] if options.qa is None else ["perplexity", "qa"]
         for name in (name for name in TASKS if name not in ("perplexity", "qa")):
             try:
-                plan_evaluation(models, replace(options, tasks=[*tasks[:1], name], qa=None, as_is=False))
+                plan_evaluation(models, replace(options, tasks=["perplexity", name], qa=None, as_is=False))
                 tasks.append(name)
             except (SettingsError, DataError):
                 notes.append(f"The {name} task is left out, because it does not fit in so few tokens.")

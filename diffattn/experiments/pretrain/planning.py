@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
 from diffattn.experiments.pretrain.arms import ARMS, CONTROL, DEFAULT_VARIANT, Arm, arms_of
-from diffattn.experiments.pretrain.configs import Size, digest_of, read_sizes
+from diffattn.experiments.pretrain.configs import Size, read_sizes
 from diffattn.experiments.pretrain.vocabulary import given_tokenizer, vocabulary_settings
 from diffattn.finetuning.defaults import complete
 from diffattn.finetuning.effects import Effects
@@ -17,12 +18,10 @@ from diffattn.finetuning.memory import estimate_memory
 from diffattn.finetuning.planning import data_names, data_of
 from diffattn.finetuning.recipe import Recipe, Request, read_request
 from diffattn.finetuning.refusals import check_can_run, check_length, check_recipe_fits
-from diffattn.runs.ownership import REPORT_STAGE, checkpoint_folders, holds_result, with_stages
-from diffattn.runs.store import RunState
+from diffattn.runs.fingerprints import digest_of
 from diffattn_settings.commands import Pretrain
 from diffattn_settings.values import Positive, parse
 
-DATA_STAGE, _START = "data", ".start"
 MAX_RUNS = 1000
 _DEFAULTS: dict[str, Any] = {
     "trains": "full",
@@ -32,27 +31,26 @@ _DEFAULTS: dict[str, Any] = {
     "held_out_examples": 512,
 }
 _RATE_BY_WIDTH = 0.5
-_USABLE, _TOKENS_AT_ONCE = 0.7, 32_768  # of a device's memory; more tokens at once would be no quicker
+_USABLE = 0.7  # of a device's memory
+_TOKENS_AT_ONCE = 32_768  # more would be no quicker
 
 
 @dataclass(frozen=True)
-class Run:
+class Trial:
+    """The training of one model."""
+
     size: str
     arm: str
     lr: float
     seed: int
     name: str  # of its folder. It leaves out whatever all runs share.
 
-    @property
-    def start(self) -> str:
-        return self.name + _START
-
 
 @dataclass(frozen=True)
 class PretrainingPlan:
     options: Pretrain
     request: Request
-    recipe: Recipe  # without what differs among the runs, and without the steps unless they were given
+    recipe: Recipe  # without what differs among the trials, and without the steps unless they were given
     hardware: Hardware
     sizes: list[Size]
     names: list[str]  # of the arms, with the control last
@@ -69,7 +67,8 @@ class PretrainingPlan:
         found = {}
         for size in self.sizes:
             changes = vocabulary_settings(tokenizer, self.options, size)
-            changes |= {"max_position_embeddings": self.recipe.seq_len} if size.is_named and self.recipe.seq_len else {}
+            if size.is_named and self.recipe.seq_len:
+                changes["max_position_embeddings"] = self.recipe.seq_len
             found[size.name] = arms_of(size, self.names, changes)
             source = {"repo_id": None, "revision": None, "hash": digest_of([size.digest, data_names(self.options)])}
             for arm in found[size.name]:
@@ -77,43 +76,48 @@ class PretrainingPlan:
                 arm.model.tokenizer = tokenizer
         return found
 
-    def run(self, size: str, arm: str, lr: float, seed: int) -> Run:
-        parts = [f"{size}-" * (len(self.sizes) > 1), arm, f"-lr{lr}" * (len(self.rates[size]) > 1)]
-        return Run(size, arm, lr, seed, "".join(parts) + f"-seed{seed}" * (len(self.seeds) > 1))
+    def trial(self, size: str, arm: str, lr: float, seed: int) -> Trial:
+        name = self.at_size(size, arm)
+        if len(self.rates[size]) > 1:
+            name += f"-lr{lr}"
+        if len(self.seeds) > 1:
+            name += f"-seed{seed}"
+        return Trial(size, arm, lr, seed, name)
 
-    def evaluation(self, size: str) -> str:
-        return f"{size}-" * (len(self.sizes) > 1) + "evaluation"
+    def at_size(self, size: str, name: str) -> str:
+        return f"{size}-{name}" if len(self.sizes) > 1 else name
 
     @property
-    def stages(self) -> list[str]:
-        """Every folder that the command may write."""
-        runs = [self.run(s, *rest) for s in self.rates for rest in product(self.names, self.rates[s], self.seeds)]
-        folders = [name for run in runs for name in (run.name, run.start)]
-        return [DATA_STAGE, *folders, *map(self.evaluation, self.rates), REPORT_STAGE]
+    def trials(self) -> list[Trial]:
+        """All that may be made. Which are depends on the best rates."""
+        return [
+            self.trial(size, arm, lr, seed)
+            for size, rates in self.rates.items()
+            for arm, lr, seed in product(self.names, rates, self.seeds)
+        ]
 
     def count_runs(self, size: str) -> int:
         """Of each arm. The first seed tries every rate, and the others take the best."""
         return len(self.rates[size]) + len(self.seeds) - 1
 
-    def recipe_of(self, run: Run, arms: list[Arm], steps: int) -> Recipe:
+    def recipe_of(self, trial: Trial, arms: list[Arm], steps: int) -> Recipe:
         given = self.request.given
         by_steps: dict[str, Any] = {"log_every": max(steps // 100, 1), "eval_every": math.ceil(steps / 20)}
         recipe = replace(self.recipe, **{name: value for name, value in by_steps.items() if name not in given})
-        recipe = replace(recipe, lr=run.lr, lambda_lr=recipe.lambda_lr or run.lr, seed=run.seed, max_steps=steps)
+        recipe = replace(recipe, lr=trial.lr, lambda_lr=recipe.lambda_lr or trial.lr, seed=trial.seed, max_steps=steps)
         return self._quickest(replace(recipe, token_rows=[]), arms)
 
     def _quickest(self, recipe: Recipe, arms: list[Arm]) -> Recipe:
         """The most sequences at once with which every arm fits, and without recomputation if possible."""
-        given, share = self.request.given, recipe.batch_size // self.hardware.ranks
+        share = recipe.batch_size // self.hardware.ranks
         counts = [n for n in range(max(_TOKENS_AT_ONCE // recipe.seq_len, 1), 0, -1) if share % n == 0]
-        for recomputes, count in product(
-            [recipe.gradient_checkpointing] if "gradient_checkpointing" in given else [False, True],
-            [recipe.micro_batch_size] if "micro_batch_size" in given else counts,
-        ):
+        if "micro_batch_size" in self.request.given:
+            counts = [recipe.micro_batch_size]
+        choices = [recipe.gradient_checkpointing] if "gradient_checkpointing" in self.request.given else [False, True]
+        for recomputes, count in product(choices, counts):
             recipe = replace(recipe, gradient_checkpointing=recomputes, micro_batch_size=count)
-            if all(
-                estimate_memory(a.model, recipe, self.hardware).peak <= _USABLE * self.hardware.memory for a in arms
-            ):
+            peak = max(estimate_memory(arm.model, recipe, self.hardware).peak for arm in arms)
+            if peak <= _USABLE * self.hardware.memory:
                 break
         return recipe
 
@@ -123,13 +127,6 @@ class PretrainingPlan:
         return self.recipe.outcome_settings() | own | {"vocab_size": self.options.vocab_size}
 
 
-def has_trained(run: RunState) -> bool:
-    stages = (
-        stage for stage in with_stages(run.output.path)[1:] if stage.name != DATA_STAGE and stage.suffix != _START
-    )
-    return any(holds_result(stage) or checkpoint_folders(stage) for stage in stages)
-
-
 def read_recipe(options: Pretrain) -> Request:
     request = read_request(options.recipe, options.settings)
     recipe = replace(request.recipe, **{k: v for k, v in _DEFAULTS.items() if k not in request.given})
@@ -137,32 +134,30 @@ def read_recipe(options: Pretrain) -> Request:
         raise SettingsError(f"Pretraining trains every weight, so it cannot take `trains: {recipe.trains}`.")
     if recipe.kl_weight:
         raise SettingsError("`kl_weight` would hold the model to its random start. Leave it out.")
-    if lengths := sorted({"max_steps", "epochs"} & request.given.keys()) if options.tokens is not None else []:
-        raise SettingsError(f"--tokens and `{lengths[0]}` both set the length of a run. Give one of them.")
+    for name in ("epochs", "max_steps"):
+        if options.tokens is not None and name in request.given:
+            raise SettingsError(f"--tokens and `{name}` both set the length of a run. Give one of them.")
     return replace(request, recipe=recipe)
 
 
-def plan_pretraining(options: Pretrain, request: Request, begun: RunState | None) -> PretrainingPlan:
-    """Until its training begins, a run keeps only the default that its data depends on. So it can move to a GPU."""
-    sizes, hardware, (sources, held_out) = (
-        read_sizes(options.config, options.revision),
-        Hardware.detect(),
-        data_of(options),
-    )
+def plan_pretraining(options: Pretrain, request: Request, saved: dict[str, Any]) -> PretrainingPlan:
+    """`saved` has the defaults of the run to go on with, if any."""
+    sizes = read_sizes(options.config, options.revision)
+    hardware = Hardware.detect()
+    sources, held_out = data_of(options)
     if not sources and not options.dry_run:
         raise SettingsError("Pretraining needs --data: a file, a folder or a Hub data set.")
     if not (request.recipe.held_out_examples or held_out):
         raise SettingsError("The report needs held-out data. Give --eval-data, or leave `held_out_examples` out.")
     names = _arm_names(options, sizes[0])
-    saved = begun.defaults() | {"lr": None} if begun and holds_result(begun.output.path) else {}
-    recipe = request.recipe.or_saved(saved if begun and has_trained(begun) else {"seq_len": saved.get("seq_len")})
+    recipe = request.recipe.or_saved(saved)
     tokenizer = given_tokenizer(options, sizes[0])
     plan = PretrainingPlan(options, request, recipe, hardware, sizes, names, {}, _tokens(options.tokens), tokenizer)
     arms = plan.arms(tokenizer)
     models = [arm.model for of_size in arms.values() for arm in of_size]
 
     shortest = min(models, key=lambda model: model.context)
-    Effects(request, resumed=bool(begun)).check_model(
+    Effects(request, resumed=bool(saved)).check_model(
         shortest, matched=False, has_data=True, has_eval_data=bool(held_out)
     )
     per_pass = recipe.micro_batch_size * hardware.ranks
@@ -187,17 +182,16 @@ def _arm_names(options: Pretrain, size: Size) -> list[str]:
     names = list(dict.fromkeys(parse(given, list[str])))
     if not names or set(names) - set(ARMS):
         raise SettingsError(f"--variant takes some of {', '.join(ARMS)}, separated by commas; not {given!r}.")
-    return [*names, *[CONTROL] * options.control]
+    return [*names, CONTROL] if options.control else names
 
 
 def _rates(given: Any, recipe: Recipe, width: int) -> list[float]:
     if given is None:
         return [recipe.lr or float(f"{_RATE_BY_WIDTH / width:.2g}")]
-    try:
-        if rates := sorted(set(parse([given] if isinstance(given, int | float) else given, list[Positive]))):
-            return rates
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        rates = parse([given] if isinstance(given, int | float) else given, list[Positive])
+        if rates:
+            return sorted(set(rates))
     raise SettingsError(f"--lr takes numbers above 0, separated by commas; not {given!r}.")
 
 

@@ -25,7 +25,6 @@ from diffattn.data.splits import Purpose
 from diffattn.errors import DataError
 from diffattn.finetuning.inputs import Inputs, Source, split_weights
 from diffattn.finetuning.planning import data_of
-from diffattn.runs.output import Output
 from diffattn.weights.json_files import read_object, write_object
 from diffattn.weights.location import locate
 from diffattn.weights.record import read_record
@@ -34,7 +33,8 @@ from diffattn_settings.commands import Training
 
 _INDEX = "data.json"
 _REPORTED = ("rows", "examples", "held_out", "tokens", "supervised_tokens", "fingerprint", "overlap", "questions")
-_ROWS_COMPARED, _CHARS_COMPARED = 1000, 1_000_000
+_ROWS_COMPARED = 1000
+_CHARS_COMPARED = 1_000_000
 
 
 def records_of(source: Source, options: Training, purpose: Purpose = "train") -> Iterator[Record]:
@@ -47,17 +47,25 @@ def sources_of(options: Training) -> list[Source]:
 
 def glance(options: Training) -> list[Any]:
     """Tells one run's data from another's without reading it all: by each source's first rows, and its size on disk."""
-    (sources, held_out), found = data_of(options), []
-    named: list[tuple[Source, Purpose]] = [(source, "train") for source in sources_of(options)]
-    for source, purpose in named + ([] if held_out is None else [(held_out, "validation")]):
-        digest, chars, path = hashlib.sha256(), 0, Path(str(source)).expanduser()
-        for text in map(ascii, islice(records_of(source, options, purpose), _ROWS_COMPARED)):
-            digest.update(text.encode())
-            if (chars := chars + len(text)) > _CHARS_COMPARED:
-                break
-        files = data_files(path, purpose, Account(), None) if isinstance(source, str) and os.path.exists(path) else []
-        found.append([digest.hexdigest(), sum(file.stat().st_size for file in files)])
-    return [found, split_weights(sources)[1]]
+    given, held_out = data_of(options)
+    sources, weights = split_weights(given)
+    found = [_glance_at(source, "train", options) for source in sources]
+    if held_out is not None:
+        found.append(_glance_at(held_out, "validation", options))
+    return [found, weights]
+
+
+def _glance_at(source: Source, purpose: Purpose, options: Training) -> list[Any]:
+    digest = hashlib.sha256()
+    chars = 0
+    for text in map(ascii, islice(records_of(source, options, purpose), _ROWS_COMPARED)):
+        digest.update(text.encode())
+        chars += len(text)
+        if chars > _CHARS_COMPARED:
+            break
+    path = Path(str(source)).expanduser()
+    files = data_files(path, purpose, Account(), None) if isinstance(source, str) and os.path.exists(path) else []
+    return [digest.hexdigest(), sum(file.stat().st_size for file in files)]
 
 
 @dataclass(frozen=True)
@@ -98,7 +106,8 @@ class Prepared:
         index = self._index
         train = [Packs(self.folder / f"train-{number}.tokens") for number in range(index["sources"])]
         reports = [DataReport(f"source {number}", **report) for number, report in enumerate(index["reports"], 1)]
-        validation, hashes = Packs(self.folder / "validation.tokens"), TrainedOn([self.folder / TRAINED_ON_FILE])
+        validation = Packs(self.folder / "validation.tokens")
+        hashes = TrainedOn([self.folder / TRAINED_ON_FILE])
         return Inputs(train, index["weights"], [validation], reports, hashes, index["validation"], index["end"], [])
 
     @property
@@ -122,29 +131,26 @@ class Prepared:
         return max(sequences * share / sum(shares) / len(packs) for share, packs in zip(shares, train, strict=True))
 
 
-def write_prepared(inputs: Inputs, tokenizer: Any, seq_len: int, pack: bool, stage: Output) -> None:
-    """Use inside the stage's lock. The files of `inputs` are moved."""
-    with stage.staged({}) as folder:
-        count = 0
-        with (
-            PackWriter(folder / "validation.tokens", seq_len, pack) as validation,
-            PackWriter(folder / "test.tokens", seq_len, pack) as test,
-        ):
-            for count, example in enumerate(inputs.held_out_examples(), 1):
-                (validation if count % 2 else test).add(example)
-        if count < 2:
-            raise DataError(
-                f"Comparing models takes at least 2 held-out examples that are not in the training data, and there "
-                f"{'is 1' if count else 'are none'}. Give more data, a lower --seq-len, or --eval-data."
-            )
-        for number, packs in enumerate(inputs.train):
-            for suffix in (".tokens", ".ends"):
-                packs.path.with_suffix(suffix).rename(folder / f"train-{number}{suffix}")
-        inputs.trained_on.save(folder / TRAINED_ON_FILE)
-        tokenizer.save_pretrained(folder)
-        reports = [{key: getattr(report, key) for key in _REPORTED} for report in inputs.reports]
-        counts = {"sources": len(inputs.train), "validation": math.ceil(count / 2)}
-        counts["hashed_bytes"] = (folder / TRAINED_ON_FILE).stat().st_size
-        write_object(
-            folder / _INDEX, {**counts, "weights": inputs.weights, "end": inputs.end_token, "reports": reports}
+def write_prepared(inputs: Inputs, tokenizer: Any, seq_len: int, pack: bool, folder: Path) -> None:
+    """The files of `inputs` are moved."""
+    count = 0
+    with (
+        PackWriter(folder / "validation.tokens", seq_len, pack) as validation,
+        PackWriter(folder / "test.tokens", seq_len, pack) as test,
+    ):
+        for count, example in enumerate(inputs.held_out_examples(), 1):
+            (validation if count % 2 else test).add(example)
+    if count < 2:
+        raise DataError(
+            f"Comparing models takes at least 2 held-out examples that are not in the training data, and there "
+            f"{'is 1' if count else 'are none'}. Give more data, a lower --seq-len, or --eval-data."
         )
+    for number, packs in enumerate(inputs.train):
+        for suffix in (".tokens", ".ends"):
+            packs.path.with_suffix(suffix).rename(folder / f"train-{number}{suffix}")
+    inputs.trained_on.save(folder / TRAINED_ON_FILE)
+    tokenizer.save_pretrained(folder)
+    reports = [{key: getattr(report, key) for key in _REPORTED} for report in inputs.reports]
+    counts = {"sources": len(inputs.train), "validation": math.ceil(count / 2)}
+    counts["hashed_bytes"] = (folder / TRAINED_ON_FILE).stat().st_size
+    write_object(folder / _INDEX, {**counts, "weights": inputs.weights, "end": inputs.end_token, "reports": reports})

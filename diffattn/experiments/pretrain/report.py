@@ -10,19 +10,15 @@ from diffattn.evaluation.pages import line_chart, template
 from diffattn.evaluation.results import comparison_rows, finite_or_null
 from diffattn.experiments.pretrain.arms import CONTROL
 from diffattn.experiments.pretrain.results import in_words
-from diffattn.runs.output import Output
 from diffattn.weights.json_files import write_object
 
 _FIRST_SHOWN = 0.15  # of a run. The fall of the loss before that would flatten the rest of its curve.
 _MOST_LAYERS = 7
 
 
-def write_report(results: dict[str, Any], stage: Output) -> None:
-    with stage.locked():
-        stage.check(overwrite=True)
-        with stage.staged({}) as folder:
-            write_object(folder / "results.json", finite_or_null(results))
-            (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
+def write_report(results: dict[str, Any], folder: Path) -> None:
+    write_object(folder / "results.json", finite_or_null(results))
+    (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
 
 
 def render_report(results: dict[str, Any]) -> str:
@@ -45,7 +41,8 @@ def _banded(points: Iterable[tuple[float, float]]) -> list[tuple[float, ...]]:
 
 
 def _charts(arms: list[dict[str, Any]], names: list[str], results: dict[str, Any]) -> dict[str, Any]:
-    per_step, first = results["tokens_per_step"], _FIRST_SHOWN * results["settings"]["max_steps"]
+    per_step = results["tokens_per_step"]
+    first = _FIRST_SHOWN * results["settings"]["max_steps"]
 
     def curves(key: str, since: float = 0, in_flops: bool = False) -> dict[str, Any] | None:
         series = {}
@@ -79,7 +76,8 @@ def _scaling_chart(results: dict[str, Any], names: list[str]) -> dict[str, Any]:
         arms = (arm for arm in results["arms"] if arm["arm"] == name)
         return _banded((arm["parameters"], run["test_loss"]) for arm in arms for run in arm["runs"])
 
-    measured, fitted = {name: points(name) for name in names}, {}
+    measured = {name: points(name) for name in names}
+    fitted = {}
     for found in (found for found in results["scaling"] if "fit" in found):
         for name, fit in ((CONTROL, found["control_fit"]), (found["arm"], found["fit"])):
             fitted[name] = [(x, fit["loss"] * (x / found["parameters"]) ** fit["exponent"]) for x, *_ in measured[name]]

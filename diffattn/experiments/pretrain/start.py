@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from diffattn.core.compat import unsharded
 from diffattn.core.families import Layout
-from diffattn.runs.output import Output
-from diffattn.runs.ownership import holds_result
+from diffattn.runs.store import Run, Step
 from diffattn.weights.loading import free_memory, library_versions
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.side_files import copy_side_files
@@ -29,15 +28,10 @@ def initialized(config: Any, seed: int) -> Any:
     return model
 
 
-def write_start(model: Checkpoint, seed: int, tokenizer_files: dict[str, Any], stage: Output) -> None:
-    """One that is there already stays, since another machine may draw other numbers from the same seed."""
-    with stage.locked():
-        if holds_result(stage.path):
-            return
-        stage.check(overwrite=True)
-        step = {"command": "initialize", "seed": seed, "versions": library_versions()}
-        with stage.staged({"source": model.source, "steps": [step]}) as folder:
-            with unsharded(), no_progress_bars():
-                initialized(model.config, seed).save_pretrained(folder)
-            copy_side_files(tokenizer_files, model.tokenizer, folder)
+def write_start(model: Checkpoint, seed: int, tokenizer_files: dict[str, Any], run: Run, step: Step) -> None:
+    history = [{"command": "initialize", "seed": seed, "versions": library_versions()}]
+    with run.writing(step, {"source": model.source, "steps": history}) as folder:
+        with unsharded(), no_progress_bars():
+            initialized(model.config, seed).save_pretrained(folder)
+        copy_side_files(tokenizer_files, model.tokenizer, folder)
     free_memory()

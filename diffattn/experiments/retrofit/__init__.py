@@ -1,0 +1,1 @@
+"""`retrofit`: a conversion and its plain control, trained alike and compared."""

@@ -1,0 +1,294 @@
+"""The one door for the runs of earlier releases. They are rewritten in today's format when their folder is locked.
+
+In format 1 (272e5f3), a model's hash covers only the first row of each tensor, and a training checkpoint has no list of
+its files. In format 2 (0f2df7d), one `run.json` describes a whole run, and a replacement lies inside `checkpoints/`.
+Both read some rows differently. Format 3 has the layout of format 2.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from diffattn.errors import OutputError
+from diffattn.runs.disk import replace_object
+from diffattn.runs.fingerprints import Inputs, changes, digest_of
+from diffattn.runs.locking import replacement_of
+from diffattn.runs.state import (
+    ITSELF,
+    PROGRESS_FOLDER,
+    RUN_FILE,
+    RUN_FORMAT,
+    SCORES_FOLDER,
+    checkpoint_folders,
+    has_work,
+    is_finished,
+    read_state,
+    write_state,
+)
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.record import RECORD_FILE, RECORD_FORMAT, files_under, read_record
+
+logger = logging.getLogger(__name__)
+
+_KEY = "inherited"
+_CONVERSION = ("variant", "layers", "lambda_init")
+_TRAINERS_FILES = re.compile(
+    r"README\.md|adapter_config\.json|(adapter_)?model\.safetensors|trainer_state\.json|training_args\.bin"
+    r"|(optimizer|scheduler)\.(pt|bin)|rng_state(_\d+)?\.pth|latest|zero_to_fp32\.py"
+    r"|(pytorch_model_fsdp_\d+|optimizer_\d+|global_step\d+)/.*"
+)
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """The hashes of a migrated run that today's cannot be compared with as they stand."""
+
+    first_rows: list[str]  # of the models, in format 1
+    names: str | None  # of the model and the data files, as `call_of` hashes them
+    data: Any  # as the earlier release read it
+    todays_data: Any = None  # as it was read when the run first went on
+
+    @classmethod
+    def of(cls, state: dict[str, Any]) -> "Inherited | None":
+        return cls(**state[_KEY]) if _KEY in state else None
+
+    def changes(self, data: Any, call: Inputs, models: Sequence[Checkpoint], overwrite: bool) -> list[str]:
+        """The files that the run named may give other tokens, once. That cannot be told from an edit."""
+        if self.first_rows and self.first_rows != [_first_rows_hash(model) for model in models]:
+            return ["the model changed"]
+        if self.data is None:
+            return []
+        if self.todays_data is None and not overwrite and self.names in (None, call["inputs"]):
+            return []
+        return [] if data == (self.todays_data or self.data) else ["the data changed"]
+
+    @staticmethod
+    def settle(state: dict[str, Any], data: Any, run: Path, is_kept: bool) -> bool:
+        """Note in `state` how the data is read today, and tell whether that is not how the run began."""
+        inherited = state.pop(_KEY, None)
+        if not (inherited and is_kept):
+            return False
+        state[_KEY] = inherited | {"todays_data": data}
+        was_reread = data != inherited["data"]
+        if was_reread and "todays_data" not in inherited:
+            logger.warning(
+                "The data of %s gives other tokens than when the run began, because an earlier release misread it or "
+                "because it was edited. The run keeps its training so far. To start again, pass --overwrite.",
+                run,
+            )
+        return was_reread
+
+
+def _first_rows_hash(model: Checkpoint) -> str:
+    digest = hashlib.sha256(json.dumps(model.raw_config, sort_keys=True).encode())
+    for _, tensor in sorted(model.stored_tensors().items()):
+        sample = tensor.rows(0, 1) if len(tensor.shape) > 1 else tensor
+        digest.update(sample.load().float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def migrate(output: Path, scratch: Path) -> None:
+    """Each file is replaced in one step, and the run's own goes last. So after a kill this can be done again."""
+    _move_replacement_out(output)
+    for run in (output, replacement_of(output)):
+        old = _old_state(run)
+        try:
+            if old:
+                _Migration(run, old, scratch).migrate()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise OutputError(f"{run / RUN_FILE} is damaged. Delete it, or choose another folder.") from error
+
+
+def _move_replacement_out(output: Path) -> None:
+    """Format 2 built it in `checkpoints/replacement`. Format 1 trained it in `checkpoints/` of the earlier result."""
+    replacement, progress = replacement_of(output), output / PROGRESS_FOLDER
+    if os.path.exists(replacement / RUN_FILE):
+        return
+    if (progress / "replacement" / RUN_FILE).is_file():
+        (progress / "replacement").rename(replacement)
+    old = _old_state(output)
+    if old.get("command") == "finetune" and is_finished(output) and not _made_its_result(old, output):
+        replacement.mkdir(exist_ok=True)
+        progress.rename(replacement / PROGRESS_FOLDER)
+
+
+def _made_its_result(old: dict[str, Any], folder: Path) -> bool:
+    last = _last_step(folder)
+    if last.get("command") != "finetune" or last["start"] != old.get("model"):
+        return False
+    data = [source["fingerprint"] for source in last["data"]]
+    same_data = data in (old.get("data"), old.get("data as first read"))
+    return same_data and not changes({"settings": last["recipe"]}, {"settings": old.get("settings", {})})
+
+
+def _old_state(folder: Path) -> dict[str, Any]:
+    state = read_state(folder)
+    return state if state.get("format", RUN_FORMAT) < RUN_FORMAT else {}
+
+
+@dataclass
+class _Migration:
+    run: Path
+    old: dict[str, Any]
+    scratch: Path
+
+    @property
+    def is_format_1(self) -> bool:
+        return self.old["format"] == 1
+
+    def migrate(self) -> None:
+        old, command = self.old, self.old["command"]
+        by_command = {
+            "finetune": self._finetune,
+            "evaluate": self._evaluate,
+            "retrofit": self._retrofit,
+            "pretrain": self._pretrain,
+        }
+        steps, own, models, data = by_command[command]()
+        state = own | {"command": command, "steps": steps, "call": old.get("asked", {"settings": {}})}
+        if any(is_precious and has_work(self.run / name) for name, is_precious in steps.items()):
+            first_rows = models if self.is_format_1 else []
+            state[_KEY] = {"first_rows": first_rows, "names": old.get("asked", {}).get("inputs"), "data": data}
+        write_state(self.run, state, self.scratch)
+
+    # Each of these migrates the steps. It returns them, the state of a step in the run's own folder, and the hashes of
+    # the run's models and data.
+
+    def _finetune(self) -> tuple[dict[str, bool], dict[str, Any], list[str], Any]:
+        inputs = {key: self.old[key] for key in ("settings", "data weights", "--match")} | self._model("model")
+        own = self._training(self.run, inputs, self._defaults(self.old["settings"]))
+        return {ITSELF: True}, own, [self.old["model"]], self.old["data"]
+
+    def _evaluate(self) -> tuple[dict[str, bool], dict[str, Any], list[str], Any]:
+        settings = self.old["settings"]
+        inputs = {"settings": settings} | self._model("models")
+        own = self._step(self.run, inputs, {"dtype": settings["dtype"]})
+        self._scores(self.run)
+        return {ITSELF: True}, own, [fingerprint for _, fingerprint in self.old["models"]], None
+
+    def _retrofit(self) -> tuple[dict[str, bool], dict[str, Any], list[str], Any]:
+        settings = self.old["settings"]
+        data, weights = self.old["data"]
+        source = {} if self.is_format_1 else {"model": self.old["source"]}
+        conversion = {key: settings[key] for key in _CONVERSION}
+        self._set_aside_an_unfair_control()
+        names = ["model", "control"] if settings["control"] else ["model"]
+        for name in names:
+            own = _settings_in(self.run / name)
+            inputs = {"settings": own | conversion, "data weights": weights} | source
+            self._save(name, self._training(self.run / name, inputs, self._defaults(own)))
+        if not has_work(self.run / "model"):  # nothing will check the hash of format 1, and this never matches it
+            source = {"model": self.old["source"]}
+        self._step(self.run / "converted", {"settings": conversion} | source, {})
+        self._report("report")
+        steps = {"converted": False, **dict.fromkeys(names, True), "report": False}
+        return steps, {}, [self.old["source"]], data
+
+    def _pretrain(self) -> tuple[dict[str, bool], dict[str, Any], list[str], Any]:
+        settings = self.old["settings"]
+        shared = {key: value for key, value in settings.items() if key not in ("lr", "seed")}
+        steps = {}
+        for name in self.old["stages"]:
+            if not re.fullmatch(r"\w[\w.+-]*", name):
+                raise ValueError(name)
+            is_report = name == "report" or name.endswith("evaluation")
+            steps[name] = not (is_report or name.endswith(".start"))
+            if is_report:
+                self._report(name)
+            elif name == "data":
+                inputs = {"settings": settings, "tokenizer": self.old["tokenizer"]}
+                self._step(self.run / name, inputs, {"seq_len": settings["seq_len"]})
+            else:
+                own = {key: value for key, value in _settings_in(self.run / name).items() if key in ("lr", "seed")}
+                inputs = {"settings": shared | own, "config": self.old["config"]}
+                self._save(name, self._training(self.run / name, inputs, self._defaults(shared)))
+        return steps, {}, [], self.old["data"]
+
+    def _model(self, key: str) -> Inputs:
+        return {} if self.is_format_1 else {key: self.old[key]}
+
+    def _defaults(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Format 1 does not say which settings were given. `max_steps` stays, though the data may now be longer."""
+        asked = self.old.get("asked", {"settings": {}})["settings"]
+        return {"token_rows": []} | {key: value for key, value in settings.items() if asked.get(key) is None}
+
+    def _step(self, folder: Path, inputs: Inputs, defaults: dict[str, Any]) -> dict[str, Any]:
+        step = {"inputs": inputs, "defaults": defaults}
+        record = read_record(folder)
+        if record:
+            replace_object(folder / RECORD_FILE, step | record, self.scratch)
+        return step
+
+    def _save(self, name: str, state: dict[str, Any]) -> None:
+        if _old_state(self.run / name):
+            write_state(self.run / name, state, self.scratch)
+
+    def _training(self, folder: Path, inputs: Inputs, defaults: dict[str, Any]) -> dict[str, Any]:
+        old = _old_state(folder)
+        conditions = {"sharding": old.get("sharding")}
+        if old.get("format") == 1:
+            for checkpoint in checkpoint_folders(folder):
+                self._list_files(checkpoint)
+        elif old:
+            conditions["model"] = old["model"]
+        if _last_step(folder).get("command") not in (None, "finetune", "initialize"):
+            return {}  # another command wrote this model
+        return self._step(folder, inputs, defaults) | {"conditions": conditions}
+
+    def _list_files(self, checkpoint: Path) -> None:
+        files = list(filter(_TRAINERS_FILES.fullmatch, files_under(checkpoint)))
+        if files and not read_record(checkpoint):
+            record = {"format": RECORD_FORMAT, "files": files}
+            replace_object(checkpoint / RECORD_FILE, record, self.scratch)
+
+    def _set_aside_an_unfair_control(self) -> None:
+        """Format 1 trained every control with LoRA, whatever the recipe."""
+        control = self.run / "control"
+        trains = self.old["settings"]["trains"]
+        if self.is_format_1 and _settings_in(control).get("trains", trains) != trains:
+            moved = control.rename(self.run / "control-lora")
+            logger.warning("The control had another recipe, so it is trained again. The first one is in %s.", moved)
+
+    def _report(self, name: str) -> None:
+        old = _old_state(self.run / name)
+        inputs = {"models": old.get("models")}
+        step = self._step(self.run / name, inputs, {"dtype": old["settings"]["dtype"]} if old else {})
+        if old:
+            self._scores(self.run / name)
+            self._save(name, step)
+
+    def _scores(self, folder: Path) -> None:
+        """Give each score the name of its inputs, or delete it if it has to be measured again.
+
+        Those are the scores of format 1, whose models cannot be recognised, and those of a collapse, whose fit is not
+        on record. A model that may think was prompted differently, so its scores are never asked for.
+        """
+        old = _old_state(folder)
+        settings, progress = old["settings"], folder / PROGRESS_FOLDER
+        shared = {key: settings[key] for key in ("dtype", "load_in_4bit", "prompt")} | {"may_think": False}
+        examples = old["examples"] | {"costs": min(settings["lengths"])}
+        for (index, (_, model)), task, form in product(enumerate(old["models"]), examples, ("", "off", "collapsed")):
+            path = progress / ("-".join(filter(None, [str(index), task, form])) + ".json")
+            if path.exists() and old["format"] > 1 and form != "collapsed":
+                inputs = shared | {"model": model, "task": task, "form": form, "examples": examples[task]}
+                (folder / SCORES_FOLDER).mkdir(exist_ok=True)
+                path.replace(folder / SCORES_FOLDER / f"{digest_of(inputs)}.json")
+            path.unlink(missing_ok=True)
+            path.with_suffix(".partial").unlink(missing_ok=True)
+
+
+def _settings_in(step: Path) -> dict[str, Any]:
+    """Those of a finished or unfinished training, or the seed of a random start."""
+    last = _last_step(step)
+    return last.get("recipe") or _old_state(step).get("settings") or last
+
+
+def _last_step(folder: Path) -> dict[str, Any]:
+    return (read_record(folder).get("steps") or [{}])[-1]
