@@ -32,6 +32,7 @@ from diffattn.runs.state import (
     read_state,
     write_state,
 )
+from diffattn.weights.json_files import read_object
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.record import RECORD_FILE, RECORD_FORMAT, files_under, read_record
 
@@ -278,8 +279,8 @@ class _Migration:
             path = progress / ("-".join(filter(None, [str(index), task, form])) + ".json")
             if path.exists() and old["format"] > 1 and form != "collapsed":
                 inputs = shared | {"model": model, "task": task, "form": form, "examples": examples[task]}
-                (folder / SCORES_FOLDER).mkdir(exist_ok=True)
-                path.replace(folder / SCORES_FOLDER / f"{digest_of(inputs)}.json")
+                score = {"finite": True} | read_object(path) if task == "costs" else read_object(path)
+                replace_object(folder / SCORES_FOLDER / f"{digest_of(inputs)}.json", score, self.scratch)
             path.unlink(missing_ok=True)
             path.with_suffix(".partial").unlink(missing_ok=True)
 

@@ -202,7 +202,7 @@ def test_a_users_files_in_training_checkpoints_outlive_rotation_and_a_new_start(
     for name in mine:
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(b"mine")
-    assert "unfinished run of `finetune`" in cli(*arguments(out, *LONGER, "--overwrite"))
+    assert "unfinished run of `finetune`" in cli(*arguments(out, *LONGER, "--seed", 1, "--overwrite"))
     assert mine.items() <= listing(out).items()
     assert list(listing(out / "checkpoints/checkpoint-2")) == ["b.txt"] and saved_steps(out) == [2, 10, 12, 99]
     assert "discarded" not in cli(*arguments(out, "--overwrite"))

@@ -108,7 +108,7 @@ def test_stale_weights_go_in_the_same_commit(zoo, hub, route):
     }
 
 
-def test_a_model_of_an_earlier_release_goes_up_with_all_the_code_that_it_imports(hub):
+def test_a_model_of_an_earlier_release_goes_up_with_all_the_code_that_it_imports(hub, tmp_path):
     shutil.unpack_archive(ROOT / "tests/fixtures/272e5f3.tar.xz", tmp_path)
     stored = tmp_path / "format-1/split"
     cli("push", stored, "acme/tiny")
