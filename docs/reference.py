@@ -1,7 +1,8 @@
-"""Rewrites the tables of flags and settings and that of the families from their declarations: make reference"""
+"""Rewrites the lists of flags, settings and families from their declarations: make reference"""
 
 import re
-from dataclasses import fields
+from collections import defaultdict
+from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -15,54 +16,117 @@ from diffattn_settings.recipe import RecipeSettings
 
 PAGES = [Path(__file__).with_name(name) for name in ("reference.md", "models.md")]
 GENERATED = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
-RECIPE = {found.name: found for found in fields(RecipeSettings)}
+RECIPE = {setting.name: setting for setting in fields(RecipeSettings)}
+
+# A group comes before those that inherit from it.
+GROUPS = {
+    "revision": commands.ReadsModel,
+    "conversion": commands.Converting,
+    "reading": commands.ReadsRows,
+    "training": commands.Training,
+    "evaluation": commands.Measuring,
+    "output": commands.WritesModel,
+}
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
-def _default(value: Any) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return f"`{value}`" if isinstance(value, str | int | float) and len(str(value)) < 30 else ""
+def _in_code(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
-def _command(name: str, command: Any) -> str:
-    """Each flag as Typer has it, with the words of its declaration, in which code is still marked."""
-    declared = settings_of(getattr(commands, name.title())) if hasattr(commands, name.title()) else []
-    words, rows, of_recipe = {found.name: found.metadata["help"] for found in declared}, [], []
-    for parameter in command.params:
-        flag = " ".join(parameter.secondary_opts or parameter.opts)
-        if parameter.name in RECIPE and parameter.name not in words:
-            of_recipe.append(f"`{flag}`")
-        elif parameter.secondary_opts:
-            rows.append([f"`{parameter.opts[0]}`, `{flag}`", "on", words[parameter.name]])
-        else:
-            shown = flag if flag.startswith("--") else parameter.metavar or flag.upper()
-            default = "required" if parameter.required else _default(parameter.default)
-            rows.append([f"`{shown}`", default, words.get(parameter.name, parameter.help)])
-    more = f"\nThese [recipe settings](#recipe-settings) have flags too: {', '.join(of_recipe)}.\n" if of_recipe else ""
-    table = "\n" + _table(["argument", "default", "meaning"], rows) if rows else ""
-    return f"### {name}\n\n{command.help}\n{table}{more}"
+def _is_short(default: Any) -> bool:
+    return isinstance(default, str | int | float) and len(str(default)) < 30
+
+
+def _entry(parameter: Any, setting: Field | None) -> str:
+    """A flag as Typer has it, with the words of its declaration, in which code is still marked."""
+    words = setting.metadata["help"] if setting else parameter.help
+    if not parameter.opts[0].startswith("--"):
+        return f"- `{parameter.metavar or parameter.name.upper()}`: {words}\n"
+    flags = _in_code(parameter.opts + parameter.secondary_opts)
+    if parameter.required:
+        flags += " (required)"
+    elif parameter.default is True:
+        flags += " (on by default)"
+    elif parameter.default is not False and _is_short(parameter.default):
+        flags += f" (default `{parameter.default}`)"
+    return f"- {flags}: {words}\n"
+
+
+def _group_of(parameter: Any, declared: Any, setting: Field | None) -> str | None:
+    """The group from which a command inherits a flag, unless the command declares the flag itself."""
+    if setting is None:
+        return "training" if parameter.name == "settings" else None
+    for name, group in GROUPS.items():
+        if issubclass(declared, group) and setting in fields(group):
+            return name
+    return None
+
+
+def _commands() -> str:
+    """A section for each command, and then one for each group of flags that several of them share."""
+    program: Any = typer.main.get_command(app)
+    sections = []
+    shared: dict[str, dict[str, str]] = {group: {} for group in GROUPS}
+    for name, command in program.commands.items():
+        declared = getattr(commands, name.title(), None)
+        settings = {setting.name: setting for setting in settings_of(declared)} if declared else {}
+        entries = ""
+        groups = set()
+        for parameter in command.params:
+            setting = settings.get(parameter.name)
+            if setting is None and parameter.name in RECIPE:
+                continue
+            group = _group_of(parameter, declared, setting)
+            if group:
+                groups.add(group)
+                shared[group][parameter.name] = _entry(parameter, setting)
+            else:
+                entries += _entry(parameter, setting)
+        if groups:
+            links = ", ".join(f"[{group}](#{group}-flags)" for group in GROUPS if group in groups)
+            entries += f"- Shared flags: {links}.\n"
+        sections.append(f"### {name}\n\n{command.help}\n\n{entries}".strip())
+
+    recipe_flags = ["--" + name.replace("_", "-") for name, setting in RECIPE.items() if setting.metadata.get("flag")]
+    shared["training"]["recipe"] = f"- {_in_code(recipe_flags)}: See the [recipe settings](#recipe-settings).\n"
+    sections.append("## Shared flags")
+    for group, flags in shared.items():
+        sections.append(f"### {group.title()} flags\n\n{''.join(flags.values())}".strip())
+    return "\n\n".join(sections) + "\n"
 
 
 def _settings(may_change: bool) -> str:
     rows = []
-    for name, found in RECIPE.items():
-        choices = ", ".join(f"`{choice}`" for choice in get_args(found.type) if get_origin(found.type) is Literal)
-        words = found.metadata["help"] + (f" The choices are {choices}." if choices else "")
-        if found.metadata.get("may_change", False) == may_change:
-            rows.append([f"`{name}`", _default(found.default), words])
+    for name, setting in RECIPE.items():
+        if setting.metadata.get("may_change", False) != may_change:
+            continue
+        words = setting.metadata["help"]
+        if get_origin(setting.type) is Literal:
+            words += f" The choices are {_in_code(list(get_args(setting.type)))}."
+        default = f"`{setting.default}`" if _is_short(setting.default) else ""
+        if isinstance(setting.default, bool):
+            default = "on" if setting.default else "off"
+        rows.append([f"`{name}`", default, words])
     return _table(["setting", "default", "meaning"], rows)
 
 
-def updated(page: str) -> str:
-    program: Any = typer.main.get_command(app)
+def _families() -> str:
+    """One row for all the families that can do the same things."""
     header, *families = (row[:-1] for row in support_table())  # the last column depends on what is installed
+    alike = defaultdict(list)
+    for name, *abilities in families:
+        alike[tuple(abilities)].append(name)
+    return _table(header, [[_in_code(names), *abilities] for abilities, names in alike.items()])
+
+
+def updated(page: str) -> str:
     parts = {
-        "families": _table(header, [[f"`{name}`", *rest] for name, *rest in families]),
-        "commands": "\n".join(_command(name, command) for name, command in program.commands.items()),
+        "families": _families(),
+        "commands": _commands(),
         "settings": _settings(may_change=False),
         "changeable settings": _settings(may_change=True),
     }

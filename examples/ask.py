@@ -22,16 +22,21 @@ FACTS = [
 
 def draw(rng: random.Random) -> tuple[str, str]:
     """A question about one of three passages, and its answer."""
-    pairs = zip(rng.sample(PEOPLE, 3), rng.sample(FACTS, 3), strict=True)
-    facts = [(who, fact, question, rng.choice(values)) for who, (fact, question, values) in pairs]
-    passages = [fact.format(who, value) for who, fact, _, value in facts]
-    who, _, question, answer = rng.choice(facts)
-    return "\n\n".join([INSTRUCTION, *passages, f"Question: {question.format(who)}"]), answer
+    passages = []
+    questions = []
+    for who, (fact, question, values) in zip(rng.sample(PEOPLE, 3), rng.sample(FACTS, 3), strict=True):
+        value = rng.choice(values)
+        passages.append(fact.format(who, value))
+        questions.append((question.format(who), value))
+    question, answer = rng.choice(questions)
+    return "\n\n".join([INSTRUCTION, *passages, f"Question: {question}"]), answer
 
 
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="auto")
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
-rng, count, right = random.Random(0), int(sys.argv[2]) if len(sys.argv) > 2 else 20, 0
+count = int(sys.argv[2]) if len(sys.argv) > 2 else 20
+rng = random.Random(0)
+right = 0
 for _ in range(count):
     prompt, answer = draw(rng)
     chat = [{"role": "user", "content": prompt}]

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import diffattn
 
-source, out, steps = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if len(sys.argv) > 3 else 30
+source = sys.argv[1]
+out = Path(sys.argv[2])
+steps = int(sys.argv[3]) if len(sys.argv) > 3 else 30
+
 logging.basicConfig(format="%(message)s")
 logging.getLogger("diffattn").setLevel(logging.INFO)  # shows the progress
 

@@ -9,7 +9,8 @@ result = diffattn.export(sys.argv[1], sys.argv[2], to="stock")
 for warning in result.warnings:
     print(f"Warning: {warning}", file=sys.stderr)
 
-folder, gguf = str(result.output), f"{result.output}.gguf"
+folder = str(result.output)
+gguf = f"{folder}.gguf"
 print(f"# A plain {result.after.family} model. With vLLM:")
 print(shlex.join(["vllm", "serve", folder]))
 print("# With llama.cpp, from its repository:")

@@ -12,6 +12,7 @@ import pytest
 import typer
 
 import diffattn
+from benchmarks.pretraining.summary import tables
 from diffattn.finetuning.recipe import SETTINGS
 from diffattn_cli.app import app
 from tests.support.pages import SOURCE, anchors, blocks, commands
@@ -58,12 +59,17 @@ def test_the_readme_runs_from_top_to_bottom(zoo, hub, tmp_path, monkeypatch, cap
     shutil.copytree(zoo.smallest(), tmp_path / "tiny")
     (tmp_path / "train.jsonl").write_text("".join(f'{{"prompt": "{n}?", "completion": "{n}!"}}\n' for n in range(40)))
     swaps = {SOURCE: "tiny", "YOUR_NAME/smollm2-diff": "acme/tiny"}
+    quick = {
+        "retrofit": ["--tasks", "perplexity"],
+        "evaluate": ["--tasks", "perplexity"],
+        "collapse": ["--tokens", 512, "--seq-len", 64],
+    }
     for command in commands(PAGES[0]):
-        quick = ["--tasks", "perplexity"] if command[0] in ("retrofit", "evaluate") else []
-        quick += ["--tokens", 512, "--seq-len", 64] if command[0] == "collapse" else []
-        cli(*(swaps.get(word, word) for word in command), *quick)
+        words = [swaps.get(word, word) for word in command]
+        cli(*words, *quick.get(command[0], []))
     assert "model.safetensors" in hub.files("acme/tiny")
-    (snippet,), (output,) = blocks(PAGES[0], "python"), blocks(PAGES[0], "text")
+    (snippet,) = blocks(PAGES[0], "python")
+    (output,) = blocks(PAGES[0], "text")
     exec(snippet.replace(SOURCE, "tiny"), {})
     assert capsys.readouterr().out == output
 
@@ -81,13 +87,43 @@ def test_the_docs_use_only_real_flags_and_links():
 
 
 def test_the_reference_lists_every_flag_setting_and_function():
-    reference, updated = (ROOT / "docs/reference.md").read_text(), runpy.run_path(ROOT / "docs/reference.py")["updated"]
+    reference = (ROOT / "docs/reference.md").read_text()
+    updated = runpy.run_path(ROOT / "docs/reference.py")["updated"]
     assert all(updated(page.read_text()) == page.read_text() for page in PAGES), "run `make reference`"
     assert updated(reference.replace("| `lora_rank` | `16` |", "| `lora_rank` | `8` |")) == reference
     assert not [name for name in SETTINGS if f"| `{name}` |" not in reference]
     assert not [
         name for name in diffattn.__all__ if not re.match("Diff.*(Config|Model|For)|_", name) and name not in reference
     ]
+
+
+def test_the_reference_gives_each_command_exactly_its_flags():
+    """They stand in the command's own section, or in a shared one that it links to."""
+    reference = (ROOT / "docs/reference.md").read_text()
+    sections = dict(re.findall(r"^### (.*)\n((?:(?!#).*\n)*)", reference, re.MULTILINE))
+    for name, command in typer.main.get_command(app).commands.items():
+        text = sections[name]
+        for group in re.findall(r"\(#(\w+)-flags\)", text):
+            text += sections[f"{group.title()} flags"]
+        labels = " ".join(re.findall(r"^- ([^:]*):", text, re.MULTILINE))
+        flags = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+        assert set(re.findall(r"--[\w-]+", labels)) == {flag for flag in flags if flag.startswith("--")}, name
+
+
+def test_the_findings_have_the_recorded_results_of_pretraining():
+    page = (ROOT / "docs/findings.md").read_text()
+    recorded = {}
+    for task, table in tables(ROOT / "benchmarks/pretraining/results").items():
+        header, _, *rows = [line.strip("| ").split(" | ") for line in table.splitlines()]
+        recorded[task] = [dict(zip(header, row, strict=False)) for row in rows]
+    assert list(recorded) == ["midway", "recall", "text"]
+    assert recorded["midway"][-1]["minus the control"] in page
+    for task in ("text", "recall"):
+        arms = {(row["size"], row["arm"]): row for row in recorded[task]}
+        for size in {size for size, _ in arms}:
+            control = arms[size, "control"]
+            differences = [arms[size, variant]["minus the control"] for variant in ("paper", "v2")]
+            assert " | ".join([task, size, control["parameters"], control["test loss"], *differences]) in page
 
 
 def test_version_and_completion(monkeypatch):

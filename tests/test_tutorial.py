@@ -24,8 +24,10 @@ def start_server(words, folder, cleanup):
     server = cleanup.enter_context(subprocess.Popen([Path(sys.executable).with_name(words[0]), *words[1:]], **options))
     cleanup.callback(server.kill)
     printed = ""
-    while "running on" not in printed and (line := server.stderr.readline()):
+    for line in server.stderr:
         printed += line
+        if "running on" in line:
+            break
     assert "running on" in printed
     return printed
 
@@ -49,12 +51,15 @@ def test_from_a_file_to_a_served_model(zoo, tmp_path, monkeypatch, capsys, real)
             if language == "python":
                 exec(block, {})
                 printed.append(capsys.readouterr().out)
-            for words in shell_lines(block) if language == "sh" and not block.startswith("pip install") else []:
+            if language != "sh" or block.startswith("pip install"):
+                continue
+            for words in shell_lines(block):
                 if words[0] == "diffattn":
                     printed.append(cli(*words[1:]))
+                elif words[:2] == ["transformers", "serve"]:
+                    printed.append(start_server(words, tmp_path, cleanup))
                 else:
-                    is_server = words[:2] == ["transformers", "serve"]
-                    printed.append(start_server(words, tmp_path, cleanup) if is_server else run(words, tmp_path))
+                    printed.append(run(words, tmp_path))
 
     assert not Path("trial").exists() and Path("run/report/report.html").exists()
     name, _, asked = printed[2].partition(" says: ")
