@@ -34,7 +34,8 @@ def declared(cls: type[T]) -> type[T]:
 def settings_of(cls: Any) -> list[Field]:
     """In the order in which to show them: the class's own first, and then those of each base."""
     order = [name for base in cls.__mro__ for name in get_annotations(base)]
-    return sorted((found for found in fields(cls) if found.metadata), key=lambda found: order.index(found.name))
+    settings = [found for found in fields(cls) if found.metadata]
+    return sorted(settings, key=lambda found: order.index(found.name))
 
 
 def values_of(options: Any, group: Any) -> dict[str, Any]:
