@@ -24,13 +24,15 @@ from diffattn.weights.side_files import GENERATION_FILE
 logger = logging.getLogger(__name__)
 
 _CARRIED = ("license", "license_name", "license_link", "language")
-_RESULTS, _RECIPE = "## Measured results", "## Recipe"
+_RESULTS = "## Measured results"
+_RECIPE = "## Recipe"
 _LOCAL_NAME = 'name = "."  # this folder, or its Hub id'
 
 
 def model_card(parent_folder: Path, config: Any, record: dict[str, Any]) -> str:
     """Write a model's card. The licence is taken from the card in `parent_folder`."""
-    variant, auto = getattr(config, "diff_variant", None), auto_class(config).__name__
+    variant = getattr(config, "diff_variant", None)
+    auto = auto_class(config).__name__
     trust = ", trust_remote_code=True" if variant else ""
     snippet = [
         f"from transformers import {auto}, AutoTokenizer\n",
@@ -38,15 +40,15 @@ def model_card(parent_folder: Path, config: Any, record: dict[str, Any]) -> str:
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
         f"model = {auto}.from_pretrained(name{trust})",
     ]
-    snippet += _asking(record)
-    data = {"base_model": _source(record), "library_name": "transformers"}
-    data |= {"pipeline_tag": "image-text-to-text"} if "Image" in auto else {}
+    task = "image-text-to-text" if "Image" in auto else "text-generation"
+    data = {"base_model": _source(record), "library_name": "transformers", "pipeline_tag": task}
     return _card(parent_folder, variant, record, data, "This model", snippet)
 
 
 def _asking(record: dict[str, Any]) -> list[str]:
     """Code that asks the model as it was asked in its latest training."""
-    step: Any = next((step for step in reversed(record.get("steps", [])) if step.get("command") == "finetune"), {})
+    trainings = [step for step in record.get("steps", []) if step.get("command") == "finetune"]
+    step = trainings[-1] if trainings else {}
     match step:
         case {"asked": "questions", "recipe": {"prompt": str(prompt)}}:
             lines = [
@@ -82,8 +84,7 @@ def adapter_card(model_folder: Path, variant: str | None, record: dict[str, Any]
     ]
     if (model_folder / GENERATION_FILE).is_file():  # PEFT takes the base's, which may lack the stop token
         snippet.append("model.generation_config = GenerationConfig.from_pretrained(name)")
-    snippet += _asking(record)
-    data = {"base_model": base, "library_name": "peft"}
+    data = {"base_model": base, "library_name": "peft", "pipeline_tag": "text-generation"}
     return _card(model_folder, variant, record, data, f"This adapter for {_link(base)}", snippet)
 
 
@@ -91,33 +92,39 @@ def for_repo(card: str, repo_id: str) -> str:
     """The card as it is uploaded: the snippet names the repo, and `base_model` is no local path."""
     parsed = _parse(card.replace(_LOCAL_NAME, f"name = {json.dumps(repo_id)}"))
     bases = parsed.data.get("base_model")
-    if not all(
-        is_repo_id(base) and not Path(base).exists() for base in (bases if isinstance(bases, list) else [bases])
-    ):
+    if not isinstance(bases, list):
+        bases = [bases]
+    if not all(is_repo_id(base) and not Path(base).exists() for base in bases):
         parsed.data["base_model"] = None
     return parsed.content
 
 
 def with_verdicts(card: str, old: list[str], new: list[str]) -> str:
     """`card` with the `new` verdicts in place of the `old`. Every other line stays as the user left it."""
-    lines, ours = card.splitlines(keepends=True), {*_bullets(old), *_bullets(new)}
-    bare, end = [line.strip() for line in lines], "\r\n" if "\r\n" in card else "\n"
-    added = _bullets(new)
-    if places := [index for index, line in enumerate(bare) if line in ours]:
-        at = places[0]
-    elif _RESULTS in bare:
-        at, added = bare.index(_RESULTS) + 1, ["", *added]
-    elif _RECIPE in bare:
-        at, added = bare.index(_RECIPE), [_RESULTS, "", *added, ""]
-    else:
-        at, added = len(lines), ["", _RESULTS, "", *added]
+    lines = card.splitlines(keepends=True)
+    bare = [line.strip() for line in lines]
+    ours = set(_bullets(old + new))
     if not set(_bullets(old)) <= set(bare) and not set(_bullets(new)) <= set(bare):
         logger.warning("The results in the model card were edited, so check that no outdated ones remain there.")
+    at, added = _place_for_verdicts(bare, ours, _bullets(new))
+    line_end = "\r\n" if "\r\n" in card else "\n"
     before = "".join(lines[:at])
-    before += end if before and not before.endswith("\n") else ""
-    return before + "".join(
-        [*(line + end for line in added), *(line for line in lines[at:] if line.strip() not in ours)]
-    )
+    if before and not before.endswith("\n"):
+        before += line_end
+    after = "".join(line for line in lines[at:] if line.strip() not in ours)
+    return before + "".join(line + line_end for line in added) + after
+
+
+def _place_for_verdicts(lines: list[str], ours: set[str], bullets: list[str]) -> tuple[int, list[str]]:
+    """The index of the line before which they go, and the lines to add there."""
+    for index, line in enumerate(lines):
+        if line in ours:
+            return index, bullets
+    if _RESULTS in lines:
+        return lines.index(_RESULTS) + 1, ["", *bullets]
+    if _RECIPE in lines:
+        return lines.index(_RECIPE), [_RESULTS, "", *bullets, ""]
+    return len(lines), ["", _RESULTS, "", *bullets]
 
 
 def _bullets(verdicts: list[str]) -> list[str]:
@@ -125,11 +132,13 @@ def _bullets(verdicts: list[str]) -> list[str]:
 
 
 def _parse(card: str) -> ModelCard:
-    if metadata := REGEX_YAML_BLOCK.search(card):
+    metadata = REGEX_YAML_BLOCK.search(card)
+    if metadata:
         check_yaml(metadata[2])
     parsed = ModelCard(card, ignore_metadata_errors=True)
     # YAML reads `no`, the code of Norwegian, as false.
-    if isinstance(languages := parsed.data.get("language"), list):
+    languages = parsed.data.get("language")
+    if isinstance(languages, list):
         parsed.data["language"] = ["no" if language is False else language for language in languages]
     elif languages is False:
         parsed.data["language"] = "no"
@@ -144,27 +153,34 @@ def licence_terms(folder: Path) -> Terms | None:
 def _card(
     folder: Path, variant: str | None, record: dict[str, Any], data: dict[str, Any], subject: str, snippet: list[str]
 ) -> str:
-    tags = ["diffattn", *(["differential-attention"] if variant else [])]
-    data = {"pipeline_tag": "text-generation", **data}
+    tags = ["diffattn", "differential-attention"] if variant else ["diffattn"]
     metadata = ModelCardData(**_inherited(folder), **data, tags=tags)
     terms = terms_of(metadata)
-    source, steps = _source(record), record.get("steps", [])
-    origin = f"{_link(source) if source else 'a local checkpoint'}, whose licence applies"
-    parts = [
-        *([f"**{terms.credit}**"] if terms and terms.credit else []),
-        f"{subject} was made with diffattn from {'random weights' if _is_pretraining(steps[:1]) else origin}."
-        + (f" {terms.notice}" if terms else ""),
-        *([f"It has differential attention (arXiv 2410.05258), variant {_text(variant)}."] if variant else []),
-        _fenced("python", "\n".join(snippet)),
-    ]
+    steps = record.get("steps", [])
+    parts = [f"---\n{metadata.to_yaml()}\n---"]
+    if terms and terms.credit:
+        parts.append(f"**{terms.credit}**")
+    opening = f"{subject} was made with diffattn from {_origin(record)}."
+    parts.append(f"{opening} {terms.notice}" if terms else opening)
+    if variant:
+        parts.append(f"It has differential attention (arXiv 2410.05258), variant {_text(variant)}.")
+    parts.append(_fenced("python", "\n".join(snippet + _asking(record))))
     if steps:
-        history = (f"{n + 1}. {_describe(step, _is_pretraining(steps[:n]))}" for n, step in enumerate(steps))
+        history = [f"{n + 1}. {_describe(step, _is_pretraining(steps[:n]))}" for n, step in enumerate(steps)]
         parts += ["## History", "\n".join(history)]
     if record.get("evaluation"):
         parts += [_RESULTS, "\n".join(_bullets(record["evaluation"]))]
-    if recipes := [step["recipe"] for step in steps if "recipe" in step]:
+    recipes = [step["recipe"] for step in steps if "recipe" in step]
+    if recipes:
         parts += [_RECIPE, _fenced("yaml", yaml.safe_dump(recipes[-1], sort_keys=False, width=math.inf).strip())]
-    return ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n").content
+    return "\n\n".join(parts) + "\n"
+
+
+def _origin(record: dict[str, Any]) -> str:
+    if _is_pretraining(record.get("steps", [])[:1]):
+        return "random weights"
+    source = _source(record)
+    return f"{_link(source) if source else 'a local checkpoint'}, whose licence applies"
 
 
 def _inherited(folder: Path) -> dict[str, Any]:
@@ -197,21 +213,24 @@ def _describe(step: dict[str, Any], is_pretraining: bool) -> str:
             return f"{'Pretrained' if is_pretraining else 'Fine-tuned'} for {steps} steps on {data}.{_held_out(step)}"
         case {"command": "collapse", "kept": list(kept), "kl": float(kl), "agreement": float(same)}:
             layers = f"Layers {_text(', '.join(map(str, kept)))} stay" if kept else "No layer stays"
-            costs = {"parameters": "parameters", "cache_bytes_per_token": "bytes of cache a token"}
             return (
                 f"Collapsed to one attention map, which is an approximation. {layers} differential. On "
                 f"{_text(step.get('tokens'))} tokens, the KL from the model before is {kl:.2g} nats a token, and the "
-                f"top token agrees at {same:.1%}."
-            ) + "".join(
-                f" From {pair[0]:,} to {pair[1]:,} {words}."
-                for key, words in costs.items()
-                if isinstance(pair := step.get(key), list) and [type(number) for number in pair] == [int, int]
+                f"top token agrees at {same:.1%}.{_change(step.get('parameters'), 'parameters')}"
+                f"{_change(step.get('cache_bytes_per_token'), 'bytes of cache a token')}"
             )
         case {"command": "merge"}:
             repo_id: Any = step.get("repo_id")
             return f"Merged with {_link(repo_id) if is_repo_id(repo_id) else 'a local adapter or training checkpoint'}."
         case _:
             return f"Processed with diffattn {_text(step.get('command'))}."
+
+
+def _change(counts: Any, unit: str) -> str:
+    match counts:
+        case [int(before), int(after)]:
+            return f" From {before:,} to {after:,} {unit}."
+    return ""
 
 
 def _held_out(step: dict[str, Any]) -> str:
@@ -241,5 +260,6 @@ def _text(value: Any) -> str:
 
 
 def _fenced(language: str, code: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    longest_run = max(map(len, re.findall("`+", code)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}{language}\n{code}\n{fence}"

@@ -15,18 +15,21 @@ from huggingface_hub.utils import get_session, hf_raise_for_status
 
 from diffattn.errors import CheckpointError, DiffAttnError, HubError
 from diffattn.hub_configs.licences import terms_of
+from diffattn.hub_configs.remote_code import modeling_files
 from diffattn.hub_configs.stale_weights import weight_files
 from diffattn.weights.json_files import read_object
 from diffattn.weights.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_repo_id
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.record import RECORD_FILE
+from diffattn.weights.side_files import tokenizer_files
+from diffattn.weights.training_log import LOG_FILE
 from diffattn_settings.commands import Uploads
 from diffattn_settings.declaring import values_of
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# Seconds before each further try. The client retries single transfers itself, but not the calls around them.
+# Seconds before each further try. The client retries the transfer of a file, but not the commit or the checks.
 RETRY_WAITS = (5, 30, 120)
 
 
@@ -77,20 +80,25 @@ class Destination:
             raise HubError("--public and --private contradict each other. Give one of them.")
         if get_token() is None:
             raise HubError("There is no Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
-        _call(name, lambda: _validate(card))
-        if (terms := terms_of(card.data)) and not terms.allow_name(name):
+        terms = terms_of(card.data)
+        if terms and not terms.allow_name(name):
             logger.warning("The source's licence asks that a published model's name begin with %r.", terms.prefix)
-        api = HfApi()
-        repo_id = _call(name, lambda: api.create_repo(name, private=not options.public, exist_ok=True).repo_id)
-        destination = cls(repo_id, branch or "main", options, lineage)
-        if destination.branch == "main" and repo_id.lower() == str(lineage.source.get("repo_id")).lower():
-            raise HubError(f"{repo_id} is this model's source, and would be replaced. Choose another repo or branch.")
-        _call(repo_id, lambda: api.auth_check(repo_id, write=True))
-        _call(repo_id, lambda: destination._check_visibility(api))
-        if destination.branch != "main":
-            _call(repo_id, lambda: api.create_branch(repo_id, branch=branch, exist_ok=True))
-        _call(repo_id, lambda: destination._replaceable_head(api))
-        return destination
+
+        def attempt() -> "Destination":
+            _validate(card)
+            api = HfApi()
+            repo_id = api.create_repo(name, private=not options.public, exist_ok=True).repo_id
+            destination = cls(repo_id, branch or "main", options, lineage)
+            if destination.branch == "main" and repo_id.lower() == str(lineage.source.get("repo_id")).lower():
+                raise HubError(f"{repo_id} is this model's source, and would be replaced. Use another repo or branch.")
+            api.auth_check(repo_id, write=True)
+            destination._check_visibility(api)
+            if destination.branch != "main":
+                api.create_branch(repo_id, branch=branch, exist_ok=True)
+            destination._replaceable_head(api)
+            return destination
+
+        return _with_retries(name, attempt)
 
     def _check_visibility(self, api: HfApi) -> None:
         if api.model_info(self.repo_id).private:
@@ -142,25 +150,31 @@ class Destination:
             command += [f"--{name}" for name, is_on in values_of(self.options, Uploads).items() if is_on]
             raise type(error)(f"{error} The model is safe in {model}. To upload it: {shlex.join(command)}") from error
 
-    def commit(self, files: dict[str, Path | bytes], stale: Callable[[set[str]], set[str]]) -> str:
-        """Add `files`, and delete what `stale` picks from the repo's other files, in one commit. Returns its URL."""
+    def commit(self, files: dict[str, Path | bytes]) -> str:
+        """Add `files`, and delete the rest of an earlier upload, in one commit. Returns its URL.
+
+        The client's `upload_folder` would split a slow upload into several commits.
+        """
         api = HfApi()
         additions = [CommitOperationAdd(name, content) for name, content in sorted(files.items())]
 
         def attempt() -> str:
             head = self._replaceable_head(api)
             others = _names(head) - files.keys()
-            operations: list[Any] = [*additions, *(CommitOperationDelete(name) for name in sorted(stale(others)))]
+            stale = weight_files(others) | tokenizer_files(others)
+            if not self.lineage.adapter_base:
+                stale |= modeling_files(others) | (others & {RECORD_FILE, LOG_FILE})
+            deletions = [CommitOperationDelete(name) for name in sorted(stale)]
             # With `parent_commit`, the Hub refuses if someone else has pushed since the files were listed.
             return api.create_commit(
                 self.repo_id,
-                operations,
+                [*additions, *deletions],
                 commit_message="Upload with diffattn",
                 revision=self.branch,
                 parent_commit=head.sha,
             ).commit_url
 
-        return _call(self.repo_id, attempt)
+        return _with_retries(self.repo_id, attempt)
 
 
 def _names(head: ModelInfo) -> set[str]:
@@ -177,10 +191,9 @@ def _is_open_to_all(api: HfApi, repo_id: str) -> bool:
 
 def _validate(card: ModelCard) -> None:
     """In huggingface_hub 1, `card.validate()` would ignore HF_ENDPOINT and send the card to the public Hub."""
+    url = f"{constants.ENDPOINT}/api/validate-yaml"
     body = {"repoType": "model", "content": str(card)}
-    response = get_session().post(
-        f"{constants.ENDPOINT}/api/validate-yaml", json=body, headers={"Accept": "text/plain"}
-    )
+    response = get_session().post(url, json=body, headers={"Accept": "text/plain"})
     if response.status_code == 400:
         raise HubError(
             f"The Hub refuses the metadata of this model's card: {' '.join(response.text.split()):.500} Correct it at "
@@ -190,8 +203,8 @@ def _validate(card: ModelCard) -> None:
     hf_raise_for_status(response)
 
 
-def _call(repo_id: str, request: Callable[[], T]) -> T:
-    waits = iter(RETRY_WAITS)
+def _with_retries(repo_id: str, request: Callable[[], T]) -> T:
+    waits = list(RETRY_WAITS)
     while True:
         try:
             return request()
@@ -209,11 +222,11 @@ def _call(repo_id: str, request: Callable[[], T]) -> T:
                     "Check the owner's name, your storage quota, and that the token has write access."
                 ) from error
             if status is not None:
-                passing = status in (408, 412, 429) or status >= 500
+                is_transient = status in (408, 412, 429) or status >= 500
             else:
-                passing = not isinstance(cause, ValueError) and not constants.HF_HUB_OFFLINE
+                is_transient = not isinstance(cause, ValueError) and not constants.HF_HUB_OFFLINE
             problem = "The Hub's rate limit was reached" if status == 429 else f"The upload failed: {reason}"
-            if not passing or (wait := next(waits, None)) is None:
+            if not is_transient or not waits:
                 raise HubError(f"{problem}. {repo_id} has either all of the new files or none.") from error
-            logger.warning("%s. Trying again in %d s.", problem, wait)
-            time.sleep(wait)
+            logger.warning("%s. Trying again in %d s.", problem, waits[0])
+            time.sleep(waits.pop(0))

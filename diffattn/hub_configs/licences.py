@@ -13,10 +13,12 @@ class Terms:
     prefix: str | None  # with which the name of a published model must begin
 
     def allow_name(self, repo_id: str) -> bool:
-        name, prefix = (
-            "".join(filter(str.isalnum, text.lower())) for text in (repo_id.split("/")[-1], self.prefix or "")
-        )
-        return name.startswith(prefix)
+        name = repo_id.split("/")[-1]
+        return _letters_and_digits(name).startswith(_letters_and_digits(self.prefix or ""))
+
+
+def _letters_and_digits(text: str) -> str:
+    return "".join(filter(str.isalnum, text.lower()))
 
 
 def _community(model: str, credit: str = "Built with Llama", prefix: str = "Llama") -> Terms:
@@ -32,5 +34,6 @@ _TERMS = {
 
 def terms_of(metadata: Any) -> Terms | None:
     """`metadata` is that of a model card."""
-    names = [str(metadata.get(key)).lower() for key in ("license", "license_name")]
-    return next((_TERMS[name] for name in names if name in _TERMS), None)
+    licence = str(metadata.get("license")).lower()
+    name = str(metadata.get("license_name")).lower()
+    return _TERMS.get(licence) or _TERMS.get(name)

@@ -10,7 +10,6 @@ from diffattn.hub_configs.destination import Destination, Lineage
 from diffattn.hub_configs.model_folder import write_model
 from diffattn.hub_configs.upload import base_of_adapter, card_to_upload, upload_adapter, upload_model
 from diffattn.runs.disk import system_scratch
-from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import Merged, open_model
 from diffattn.weights.record import write_record
 from diffattn_settings.commands import Push
@@ -29,13 +28,11 @@ def push(options: Push) -> str:
     lineage = Lineage.of(checkpoint, base_model.name if base_model else None)
     destination = Destination.prepare(target, options, lineage, card)
     with destination.reassuring(os.fspath(options.model)):
-        return upload_adapter(checkpoint, base_model, destination) if base_model else _upload(checkpoint, destination)
-
-
-def _upload(checkpoint: Checkpoint, destination: Destination) -> str:
-    if not isinstance(checkpoint, Merged):
-        return upload_model(checkpoint, destination)
-    with system_scratch() as folder:
-        write_model(folder, checkpoint, checkpoint.raw_config, checkpoint.tensors, checkpoint.record)
-        write_record(folder, checkpoint.record)
-        return upload_model(open_model(folder), destination)
+        if base_model:
+            return upload_adapter(checkpoint, base_model, destination)
+        if not isinstance(checkpoint, Merged):
+            return upload_model(checkpoint, destination)
+        with system_scratch() as folder:
+            write_model(folder, checkpoint, checkpoint.raw_config, checkpoint.tensors, checkpoint.record)
+            write_record(folder, checkpoint.record)
+            return upload_model(open_model(folder), destination)

@@ -22,5 +22,5 @@ def remote_code(config: Any) -> list[Path]:
 
 
 def modeling_files(names: Iterable[str]) -> set[str]:
-    """Those of `names` that are modeling files of this or an earlier release."""
+    """Those of `names` that are modeling files, whichever release wrote them."""
     return {name for name in names if re.fullmatch(_MODELING_FILE, name)}

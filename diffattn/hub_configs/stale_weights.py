@@ -25,13 +25,12 @@ def commit_without_stale_weights(
     written = {name for name, path in files.items() if path.stat().st_mtime > files_timestamps.get(name, 0)}
     if "config.json" not in written or options.get("create_pr"):  # an adapter, or a proposal that may lack rights
         return usual(working_dir, repo_id, files_timestamps, **options)
-    api, revision = HfApi(token=options.pop("token", None)), options.get("revision")
+    api = HfApi(token=options.pop("token", None))
+    revision = options.get("revision")
     if revision is not None and not revision.startswith("refs/pr"):
         api.create_branch(repo_id, branch=revision, exist_ok=True)
     stale = weight_files(api.list_repo_files(repo_id, revision=revision)) - written
-    operations: list[Any] = [
-        *(CommitOperationAdd(name, files[name]) for name in sorted(written)),
-        *(CommitOperationDelete(name) for name in sorted(stale)),
-    ]
+    additions = [CommitOperationAdd(name, files[name]) for name in sorted(written)]
+    deletions = [CommitOperationDelete(name) for name in sorted(stale)]
     options["commit_message"] = options.get("commit_message") or f"Upload {type(model).__name__}"
-    return api.create_commit(repo_id, operations, **options)
+    return api.create_commit(repo_id, [*additions, *deletions], **options)

@@ -11,14 +11,13 @@ from diffattn.errors import CheckpointError, HubError
 from diffattn.hub_configs.card import adapter_card, for_repo, model_card
 from diffattn.hub_configs.destination import Destination, Lineage
 from diffattn.hub_configs.remote_code import modeling_files, remote_code
-from diffattn.hub_configs.stale_weights import weight_files
 from diffattn.weights.json_files import read_object
 from diffattn.weights.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, CONFIG_FILE, is_repo_id
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import open_model
 from diffattn.weights.reading import weight_layout
 from diffattn.weights.record import CARD_FILE, RECORD_FILE
-from diffattn.weights.side_files import GENERATION_FILE, side_files, tokenizer_files
+from diffattn.weights.side_files import GENERATION_FILE, side_files
 from diffattn.weights.training_log import LOG_FILE
 from diffattn_settings.commands import WritesModel
 
@@ -26,22 +25,17 @@ from diffattn_settings.commands import WritesModel
 def upload_model(checkpoint: Checkpoint, destination: Destination) -> str:
     location = checkpoint.location
     entry, shards, _ = weight_layout(location, checkpoint.raw_config.get("transformers_weights"))
-    # A model from an earlier release goes up with its own modeling files, which may be others than today's.
-    own_code = modeling_files(location.files if checkpoint.is_differential else ())
-    is_current = checkpoint.raw_config.get("auto_map") == getattr(checkpoint.config, "auto_map", None)
-    code = {path.name: path for path in remote_code(checkpoint.config) if is_current}
-    optional = {CARD_FILE, RECORD_FILE, LOG_FILE} & location.files | own_code
-    names = sorted({CONFIG_FILE, entry, *shards, *side_files(location), *optional})
-    location.fetch(names)
-    files: dict[str, Any] = code | {name: location.folder / name for name in names}
+    names = {CONFIG_FILE, entry, *shards, *side_files(location)} | ({RECORD_FILE, LOG_FILE} & location.files)
+    if checkpoint.is_differential:
+        names |= modeling_files(location.files)
+    location.fetch(sorted(names))
+    files: dict[str, Path | bytes] = {name: location.folder / name for name in names}
+    # A model goes up with its own modeling files. Ours fill the gaps only if its config names the same classes.
+    if checkpoint.raw_config.get("auto_map") == getattr(checkpoint.config, "auto_map", None):
+        for path in remote_code(checkpoint.config):
+            files.setdefault(path.name, path)
     files[CARD_FILE] = card_to_upload(checkpoint, destination.repo_id).encode()
-
-    def stale(others: set[str]) -> set[str]:
-        return (
-            weight_files(others) | tokenizer_files(others) | modeling_files(others) | (others & {RECORD_FILE, LOG_FILE})
-        )
-
-    return destination.commit(_without_local_paths(files), stale)
+    return destination.commit(_without_local_paths(files))
 
 
 def card_to_upload(checkpoint: Checkpoint, repo_id: str) -> str:
@@ -73,13 +67,14 @@ def base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
     if not path.is_file():
         raise CheckpointError(f"{checkpoint.name} has no {ADAPTER_FOLDER}/. Only the lora and qlora recipes write one.")
     config = read_object(path)
-    name, revision = (base, None) if base else (config.get("base_model_name_or_path"), config.get("revision"))
+    name = base or config.get("base_model_name_or_path")
+    revision = None if base else config.get("revision")
     if not is_repo_id(name) or os.path.exists(str(name)):
         raise HubError("An adapter must name its base on the Hub. Push the converted model, and give its id as --base.")
     found = open_model(str(name), revision, download=False)
-    history, source = checkpoint.record.get("steps", [])[:-1], checkpoint.record.get("source", {})
-    same_history = found.record.get("steps", []) == history and found.record.get("source", {}).items() <= source.items()
-    if not same_history or found.config.model_type != checkpoint.config.model_type:
+    same_history = found.record.get("steps", []) == checkpoint.record.get("steps", [])[:-1]
+    same_source = found.record.get("source", {}).items() <= checkpoint.record.get("source", {}).items()
+    if not (same_history and same_source and found.config.model_type == checkpoint.config.model_type):
         raise HubError(
             f"{name} is not the model that this adapter was trained on. Push that one, and give it as --base."
         )
@@ -96,7 +91,7 @@ def upload_adapter(checkpoint: Checkpoint, base: Checkpoint, destination: Destin
     files[ADAPTER_CONFIG_FILE] = json.dumps(config, indent=2).encode()
     files[ADAPTER_WEIGHTS] = folder / ADAPTER_FOLDER / ADAPTER_WEIGHTS
     files[CARD_FILE] = card.encode()
-    return destination.commit(_without_local_paths(files), lambda old: weight_files(old) | tokenizer_files(old))
+    return destination.commit(_without_local_paths(files))
 
 
 def prepare_push(options: WritesModel, parent: Checkpoint) -> Destination | None:
@@ -106,7 +101,8 @@ def prepare_push(options: WritesModel, parent: Checkpoint) -> Destination | None
         raise HubError("--public and --private apply to --push-to-hub, which was not given.")
     if repo is None:
         return None
-    parent.location.fetch([CARD_FILE] * (CARD_FILE in parent.location.files))
+    if CARD_FILE in parent.location.files:
+        parent.location.fetch([CARD_FILE])
     card = ModelCard(model_card(parent.location.folder, parent.config, parent.record))
     return Destination.prepare(repo, options, Lineage.of(parent), card)
 

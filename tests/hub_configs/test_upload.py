@@ -108,6 +108,16 @@ def test_stale_weights_go_in_the_same_commit(zoo, hub, route):
     }
 
 
+def test_a_push_removes_only_the_kinds_of_files_that_it_uploads(zoo, hub, tuned):
+    of_a_model = {"diff_hub.py", "training_log.jsonl"}
+    for repo in ("acme/base", "acme/adapter"):
+        hub.add(repo, dict.fromkeys([*of_a_model, "vocab.txt", "notes.md"], b"old"))
+    cli("push", zoo.converted(), "acme/base")
+    cli("push", tuned, "acme/adapter", "--adapter", "--base", "acme/base")
+    for repo, left in (("acme/base", {"notes.md"}), ("acme/adapter", {"notes.md", *of_a_model})):
+        assert {name for name, content in hub.files(repo).items() if content == b"old"} == left
+
+
 def test_a_model_of_an_earlier_release_goes_up_with_all_the_code_that_it_imports(hub, tmp_path):
     shutil.unpack_archive(ROOT / "tests/fixtures/272e5f3.tar.xz", tmp_path)
     stored = tmp_path / "format-1/split"
@@ -186,6 +196,7 @@ def test_access_is_checked_before_long_work(zoo, hub, out, monkeypatch, token, r
 @pytest.mark.parametrize(
     ("where", "fault", "message"),
     [
+        ("/auth-check/", 429, "rate limit"),
         ("/commit/", 429, "rate limit"),
         ("/lfs/", 429, "rate limit"),
         ("/lfs/", "drop", "upload failed"),
