@@ -12,7 +12,8 @@ def balancing_loss(router_logits: Sequence[Tensor], top_k: int, position_ids: Te
     Taken over a whole batch, it would depend on the micro-batch size and the number of GPUs, and would count padding.
     `router_logits` holds [batch · tokens, experts] for each layer, and the other two are [batch, tokens].
     """
-    shares = choices = torch.zeros_like(router_logits[0], dtype=torch.float32)
+    shares = torch.zeros_like(router_logits[0], dtype=torch.float32)
+    choices = torch.zeros_like(shares)
     for logits in router_logits:
         probabilities = logits.float().softmax(-1)
         shares = shares + probabilities

@@ -18,11 +18,13 @@ from diffattn.weights.loading import default_attention
 from diffattn.weights.model import Checkpoint
 
 GENERATED_STEPS = 100
-_CUSTOMARY_LR, _TEMPERATURE_LR = 2e-4, 1e-2
+_CUSTOMARY_LR = 2e-4
+_TEMPERATURE_LR = 1e-2
 _USABLE = 0.9  # of a device's memory, which leaves room for an error in the estimate
 _USABLE_ON_CPU = 0.5  # since other programs share that memory
 _LENGTH_STEP = 512
-_STUDY_LR, _STUDY_WIDTH = 1e-3, 576  # see docs/study.md
+_STUDY_LR = 1e-3  # the best rate for LoRA in the retrofit study
+_STUDY_WIDTH = 576  # of that study's model
 
 
 def _lora_lr(width: int) -> float:
@@ -51,13 +53,13 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
     }
     if recipe.trains == "temperature":  # it has one rate, which either name sets
         defaults["lr"] = defaults["lambda_lr"] = recipe.lambda_lr or recipe.lr or defaults["lambda_lr"]
-    return replace(recipe, **{name: value for name, value in defaults.items() if getattr(recipe, name) is None})
+    return recipe.filled_in(defaults)
 
 
 def longest_that_fits(recipe: Recipe, model: Checkpoint, hardware: Hardware, match: Match | None) -> int:
     """The most tokens in a sequence that the model's context and the memory allow, and at least `recipe.seq_len`."""
     room = (_USABLE_ON_CPU if hardware.on_cpu else _USABLE) * hardware.memory
-    recipe = replace(recipe, token_rows=[0]) if recipe.token_rows is None else recipe  # the data may call for one
+    recipe = recipe.filled_in({"token_rows": [0]})  # the data may call for one
 
     def is_too_long(length: int) -> bool:
         return estimate_memory(model, replace(recipe, seq_len=length), hardware, match).peak > room
@@ -65,7 +67,8 @@ def longest_that_fits(recipe: Recipe, model: Checkpoint, hardware: Hardware, mat
     if not is_too_long(model.context):
         return model.context
     lengths = range(recipe.seq_len, model.context, _LENGTH_STEP)
-    return lengths[max(bisect(lengths, False, key=is_too_long) - 1, 0)] if lengths else recipe.seq_len
+    fitting = bisect(lengths, False, key=is_too_long)
+    return lengths[fitting - 1] if fitting else recipe.seq_len
 
 
 def _backend(model: Checkpoint, hardware: Hardware, precision: str) -> str:

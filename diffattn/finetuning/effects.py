@@ -20,7 +20,8 @@ class Effects:
     resumed: bool  # a run that has begun must be able to go on with the command that began it
 
     def check_model(self, model: Checkpoint, *, matched: bool, has_data: bool, has_eval_data: bool) -> None:
-        recipe, given = self.request.recipe, self.request.given
+        recipe = self.request.recipe
+        given = self.request.given
         idle: dict[str, str] = {}
         if recipe.trains != "lora":
             names = ("lora_rank", "lora_scale", "lora_dropout", "lora_targets")
@@ -52,7 +53,9 @@ class Effects:
         elif not recipe.held_out_examples:
             idle["eval_every"] = "no data is held out"
         # A control is meant to get the settings of the run that it matches, so it may have those that it cannot use.
-        shared = {"lambda_lr", "norm_ramp", *["lora_rank"] * (given.get("lora_rank") == "file")}
+        shared = {"lambda_lr", "norm_ramp"}
+        if given.get("lora_rank") == "file":
+            shared.add("lora_rank")
         self._refuse(idle, excused=shared if matched else set())
 
     def check_data(self, inputs: Inputs, *, prompt_is_used_later: bool = False) -> None:

@@ -24,7 +24,8 @@ class Match:
     @classmethod
     def read(cls, output: str | os.PathLike[str]) -> "Match":
         model = open_model(output, download=False)
-        if "trained_parameters" not in (run := model.last_finetune or {}):
+        run = model.last_finetune or {}
+        if "trained_parameters" not in run:
             raise SettingsError(f"--match needs an output of `diffattn finetune`, and {model.name} is none.")
         return cls.of(model, run["trained_parameters"])
 

@@ -23,7 +23,7 @@ class Progress(TrainerCallback):
 
     def __init__(self, log: Path) -> None:
         self.log = log
-        self.bar: Any = None
+        self.bar = tqdm(disable=True)  # only the first rank shows one
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         if state.is_world_process_zero:
@@ -37,8 +37,7 @@ class Progress(TrainerCallback):
         if state.global_step == state.max_steps:
             control.should_log = control.should_save = True
             control.should_evaluate = args.eval_strategy != "no"
-        if self.bar is not None:
-            self.bar.update()
+        self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         entry = state.log_history[-1]
@@ -49,16 +48,17 @@ class Progress(TrainerCallback):
         lambdas = list(lambda_by_layer(entry).values())
         if "eval_loss" in entry:
             text = f"held-out loss {entry['eval_loss']:.4f}"
-            text += "  λ by layer " + " ".join(f"{value:.2f}" for value in lambdas) if lambdas else ""
+            if lambdas:
+                text += "  λ by layer " + " ".join(f"{value:.2f}" for value in lambdas)
         else:
             text = f"loss {entry['loss']:.4f}  {entry['tokens_per_second']:,.0f} tokens/s"
-            text += f"  λ {min(lambdas):.2f} to {max(lambdas):.2f}" if lambdas else ""
+            if lambdas:
+                text += f"  λ {min(lambdas):.2f} to {max(lambdas):.2f}"
         with tqdm.external_write_mode():
             logger.info("step %d/%d  %s", state.global_step, state.max_steps, text)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
-        if self.bar is not None:
-            self.bar.close()
+        self.bar.close()
 
 
 class SaveOnSignal(TrainerCallback):
@@ -84,5 +84,6 @@ class SaveOnSignal(TrainerCallback):
                 signal.signal(number, handler)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
-        if self.accelerator.reduce(torch.tensor(float(self.received), device=self.accelerator.device), "sum") > 0:
+        received = torch.tensor(float(self.received), device=self.accelerator.device)
+        if self.accelerator.reduce(received, "sum") > 0:
             control.should_save = control.should_training_stop = True

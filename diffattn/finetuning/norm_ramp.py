@@ -17,7 +17,9 @@ CALIBRATION_TOKENS = 4096
 
 class NormRamp(TrainerCallback):
     def __init__(self, trainer: Any, mixes: list[PaperMix], ramp_steps: float) -> None:
-        self.trainer, self.mixes, self.ramp_steps = trainer, mixes, max(1, math.ceil(ramp_steps))
+        self.trainer = trainer
+        self.mixes = mixes
+        self.ramp_steps = max(1, math.ceil(ramp_steps))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         if state.global_step == 0:
@@ -42,13 +44,15 @@ class NormRamp(TrainerCallback):
         hooks = [mix.register_forward_hook(collect) for mix in self.mixes]
         schedule = self.trainer.train_dataset
         self.trainer.model.eval()
-        for position in range(min(len(schedule), int(schedule.lengths.cumsum().searchsorted(CALIBRATION_TOKENS)) + 1)):
+        enough = int(schedule.lengths.cumsum().searchsorted(CALIBRATION_TOKENS)) + 1
+        for position in range(min(len(schedule), enough)):
             batch = self.trainer.data_collator([schedule[position]])
             final_states(self.trainer.model, send_to_device(batch, self.trainer.args.device))
         for hook in hooks:
             hook.remove()
         for mix, (products, squares) in sums.items():
-            weight, fitted = mix.norm_weight, products / squares.clamp(min=1e-12)
+            weight = mix.norm_weight
+            fitted = products / squares.clamp(min=1e-12)
             if isinstance(weight, DTensor):
                 fitted = distribute_tensor(fitted, weight.device_mesh, weight.placements)
             weight.copy_(fitted)

@@ -39,7 +39,8 @@ class _ChunkedLoss(torch.autograd.Function):
         to_weight = torch.zeros_like(weight, dtype=torch.float32) if training and weight.requires_grad else None
         to_bias = torch.zeros_like(bias, dtype=torch.float32) if to_weight is not None and bias is not None else None
         step = max(1, CHUNK_LOGITS // len(weight))
-        for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
+        for start in range(0, len(hidden), step):
+            rows = slice(start, start + step)
             logits = functional.linear(hidden[rows].to(weight.dtype), weight, bias).float()
             with torch.set_grad_enabled(training):
                 loss = loss_of(logits.requires_grad_(training), rows)
@@ -56,7 +57,8 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if gradient is None else gradient * (scale / _LIFT) for gradient in ctx.saved_tensors), None, None
+        gradients = [None if gradient is None else gradient * (scale / _LIFT) for gradient in ctx.saved_tensors]
+        return *gradients, None, None
 
 
 def summed_loss(
@@ -69,11 +71,9 @@ def summed_loss(
     within its call, and follow its output on the way back. So the loss is computed within the head's call, and passes
     out as the output of the head and then of the model.
     """
-    head, config, targets = (
-        model.get_output_embeddings(),
-        model.config.get_text_config(),
-        batch["labels"][:, 1:][_supervised(batch)],
-    )
+    head = model.get_output_embeddings()
+    config = model.config.get_text_config()
+    targets = batch["labels"][:, 1:][_supervised(batch)]
     finish = partial(finish_logits, model.config)
     outputs: list[Tensor] = []
 

@@ -19,21 +19,25 @@ class Schedule(Dataset):
         rng = np.random.default_rng(seed)
         shares = np.array(weights or [len(source) for source in sources], float)
         counts = np.diff(np.round(np.cumsum(shares) / shares.sum() * steps * batch_size), prepend=0).astype(int)
-        self._sources = sources
-        self._source = rng.permutation(np.repeat(np.arange(len(sources)), counts))
-        self._index, self.lengths = np.empty_like(self._source), np.empty_like(self._source)
-        is_first_pass = np.empty(len(self), bool)
+        drawn_from = rng.permutation(np.repeat(np.arange(len(sources)), counts))
+        indices = np.empty_like(drawn_from)
+        lengths = np.empty_like(drawn_from)
+        is_first_pass = np.empty(len(drawn_from), bool)
         for number, (source, count) in enumerate(zip(sources, counts, strict=True)):
-            order = np.concatenate([rng.permutation(len(source)) for _ in range(count // len(source) + 1)])[:count]
-            self._index[self._source == number] = order
-            self.lengths[self._source == number] = source.lengths[order]
-            is_first_pass[self._source == number] = np.arange(count) < len(source)
+            passes = [rng.permutation(len(source)) for _ in range(count // len(source) + 1)]
+            places = drawn_from == number
+            indices[places] = np.concatenate(passes)[:count]
+            lengths[places] = source.lengths[indices[places]]
+            is_first_pass[places] = np.arange(count) < len(source)
 
         # The longest go first, so that a run which cannot fit in memory fails at once. Their repeats do not.
         firsts = np.flatnonzero(is_first_pass)
-        longest = firsts[np.argsort(-self.lengths[firsts], kind="stable")[:batch_size]]
-        order = np.concatenate([longest, np.delete(np.arange(len(self)), longest)])
-        self._source, self._index, self.lengths = self._source[order], self._index[order], self.lengths[order]
+        longest = firsts[np.argsort(-lengths[firsts], kind="stable")[:batch_size]]
+        order = np.concatenate([longest, np.delete(np.arange(len(drawn_from)), longest)])
+        self._sources = sources
+        self._source = drawn_from[order]
+        self._index = indices[order]
+        self.lengths = lengths[order]
 
     def __len__(self) -> int:
         return len(self._source)

@@ -31,7 +31,8 @@ def checkpoint_bytes(checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware,
     FSDP and DeepSpeed add their own copy of the weights, which has the frozen ones too unless the recipe is LoRA.
     DeepSpeed keeps two such copies, besides its fp32 masters.
     """
-    trained, size = count_trained(checkpoint, recipe, match), recipe.dtype.itemsize
+    trained = count_trained(checkpoint, recipe, match)
+    size = recipe.dtype.itemsize
     frozen = 0 if recipe.trains == "lora" else sum(p.numel() for p in checkpoint.layout.model.parameters()) - trained
     added = {None: 0, "FSDP": 4 * trained + size * frozen, "DeepSpeed": (4 + size) * trained + 2 * size * frozen}
     return 12 * trained + added[hardware.sharding]

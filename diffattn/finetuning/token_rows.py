@@ -32,7 +32,9 @@ class TokenRows(nn.Module):
     def __init__(self, start: Checkpoint, recipe: Recipe, saved: Path | None) -> None:
         """The rows begin as they are in the training checkpoint `saved`, or else in the model."""
         super().__init__()
-        self.recipe, self.tables, self.is_on = recipe, tables_of(start), True
+        self.recipe = recipe
+        self.tables = tables_of(start)
+        self.is_on = True
         if saved:
             trained = trained_tensors(saved, recipe)
             values = [trained[rows_name(table, recipe)].load() for table in self.tables]

@@ -17,8 +17,10 @@ from diffattn.weights.tensors import LazyTensor
 
 logger = logging.getLogger(__name__)
 
-_USUAL_ROWS, _MOST_ADDED = 1000, 64
-_ALL_BUT_ZERO, _ALL_BUT_EQUAL = 0.01, 0.999
+_USUAL_ROWS = 1000
+_MOST_ADDED = 64
+_ALL_BUT_ZERO = 0.01  # of a usual row's norm
+_ALL_BUT_EQUAL = 0.999  # as a cosine
 
 
 def with_token_rows(recipe: Recipe, model: Checkpoint, end: int | None) -> Recipe:
@@ -36,23 +38,21 @@ def with_token_rows(recipe: Recipe, model: Checkpoint, end: int | None) -> Recip
 
 def _is_untrained(model: Checkpoint, token: int) -> bool:
     """A base model's reserved tokens have rows near zero, or rows that are all alike."""
-    layout = model.layout
-    tensors = layout.with_tied_head(model.tensors)
-    added = sorted(
-        model.tokenizer.added_tokens_decoder if model.tokenizer else (), key=lambda other: abs(other - token)
-    )
+    tensors = model.layout.with_tied_head(model.tensors)
+    added = model.tokenizer.added_tokens_decoder if model.tokenizer else ()
+    nearest = sorted(added, key=lambda other: abs(other - token))[:_MOST_ADDED]
+    return any(_is_blank(tensors[name], token, nearest) for name in tables_of(model))
 
-    def is_blank(matrix: LazyTensor) -> bool:
-        others = [other for other in added[:_MOST_ADDED] if other != token and other < matrix.shape[0]]
-        first, last = min([token, *others]), max([token, *others])
-        near = matrix.rows(first, last + 1).load()
-        row, alike = near[token - first].float(), near[[other - first for other in others]].float()
-        usual = matrix.rows(0, min(_USUAL_ROWS, matrix.shape[0])).load().float().norm(dim=1).median()
-        return bool(
-            row.norm() < _ALL_BUT_ZERO * usual or (torch.cosine_similarity(alike, row[None]) > _ALL_BUT_EQUAL).any()
-        )
 
-    return any(is_blank(tensors[name]) for name in tables_of(model))
+def _is_blank(matrix: LazyTensor, token: int, added: list[int]) -> bool:
+    others = [other for other in added if other != token and other < matrix.shape[0]]
+    ids = torch.tensor([token, *others])
+    first = int(ids.min())
+    rows = matrix.rows(first, int(ids.max()) + 1).load()[ids - first].float()
+    usual_norm = matrix.rows(0, min(_USUAL_ROWS, matrix.shape[0])).load().float().norm(dim=1).median()
+    is_zero = rows[0].norm() < _ALL_BUT_ZERO * usual_norm
+    has_equal = (torch.cosine_similarity(rows[1:], rows[:1]) > _ALL_BUT_EQUAL).any()
+    return bool(is_zero or has_equal)
 
 
 def save_turn_files(folder: Path, model: Checkpoint, end: int | None) -> None:
@@ -70,8 +70,9 @@ def save_turn_files(folder: Path, model: Checkpoint, end: int | None) -> None:
         settings = read_object(paths[GENERATION_FILE])
     else:
         settings = GenerationConfig.from_model_config(model.config).to_diff_dict()
-    given = settings.get("eos_token_id")
-    stops = given if isinstance(given, list) else [] if given is None else [given]
+    stops = settings.get("eos_token_id")
+    if not isinstance(stops, list):
+        stops = [] if stops is None else [stops]
     if end not in stops:
         settings.pop("_from_model_config", None)  # which tells Transformers that it may go by the config instead
         write_object(folder / GENERATION_FILE, settings | {"eos_token_id": [*stops, end]})

@@ -1,5 +1,7 @@
 """Each recipe trains what it says, and what is written is what was trained."""
 
+from dataclasses import asdict
+
 import pytest
 import torch
 import yaml
@@ -199,8 +201,24 @@ def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
     assert not changed(tune("second", "--recipe", tmp_path / "again.yaml"), first)
 
 
+@pytest.mark.parametrize("route", ["file", "keywords"])
+def test_a_whole_recipe_may_hold_idle_settings_though_it_lacks_some_others(zoo, out, tmp_path, route):
+    def plan(settings):
+        (tmp_path / "copied.yaml").write_text(yaml.safe_dump(settings))
+        given = {"recipe": tmp_path / "copied.yaml"} if route == "file" else settings
+        return diffattn.finetune(zoo.smallest(), out, dry_run=True, **given)
+
+    chosen = {"max_steps": 1, "seq_len": 200, "held_out_examples": 0, "lambda_lr": 0.1}  # a plain model has no λ
+    whole = asdict(Recipe(**chosen))
+    for name in ("token_rows", "adam_beta2", "pack_len", "sync_each_batch"):
+        del whole[name]
+    plan(whole)
+    with pytest.raises(diffattn.SettingsError, match="`lambda_lr` has no effect"):
+        plan(chosen)
+
+
 def test_settings_given_as_text_equal_those_given_as_values():
-    text = {"lr": "1e-3", "max_steps": "20", "pack": "False", "report_to": "wandb, tensorboard,", "epochs": "2"}
+    text = {"lr": "1e-3", "max_steps": "2e1", "pack": "False", "report_to": "wandb, tensorboard,", "epochs": "2"}
     values = {"lr": 0.001, "max_steps": 20, "pack": False, "report_to": ["wandb", "tensorboard"], "epochs": 2.0}
     assert repr(read_request("lora", text).recipe) == repr(Recipe(**values))
 
@@ -214,6 +232,13 @@ def test_settings_given_as_text_equal_those_given_as_values():
         ("lr: 0,001", "`lr`"),
         ("lr: yes", "`lr` .* should be a number"),
         ("lora_rank: 2.5", "should be a whole number"),
+        ("lora_rank: yes", "should be a whole number"),
+        ("lora_rank: .inf", "should be a whole number"),
+        ("lr: .inf", "should be a number"),
+        ("warmup: .nan", "should be a number"),
+        ("pack: ''", "true or false"),
+        ("pack: 2", "true or false"),
+        ("seed: 4294967296", "below 2³²"),
         ("lora_rank:", "should be a whole number"),
         ("warmup: 1", "below 1"),
         ("pack: maybe", "true or false"),
