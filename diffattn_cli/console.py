@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
@@ -32,18 +32,21 @@ def say_pushed(url: str | None) -> None:
         say(f"Pushed {url}")
 
 
+def say_aligned(rows: list[list[str]], to_right: Container[int] = ()) -> None:
+    """`to_right` numbers the columns that are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [cell.rjust(widths[i]) if i in to_right else cell.ljust(widths[i]) for i, cell in enumerate(row)]
+        say("  ".join(cells).rstrip())
+
+
 def say_table(rows: dict[str, str]) -> None:
-    width = max(map(len, rows))
-    for label, value in rows.items():
-        say(f"  {label:<{width}}  {value}")
+    say_aligned([[f"  {label}", value] for label, value in rows.items()])
 
 
 def say_columns(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     say()
-    for row in rows:
-        cells = (c.rjust(w) if 0 < i < 5 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
-        say("  ".join(cells).rstrip())
+    say_aligned(rows, to_right=range(1, 5))
 
 
 class _Notes(logging.Handler):
@@ -68,7 +71,8 @@ def _import_library() -> ModuleType:
 def library() -> Iterator[ModuleType]:
     """Import diffattn and show its notes. A user's mistake ends in one message and exit status 1."""
     diffattn = _import_library()
-    logger, notes = logging.getLogger("diffattn"), _Notes()
+    notes = _Notes()
+    logger = logging.getLogger("diffattn")
     logger.setLevel(logging.INFO)
     logger.addHandler(notes)
     try:

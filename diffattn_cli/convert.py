@@ -7,25 +7,27 @@ from typing import Annotated, Any
 
 import typer
 
-from diffattn_cli.console import library, say, say_pushed, say_table
+from diffattn_cli.console import library, say, say_aligned, say_pushed, say_table
 
 
 def show_conversion(result: Any, dry_run: bool) -> None:
     say(f"{'Would write' if dry_run else 'Wrote'} {result.output}")
-    checked = "not verified" if result.logit_difference is None else f"{result.logit_difference:.2g} at most, in fp32"
-    say_table(_describe(result.summary) | ({} if dry_run else {"logit difference": checked}))
+    rows = _describe(result.summary)
+    if not dry_run:
+        rows["logit difference"] = _logit_difference(result.logit_difference)
+    say_table(rows)
     say_pushed(result.commit_url)
 
 
 def show_export(result: Any) -> None:
-    before, after = result.before, result.after
-    source_parameters = before.parameters - before.added_parameters
+    before = result.before
+    after = result.after
     rows = {
         "family": after.family,
-        "parameters": f"{after.parameters:,} ({after.parameters / source_parameters:.2f}× the source's)",
+        "parameters": f"{after.parameters:,} ({after.parameters / _source_parameters(before):.2f}× the source's)",
         "cache per token": _cache(after.cache_bytes_per_token, before.plain_cache_bytes_per_token),
         "disk": _size(after.disk_bytes),
-        "logit difference": f"{result.logit_difference:.2g} at most, in fp32",
+        "logit difference": _logit_difference(result.logit_difference),
     }
     if result.rounding_after is not None:
         rows[f"rounding in {after.dtype}"] = (
@@ -39,23 +41,21 @@ def show_export(result: Any) -> None:
 
 
 def show_collapse(result: Any) -> None:
-    before, after = result.before, result.after
-    source_parameters, source_cache = before.parameters - before.added_parameters, before.plain_cache_bytes_per_token
+    parameters = []
+    caches = []
+    for summary in (result.before, result.after):
+        parameters.append(f"{summary.parameters:,} ({summary.parameters / _source_parameters(result.before):.2f}×)")
+        cache = summary.cache_bytes_per_token
+        caches.append(f"{cache:,} bytes ({cache / result.before.plain_cache_bytes_per_token:.2f}×)")
+    rows = {
+        "layers kept": ", ".join(map(str, result.kept)) or f"none, so this is a plain {result.after.family}",
+        "KL": f"{result.kl:.2g} nats a token, on {result.tokens:,} tokens that had no part in the fit",
+        "same top token": f"{result.agreement:.1%}",
+        "parameters": " to ".join(parameters),
+        "cache per token": " to ".join(caches),
+    }
     say(f"Wrote {result.output}")
-    say_table(
-        {
-            "layers kept": ", ".join(map(str, result.kept)) or f"none, so this is a plain {after.family}",
-            "KL": f"{result.kl:.2g} nats a token, on {result.tokens:,} tokens that had no part in the fit",
-            "same top token": f"{result.agreement:.1%}",
-            "parameters": " to ".join(
-                f"{s.parameters:,} ({s.parameters / source_parameters:.2f}×)" for s in (before, after)
-            ),
-            "cache per token": " to ".join(
-                f"{s.cache_bytes_per_token:,} bytes ({s.cache_bytes_per_token / source_cache:.2f}×)"
-                for s in (before, after)
-            ),
-        }
-    )
+    say_table(rows)
     say("Factors are over the source. Unlike an export, this model only approximates the one that it was made from.")
     say_pushed(result.commit_url)
 
@@ -77,15 +77,12 @@ def families() -> None:
     with library():
         from diffattn.conversion.support import support_table
 
-        rows = support_table()
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+        say_aligned(support_table())
 
 
 def _describe(summary: Any) -> dict[str, str]:
     layers = f"{len(summary.differential_layers)} of {summary.total_layers} layers"
-    share = summary.added_parameters / (summary.parameters - summary.added_parameters)
+    share = summary.added_parameters / _source_parameters(summary)
     return {
         "family": f"{summary.family} ({summary.dtype})",
         "variant": f"{summary.variant}, in {layers}" if summary.variant else "none: plain attention",
@@ -94,6 +91,14 @@ def _describe(summary: Any) -> dict[str, str]:
         "cache per token": _cache(summary.cache_bytes_per_token, summary.plain_cache_bytes_per_token),
         "disk": _size(summary.disk_bytes),
     }
+
+
+def _source_parameters(summary: Any) -> int:
+    return summary.parameters - summary.added_parameters
+
+
+def _logit_difference(difference: float | None) -> str:
+    return "not verified" if difference is None else f"{difference:.2g} at most, in fp32"
 
 
 def _cache(count: int, source: int) -> str:

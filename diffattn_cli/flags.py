@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
+from inspect import Parameter
 from types import NoneType
 from typing import Annotated, Any, get_args, get_origin
 
@@ -13,7 +14,8 @@ from diffattn_settings.commands import Training
 from diffattn_settings.declaring import settings_of
 from diffattn_settings.recipe import RecipeSettings
 
-_SET = typer.Option("--set", metavar="KEY=VALUE", help="Any setting of the recipe. It may be repeated.")
+_SET_FLAG = typer.Option("--set", metavar="KEY=VALUE", help="Any setting of the recipe. It may be repeated.")
+_SET = Parameter("settings", Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[list[str] | None, _SET_FLAG])
 
 
 def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
@@ -21,42 +23,48 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
 
     `show` also gets the settings that it names. Its keyword-only parameters are flags of the command line alone.
     """
-    own, wanted = settings_of(declared), list(inspect.signature(show).parameters.values())[1:]
-    always = {found.name: True for found in own if found.metadata.get("on_in_cli")}
-    parameters = [_parameter(found, found.default) for found in own if found.name not in always]
-    if trains := issubclass(declared, Training):
-        flags = (found for found in fields(RecipeSettings) if found.metadata.get("flag"))
-        parameters += [_parameter(found, None) for found in flags if found.name not in {its.name for its in own}]
-        parameters.append(_keyword("settings", Annotated[list[str] | None, _SET], None))
-    only_here = [parameter for parameter in wanted if parameter.kind is parameter.KEYWORD_ONLY]
+    settings = settings_of(declared)
+    names = {found.name for found in settings}
+    always_on = {found.name: True for found in settings if found.metadata.get("on_in_cli")}
+    parameters = [_parameter(found, found.default) for found in settings if found.name not in always_on]
+    trains = issubclass(declared, Training)
+    if trains:
+        flags = [found for found in fields(RecipeSettings) if found.metadata.get("flag") and found.name not in names]
+        parameters += [_parameter(found, None) for found in flags]
+        parameters.append(_SET)
+    _, *wanted = inspect.signature(show).parameters.values()
+    only_here = [parameter for parameter in wanted if parameter.kind is Parameter.KEYWORD_ONLY]
 
     def run(**given: Any) -> None:
         shown = {parameter.name: given[parameter.name] for parameter in wanted}
-        given = {name: value for name, value in given.items() if name not in {p.name for p in only_here}}
+        keywords = {parameter.name: given[parameter.name] for parameter in parameters}
         if trains:
-            given = _with_settings(given, reserved={"settings", *(found.name for found in own)})
+            keywords = _with_settings(keywords, reserved=names | {_SET.name})
         with library() as diffattn:
-            show(getattr(diffattn, run.__name__)(**given, **always), **shown)
+            function = getattr(diffattn, run.__name__)
+            show(function(**keywords, **always_on), **shown)
 
-    run.__name__, run.__doc__ = declared.__name__.lower(), declared.__doc__
+    run.__name__ = declared.__name__.lower()
+    run.__doc__ = declared.__doc__
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters + only_here}
     vars(run)["__signature__"] = inspect.Signature(parameters + only_here)
     return run
 
 
-def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-
-
-def _parameter(found: Field, default: Any) -> inspect.Parameter:
-    kind, words, metavar = _flag_type(found.type), found.metadata["help"].replace("`", ""), found.metadata["metavar"]
+def _parameter(found: Field, default: Any) -> Parameter:
+    words = found.metadata["help"].replace("`", "")
+    metavar = found.metadata["metavar"]
     if default is MISSING and not found.metadata.get("flag"):
         role = typer.Argument(help=words, metavar=metavar or found.name.upper())
-    else:  # a switch that is off by default needs no `--no-` form
-        names = ["--" + found.name.replace("_", "-")] if default is False else []
-        role = typer.Option(*names, help=words, metavar=metavar)
-    kind = list[kind] if found.metadata.get("several") else kind  # type: ignore[valid-type]
-    return _keyword(found.name, Annotated[kind, role], inspect.Parameter.empty if default is MISSING else default)
+    elif default is False:  # naming the switch leaves out its `--no-` form
+        role = typer.Option("--" + found.name.replace("_", "-"), help=words, metavar=metavar)
+    else:
+        role = typer.Option(help=words, metavar=metavar)
+    kind = _flag_type(found.type)
+    if found.metadata.get("several"):
+        kind = list[kind]  # type: ignore[valid-type]
+    default = Parameter.empty if default is MISSING else default
+    return Parameter(found.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, role])
 
 
 def _flag_type(kind: Any) -> Any:
@@ -70,7 +78,7 @@ def _flag_type(kind: Any) -> Any:
 def _with_settings(given: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
     """The keywords with one more for each `--set KEY=VALUE`. A setting's own flag wins."""
     added = {}
-    for setting in given.pop("settings") or []:
+    for setting in given.pop(_SET.name) or []:
         key, equals, value = setting.partition("=")
         key = key.strip().replace("-", "_")
         if not equals or key in reserved:

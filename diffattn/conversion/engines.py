@@ -27,7 +27,7 @@ def for_engines(fold: Fold, model: Checkpoint) -> Fold:
 
 def _with_one_scale(fold: Fold, model: Checkpoint) -> Fold:
     """llama.cpp works a Gemma's attention scale out by itself. So state that scale, and move the rest into Q."""
-    text, layout = model.text_config, model.layout
+    text = model.text_config
     if source_type(text) not in _GEMMA_27B_LAYERS:
         return fold
     is_27b = _GEMMA_27B_LAYERS[source_type(text)] == text.num_hidden_layers
@@ -40,11 +40,10 @@ def _with_one_scale(fold: Fold, model: Checkpoint) -> Fold:
     def rescaled(tensor: LazyTensor) -> LazyTensor:
         return ComputedTensor(torch.float32, tensor.shape, lambda: (tensor.load().float() + offset) * factor - offset)
 
-    last_on_queries = tuple(layout.last_on_queries(layer) + "." for layer in layout.attending)
+    last_on_queries = tuple(model.layout.last_on_queries(layer) + "." for layer in model.layout.attending)
     queries = {name: rescaled(tensor) for name, tensor in fold.tensors.items() if name.startswith(last_on_queries)}
-    return Fold(
-        with_text_setting(fold.raw_config, "query_pre_attn_scalar", assumed), fold.tensors, fold.scaled | queries
-    )
+    raw_config = with_text_setting(fold.raw_config, "query_pre_attn_scalar", assumed)
+    return Fold(raw_config, fold.tensors, fold.scaled | queries)
 
 
 def _qwen2_as_llama(fold: Fold, model: Checkpoint) -> Fold:

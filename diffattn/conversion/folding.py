@@ -29,15 +29,14 @@ class Fold:
 
 
 def fold_to_stock(checkpoint: Checkpoint) -> Fold:
-    config, layout = checkpoint.config, checkpoint.layout
-    if config.variant.exports_to is None:
+    layout = checkpoint.layout
+    to = checkpoint.config.variant.exports_to
+    if to is None:
         raise CheckpointError(
-            f"{config.diff_variant} cannot be folded: its λ changes with each token, and weights cannot."
+            f"{checkpoint.variant} cannot be folded: its λ changes with each token, and weights cannot."
         )
-    if (to := config.variant.exports_to) != "stock":
-        raise CheckpointError(
-            f"A stock model has no place for the {config.diff_variant} variant's norm. Use --to {to}."
-        )
+    if to != "stock":
+        raise CheckpointError(f"A stock model has no place for the {checkpoint.variant} variant's norm. Use --to {to}.")
     if not layout.family.folds:
         reason = (
             "its query norm spans all heads" if layout.family.wide_norm else "its class cannot hold twice the heads"
@@ -48,7 +47,8 @@ def fold_to_stock(checkpoint: Checkpoint) -> Fold:
         )
     architecture = stock_names(checkpoint.family)["AutoModelForCausalLM"]
     raw_config = _doubled_config(checkpoint, checkpoint.family, architecture)
-    tensors, scaled = _outside_projections(checkpoint), Tensors()
+    tensors = _outside_projections(checkpoint)
+    scaled: Tensors = {}
     for layer in layout.attending:
         factors = partial(_stock_factors, checkpoint, layer)
         tensors |= _doubled_inputs(checkpoint.tensors, checkpoint, layer, second_group(checkpoint, layer))
@@ -61,10 +61,14 @@ def fold_to_stock(checkpoint: Checkpoint) -> Fold:
 def _doubled_inputs(tensors: Tensors, checkpoint: Checkpoint, layer: int, twins: Tensors) -> Tensors:
     """A KV group's heads are followed by their twins, so that an engine's tensor parallelism keeps them together."""
     layout = checkpoint.layout
-    heads, first = layout.heads(layer), first_group(tensors, layout, layer)
+    heads = layout.heads(layer)
+    first = first_group(tensors, layout, layer)
     second = first | twins  # a plain layer gets copies, which count for nothing
     doubled = layout.projections if checkpoint.config.variant.splits_keys else layout.projections[:1]
-    folded = first | {n: _interleave(first[n], second[n], heads.groups) for n in first if n.startswith(doubled)}
+    folded = dict(first)
+    for name in first:
+        if name.startswith(doubled):
+            folded[name] = _concatenate(first[name], second[name], blocks=heads.groups)
     if heads.family.fused:
         folded = {f"{heads.queries}.weight": _concatenate(*folded.values())}
     return {f"{layout.attention(layer)}.{name}": tensor for name, tensor in folded.items()}
@@ -72,8 +76,10 @@ def _doubled_inputs(tensors: Tensors, checkpoint: Checkpoint, layer: int, twins:
 
 def _with_idle_heads(checkpoint: Checkpoint, module: str) -> Tensors:
     """Engines build a multi-token-prediction layer from the same config as the others, so it needs their new shape."""
-    layout, last = checkpoint.layout, checkpoint.layout.attending[-1]
-    like, output = layout.attention(last), layout.output(last) + ".weight"
+    layout = checkpoint.layout
+    last = layout.attending[-1]
+    like = layout.attention(last)  # the module is folded under the names of this one
+    output = layout.output(last) + ".weight"
     own = {like + n.removeprefix(module): t for n, t in checkpoint.tensors.items() if n.startswith(module + ".")}
     if own[output].shape != checkpoint.tensors[output].shape:
         return {}  # the config's heads do not size it
@@ -85,10 +91,13 @@ def _with_idle_heads(checkpoint: Checkpoint, module: str) -> Tensors:
 
 def _stock_factors(checkpoint: Checkpoint, layer: int) -> torch.Tensor:
     heads = checkpoint.layout.heads(layer)
-    gain, g = torch.ones(heads.count), torch.zeros(heads.count)
     if layer in checkpoint.layout.differential:
         mix = load_mix(checkpoint, layer)
-        gain, g = mix.get_parameter("gain"), mix.get_parameter("g")
+        gain: torch.Tensor = mix.get_parameter("gain")
+        g: torch.Tensor = mix.get_parameter("g")
+    else:
+        gain = torch.ones(heads.count)
+        g = torch.zeros(heads.count)
     return torch.stack([gain * (1 + g), -gain * g]).repeat_interleave(heads.size, dim=1)
 
 
@@ -110,10 +119,12 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
     raw_config = _doubled_config(checkpoint, "diffllama", "DiffLlamaForCausalLM")
     raw_config |= {"attention_dropout": 0.0}  # diffllama refuses any, and it acts only in training
     raw_config |= {"rms_norm_eps": config.rms_norm_eps}  # the default differs between the classes
-    tensors, scaled = _outside_projections(checkpoint), Tensors()
+    tensors = _outside_projections(checkpoint)
+    scaled: Tensors = {}
     for layer in range(config.num_hidden_layers):
         mix: Any = load_mix(checkpoint, layer)
-        if (blend := mix.norm_blend.item()) != 1:
+        blend = mix.norm_blend.item()
+        if blend != 1:
             raise CheckpointError(
                 f"diffllama's norm is always fully on, and this model's is at {blend:.0%} in layer {layer}. "
                 "Run `diffattn finetune`, which ramps it in."
@@ -124,9 +135,8 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
         tensors |= {prefix + name: _concatenate(first[name], second[name]) for name in first}
         weight = mix.norm_weight * (1 - mix.lambda_init) / (1 - paper_lambda_init(layer))
         factors = torch.stack([weight, torch.zeros_like(weight)]).detach
-        scaled |= _widened_output(
-            checkpoint.tensors, checkpoint.layout.output(layer), factors, config.num_attention_heads
-        )
+        output = checkpoint.layout.output(layer)
+        scaled |= _widened_output(checkpoint.tensors, output, factors, config.num_attention_heads)
         scaled |= {f"{prefix}lambda_{name}": ComputedTensor.holding(v) for name, v in _lambda_vectors(mix).items()}
     return Fold(raw_config, tensors, scaled)
 
@@ -142,11 +152,11 @@ def _lambda_vectors(mix: PaperMix) -> dict[str, torch.Tensor]:
 
 
 def _doubled_config(checkpoint: Checkpoint, model_type: str, architecture: str) -> dict[str, Any]:
-    config, heads = checkpoint.config, checkpoint.layout.heads(checkpoint.layout.attending[0])
+    heads = checkpoint.layout.heads(checkpoint.layout.attending[0])
     raw = {key: value for key, value in checkpoint.raw_config.items() if not key.startswith("diff_")}
     doubled = {
         "num_attention_heads": 2 * heads.count,
-        "num_key_value_heads": (2 if config.variant.splits_keys else 1) * heads.groups,
+        "num_key_value_heads": 2 * heads.groups if checkpoint.config.variant.splits_keys else heads.groups,
         "head_dim": heads.size,
     }
     if checkpoint.layout.family.images:
@@ -156,26 +166,18 @@ def _doubled_config(checkpoint: Checkpoint, model_type: str, architecture: str) 
 
 def _outside_projections(checkpoint: Checkpoint) -> Tensors:
     """The tensors that a fold leaves as they are."""
-    layout, layers = checkpoint.layout, checkpoint.layout.attending
+    layout = checkpoint.layout
     inputs = [layout.family.queries] if layout.family.fused else layout.projections
-    rewritten = [f"{layout.attention(layer)}.{name}." for layer in layers for name in inputs]
-    prefixes = (*rewritten, *(f"{layout.output(layer)}.weight" for layer in layers))
-    return {name: t for name, t in checkpoint.tensors.items() if not (is_added(name) or name.startswith(prefixes))}
+    rewritten = [f"{layout.attention(layer)}.{name}." for layer in layout.attending for name in inputs]
+    rewritten += [f"{layout.output(layer)}.weight" for layer in layout.attending]
+    return {n: t for n, t in checkpoint.tensors.items() if not (is_added(n) or n.startswith(tuple(rewritten)))}
 
 
-def _concatenate(*parts: LazyTensor) -> LazyTensor:
+def _concatenate(*parts: LazyTensor, blocks: int = 1) -> LazyTensor:
+    """Cut the rows of each part into `blocks`, and take a block of each in turn."""
+    dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return ComputedTensor(_widest(parts), shape, lambda: torch.cat([part.load() for part in parts]))
-
-
-def _interleave(first: LazyTensor, second: LazyTensor, blocks: int) -> LazyTensor:
-    """Cut the rows of each into blocks, and take a block of each in turn."""
-    parts, shape = (first, second), (2 * first.shape[0], *first.shape[1:])
-    return ComputedTensor(_widest(parts), shape, lambda: torch.cat([p.load().view(blocks, -1) for p in parts], dim=1))
-
-
-def _widest(parts: tuple[LazyTensor, ...]) -> torch.dtype:
-    return max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
+    return ComputedTensor(dtype, shape, lambda: torch.cat([part.load().reshape(blocks, -1) for part in parts], dim=1))
 
 
 def _widened_output(tensors: Tensors, output: str, factors: Callable[[], torch.Tensor], blocks: int) -> Tensors:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from diffattn.conversion.conversion import differential_config
-from diffattn.conversion.verification import LOGIT_TOLERANCE
+from diffattn.conversion.verification import LOGIT_TOLERANCE, is_close
 from diffattn.core.compat import become
 from diffattn.core.families import Layout
 from diffattn.core.interface import takes
@@ -19,7 +19,7 @@ from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.weights.model import config_from_dict, require_supported
 from diffattn.weights.projections import new_tensors
 from diffattn.weights.skeleton import build_skeleton
-from diffattn.weights.tensors import ComputedTensor
+from diffattn.weights.tensors import ComputedTensor, Tensors
 from diffattn_settings.commands import ConvertModel
 
 # In 16 bits, a kernel may round differently when it is given twice the heads.
@@ -51,7 +51,9 @@ def convert_model(options: ConvertModel) -> Any:
 
     if expected is not None:
         tolerance = LOGIT_TOLERANCE if model.dtype.itemsize >= 4 else _TOLERANCE_IN_16_BITS
-        if not (difference := (_logits(model) - expected).abs().max()) <= tolerance * expected.abs().max():
+        found = _logits(model)
+        if not is_close(expected, found, tolerance):
+            difference = (found - expected).abs().max()
             raise VerificationError(
                 f"The converted model's logits differ from the source's by up to {difference:.3g}. "
                 "Load the source again, and please report this with its config."
@@ -77,17 +79,21 @@ def _check(model: Any) -> None:
 
 
 def _add_second_group(attention: Any, layout: Layout, layer: int) -> None:
-    template, prefix, first = layout.module(layer), layout.attention(layer) + ".", dict[str, Any]()
+    template = layout.module(layer)
+    prefix = layout.attention(layer) + "."
+    first: Tensors = {}
     for name in {name for name, _ in template.heads.twins(template.splits_keys).values()}:
-        with align_module_device(module := getattr(attention, name)):  # which fetches offloaded weights
-            device, weight = module.weight.device, module.weight
+        module = getattr(attention, name)
+        with align_module_device(module):  # which fetches offloaded weights
+            weight = module.weight
+            device = weight.device
             first |= {f"{prefix}{name}.{k}": ComputedTensor.holding(t.data) for k, t in module.state_dict().items()}
     added = new_tensors(first, layout, layer)
-    state = {
-        name.removeprefix(prefix): tensor.load().to(device, copy=True).contiguous() for name, tensor in added.items()
-    }
+    state = {name.removeprefix(prefix): t.load().to(device, copy=True).contiguous() for name, t in added.items()}
     template.load_state_dict(state, strict=False, assign=True)
-    attention.__class__, attention.heads, attention.splits_keys = type(template), template.heads, template.splits_keys
+    attention.__class__ = type(template)
+    attention.heads = template.heads
+    attention.splits_keys = template.splits_keys
     attention.twin = template.twin.train(attention.training).requires_grad_(weight.requires_grad)
     attention.diff_mix = template.diff_mix.train(attention.training)
     _rebind_forward(attention)
@@ -101,12 +107,13 @@ def _rebind_forward(module: Any) -> None:
 
 def _adopt_config(model: Any, config: Any) -> None:
     """The old config may be shared with another model, and holds the choice of backends."""
-    old, new = model.config, copy.copy(model.config)
+    old = model.config
+    new = copy.copy(old)
     new.__class__ = type(config)
     vars(new).pop("model_type", None)
-    vars(new).update(
-        {k: v for k, v in vars(config).items() if k.startswith("diff_") or k in ("auto_map", "architectures")}
-    )
+    for key, value in vars(config).items():
+        if key.startswith("diff_") or key in ("auto_map", "architectures"):
+            vars(new)[key] = value
     for module in model.modules():
         if vars(module).get("config") is old:
             module.config = new
@@ -117,9 +124,9 @@ def _logits(model: Any) -> torch.Tensor:
     modes = {module: module.training for module in model.modules()}
     embedding = model.get_input_embeddings()
     ids = torch.randint(embedding.num_embeddings // 2, (1, 32), generator=torch.Generator().manual_seed(0))
-    logits = model.eval()(
-        ids if has_offloaded_params(embedding) else ids.to(embedding.weight.device), use_cache=False
-    ).logits
+    if not has_offloaded_params(embedding):
+        ids = ids.to(embedding.weight.device)
+    logits = model.eval()(ids, use_cache=False).logits
     for module, mode in modes.items():
         module.training = mode
     return logits.float()

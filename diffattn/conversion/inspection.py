@@ -72,56 +72,57 @@ def inspect(options: Inspect) -> Summary:
 
 
 def summarize(model: Checkpoint) -> Summary:
-    config, tensors, dtype, layout = model.config, model.tensors, model.dtype, model.layout
-    layers = layout.differential
+    layout = model.layout
+    tensors = model.tensors
     sizes = {name: math.prod(t.shape) for name, t in unpacked(tensors).items() if not name.endswith(_NO_PARAMETERS)}
     if layout.tied and layout.embedding in sizes:
         sizes.pop(layout.head, None)
-    plain_cache = dtype.itemsize * sum(sum(layout.cached(layer)) for layer in layout.attending)
-    second_keys = dtype.itemsize * sum(layout.cached(layer)[0] for layer in layers if config.variant.splits_keys)
+    plain_cache = sum(sum(layout.cached(layer)) for layer in layout.attending)
+    second_keys = sum(layout.cached(layer)[0] for layer in layout.differential if model.config.variant.splits_keys)
     return Summary(
         family=model.family,
         variant=model.variant,
-        dtype=dtype_name(dtype),
+        dtype=dtype_name(model.dtype),
         total_layers=len(layout.layers),
-        differential_layers=layers,
+        differential_layers=layout.differential,
         parameters=sum(sizes.values()),
         added_parameters=sum(size for name, size in sizes.items() if is_added(name)),
-        cache_bytes_per_token=plain_cache + second_keys,
-        plain_cache_bytes_per_token=plain_cache,
+        cache_bytes_per_token=model.dtype.itemsize * (plain_cache + second_keys),
+        plain_cache_bytes_per_token=model.dtype.itemsize * plain_cache,
         disk_bytes=total_bytes(tensors),
         layers=[],
     )
 
 
 def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
-    mix, second = load_mix(checkpoint, layer), second_group(checkpoint, layer)
+    mix = load_mix(checkpoint, layer)
     first = first_group(checkpoint.tensors, checkpoint.layout, layer)
-    names = sorted(name for name in second if name.endswith(".weight"))
+    second = second_group(checkpoint, layer)
+    pairs = [(first[name], second[name]) for name in sorted(second) if name.endswith(".weight")]
     # To spare requests, a file on the Hub gets one block.
     blocks = 1 if any(isinstance(t, StoredTensor) and not t.file.path for t in second.values()) else 16
-    w1, w2 = (torch.cat([_sample(group[name], blocks).flatten() for name in names]) for group in (first, second))
     lam = None if mix.by_token else mix.lam().mean().item()
-    return LayerSummary(layer, lam, ((w2 - w1).norm() / w1.norm()).item())
+    return LayerSummary(layer, lam, _distance(pairs, blocks))
 
 
 def _summarize_diffllama(checkpoint: Checkpoint, layer: int) -> LayerSummary:
     """Its two groups are the halves of its heads."""
-    layout, prefix = checkpoint.layout, checkpoint.layout.attention(layer) + "."
-    vectors = {
-        name.removeprefix(prefix): t.load()
-        for name, t in checkpoint.tensors.items()
-        if name.startswith(prefix + "lambda")
-    }
+    layout = checkpoint.layout
+    prefix = layout.attention(layer) + "."
+    vectors = {f"lambda_{v}": checkpoint.tensors[f"{prefix}lambda_{v}"].load() for v in ("q1", "k1", "q2", "k2")}
     lam = diffllama_lambda(SimpleNamespace(lambda_init=layout.module(layer).lambda_init, **vectors))
-    matrices = [checkpoint.tensors[f"{prefix}{name}.weight"] for name in layout.projections[:2]]
-    w1, w2 = (
-        torch.cat(
-            [_sample(m.rows(half * m.shape[0] // 2, (half + 1) * m.shape[0] // 2), 1).flatten() for m in matrices]
-        )
-        for half in (0, 1)
-    )
-    return LayerSummary(layer, lam.item(), ((w2 - w1).norm() / w1.norm()).item())
+    pairs = []
+    for name in layout.projections[:2]:
+        matrix = checkpoint.tensors[f"{prefix}{name}.weight"]
+        height = matrix.shape[0]
+        pairs.append((matrix.rows(0, height // 2), matrix.rows(height // 2, height)))
+    return LayerSummary(layer, lam.item(), _distance(pairs, blocks=1))
+
+
+def _distance(pairs: list[tuple[LazyTensor, LazyTensor]], blocks: int) -> float:
+    w1 = torch.cat([_sample(first, blocks).flatten() for first, _ in pairs])
+    w2 = torch.cat([_sample(second, blocks).flatten() for _, second in pairs])
+    return ((w2 - w1).norm() / w1.norm()).item()
 
 
 def _sample(matrix: LazyTensor, blocks: int) -> torch.Tensor:

@@ -10,7 +10,8 @@ from diffattn.weights.streaming import Trace
 
 # In fp32, relative to the largest value compared. In an export of SmolLM2, another order of summation moves a layer's
 # output at the last token by 1e-6, and the logits of a few ill-conditioned tokens by 5e-5.
-LAYER_TOLERANCE, LOGIT_TOLERANCE = 1e-4, 1e-3
+LAYER_TOLERANCE = 1e-4
+LOGIT_TOLERANCE = 1e-3
 _PROBE_TOKENS = 96
 _PROBE_TEXT = (
     "The keeper of the lighthouse counted 1,024 steps on her way up, and wrote the number in her log. "
@@ -21,7 +22,8 @@ _PROBE_TEXT = (
 
 def probe_inputs(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """The tokens to verify on: real text, if there is a tokenizer. Half stand at the context's end, to test RoPE."""
-    config, context = checkpoint.text_config, checkpoint.context
+    config = checkpoint.text_config
+    context = checkpoint.context
     if checkpoint.tokenizer is not None:
         ids = torch.tensor(checkpoint.tokenizer(_PROBE_TEXT).input_ids, dtype=torch.long) % config.vocab_size
     if checkpoint.tokenizer is None or len(ids) < 2:
@@ -38,8 +40,8 @@ def require_same(expected: Trace, found: Trace) -> float:
     if not expected.logits.isfinite().all():
         raise VerificationError("The input model's own logits are not finite, so its weights are damaged.")
     difference = (found.logits - expected.logits).abs().max().item()
-    wrong = [i for i, state in enumerate(expected.layers) if not _close(state, found.layers[i], LAYER_TOLERANCE)]
-    if wrong or not _close(expected.logits, found.logits, LOGIT_TOLERANCE):
+    wrong = [i for i, state in enumerate(expected.layers) if not is_close(state, found.layers[i], LAYER_TOLERANCE)]
+    if wrong or not is_close(expected.logits, found.logits, LOGIT_TOLERANCE):
         where = f"layer {wrong[0]}" if wrong else "the logits"
         raise VerificationError(
             f"The output differs from its input, first in {where} (logits by up to {difference:.3g}), "
@@ -48,7 +50,7 @@ def require_same(expected: Trace, found: Trace) -> float:
     return difference
 
 
-def _close(expected: torch.Tensor, found: torch.Tensor, tolerance: float) -> bool:
+def is_close(expected: torch.Tensor, found: torch.Tensor, tolerance: float) -> bool:
     return bool((found - expected).abs().max() <= tolerance * expected.abs().max())  # false for NaN too
 
 
@@ -61,4 +63,5 @@ def require_same_tokens(expected: Checkpoint, found: Checkpoint) -> None:
 
 
 def _tokens(tokenizer: Any) -> list[Any]:
-    return [tokenizer.chat_template, *(tokenizer(text).input_ids for text in (_PROBE_TEXT, " a  b", "12345", ""))]
+    ids = [tokenizer(text).input_ids for text in (_PROBE_TEXT, " a  b", "12345", "")]
+    return [tokenizer.chat_template, ids]

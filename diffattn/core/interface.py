@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import MISSING
+from dataclasses import MISSING, Field
+from inspect import Parameter
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from diffattn_settings.declaring import settings_of
@@ -30,18 +31,20 @@ def takes_recipe(declared: Callable[P, T]) -> Callable[[Callable[[T], R]], _With
     return lambda function: _publish(function, declared, with_recipe=True)
 
 
+def _parameter(setting: Field) -> Parameter:
+    kind = Parameter.KEYWORD_ONLY if setting.kw_only else Parameter.POSITIONAL_OR_KEYWORD
+    default = Parameter.empty if setting.default is MISSING else setting.default
+    return Parameter(setting.name, kind, default=default, annotation=setting.type)
+
+
 def _publish(function: Callable[..., Any], declared: Any, with_recipe: bool) -> Any:
-    own, kinds = {found.name: found for found in settings_of(declared)}, inspect.Parameter
-    parameters = [
-        kinds(name, kinds.KEYWORD_ONLY if found.kw_only else kinds.POSITIONAL_OR_KEYWORD, annotation=found.type)
-        .replace(default=kinds.empty if found.default is MISSING else found.default)
-        for name, found in own.items()
-    ]  # fmt: skip
-    lines = [f"    {name}: {found.metadata['help']}" for name, found in own.items()]
+    settings = settings_of(declared)
+    parameters = sorted(map(_parameter, settings), key=lambda parameter: parameter.kind)
+    lines = [f"    {setting.name}: {setting.metadata['help']}" for setting in settings]
     if with_recipe:
-        parameters.append(kinds("settings", kinds.VAR_KEYWORD, annotation=Any))
+        parameters.append(Parameter("settings", Parameter.VAR_KEYWORD, annotation=Any))
         lines.append("    **settings: Any setting of the recipe, such as `max_steps`, `lr` or `lora_rank`.")
-    signature = inspect.signature(function).replace(parameters=sorted(parameters, key=lambda p: p.kind))
+    signature = inspect.signature(function).replace(parameters=parameters)
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:

@@ -24,7 +24,8 @@ from diffattn.errors import DataError
 from diffattn.weights.model import Checkpoint
 from diffattn_settings.recipe import DEFAULT_PROMPT
 
-FEWEST_EXAMPLES, MOST_EXAMPLES = 3, 2000
+FEWEST_EXAMPLES = 3
+MOST_EXAMPLES = 2000
 FEWEST_TOKENS = 64
 
 
@@ -36,7 +37,8 @@ class Rows:
     @classmethod
     def of(cls, sequences: Sequence[Any]) -> "Rows":
         batch = collate(list(sequences))
-        return cls(batch, batch.pop("labels") != IGNORED)
+        labels = batch.pop("labels")
+        return cls(batch, labels != IGNORED)
 
     def __len__(self) -> int:
         return len(self.real)
@@ -67,14 +69,20 @@ class Calibration:
         random.Random(0).shuffle(distinct)
 
         def packed(part: Iterable[Example], budget: int) -> list[Any]:
-            with PackWriter(path := scratch / "calibration.tokens", seq_len, model.layout.family.packs) as writer:
+            path = scratch / "calibration.tokens"
+            shares_rows = model.layout.family.packs
+            with PackWriter(path, seq_len, shares_rows) as writer:
                 for example in part:
-                    writer.add(Example(example.ids[:seq_len], [True] * len(example.ids[:seq_len])))
-                    if (budget := budget - (len(example.ids) if model.layout.family.packs else seq_len)) <= 0:
+                    ids = example.ids[:seq_len]
+                    writer.add(Example(ids, [True] * len(ids)))
+                    budget -= len(example.ids) if shares_rows else seq_len
+                    if budget <= 0:
                         break
-            return [Packs(path)[index] for index in range(len(Packs(path)))]
+            packs = Packs(path)
+            return [packs[index] for index in range(len(packs))]
 
-        choosing, reporting = (packed(distinct[start::4], tokens // 4) for start in (0, 1))
+        choosing = packed(distinct[0::4], tokens // 4)
+        reporting = packed(distinct[1::4], tokens // 4)
         fitting = packed(distinct[2::4] + distinct[3::4], tokens // 3) + packed(general, tokens // 6)
         return cls(Rows.of(fitting + choosing), Rows.of(choosing), Rows.of(reporting))
 
@@ -83,7 +91,8 @@ def calibration_corpus(
     model: Checkpoint, source: str | InMemory, reading: Reading, seq_len: int, scratch: Path
 ) -> Corpus:
     """The first rows of a source. One that is longer than `seq_len` is kept, and its start is used."""
-    prompt, account = (model.last_finetune or {}).get("recipe", {}).get("prompt", DEFAULT_PROMPT), Account()
+    prompt = (model.last_finetune or {}).get("recipe", {}).get("prompt", DEFAULT_PROMPT)
+    account = Account()
     settings = CorpusSettings(model.context, prompt, 0, False, 0, reading.documents, pack_len=seq_len)
     records = islice(read_records(source, "train", reading, account), MOST_EXAMPLES)
     encoder = Encoder(model.tokenizer, rows=model.vocabulary)
@@ -96,9 +105,8 @@ def default_tokens() -> int:
 
 def _general(encoder: Encoder, seq_len: int) -> Iterator[Example]:
     """Pieces of the language reference that comes with Python, in turn with generated questions."""
-    texts = (
-        next(encoder.text(Text(" ".join(topics[name].split())[: 8 * seq_len]), seq_len)) for name in sorted(topics)
-    )
+    pieces = (" ".join(topics[name].split())[: 8 * seq_len] for name in sorted(topics))
+    texts = (next(encoder.text(Text(piece), seq_len)) for piece in pieces)
     rows = generated_questions(MOST_EXAMPLES, seq_len, seed=1)
     questions = (encoder.question(row, DEFAULT_PROMPT, seq_len)[0] for row in rows)
     return chain.from_iterable(zip(cycle(texts), questions))

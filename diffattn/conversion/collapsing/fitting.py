@@ -5,6 +5,7 @@ likewise K. That is only the start: the fit then lowers the error of the output 
 """
 
 import math
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from diffattn.modeling_diff.diff_mix import is_added
 
-_EPOCHS, _TOKENS_IN_A_STEP = 3, 512
+_EPOCHS = 3
+_TOKENS_IN_A_STEP = 512
 _RATE = 0.02  # relative to a tensor's size, and to the root of the error that is to be removed
 _NEGLIGIBLE = 1e-5  # a squared error that is below the rounding of bf16
 
@@ -27,12 +29,11 @@ class Call:
     weights: Tensor  # [rows, tokens]: how much an error counts at each token
 
     def rows(self, start: int, stop: int) -> "Call":
-        count = len(self.weights)
-
         def cut(value: Any) -> Any:
-            if isinstance(value, Tensor) and value.ndim > 1:  # multimodal RoPE has its three axes first
-                has_axes = value.ndim == 4 and value.shape[:3] == (3, *self.weights.shape) and value.is_floating_point()
-                return value[:, start:stop] if has_axes else value[start:stop] if len(value) == count else value
+            if isinstance(value, Tensor) and value.ndim > 1:
+                if value.ndim == 4 and value.shape[:3] == (3, *self.weights.shape) and value.is_floating_point():
+                    return value[:, start:stop]  # multimodal RoPE has its three axes first
+                return value[start:stop] if len(value) == len(self.weights) else value
             if isinstance(value, tuple | list):
                 return tuple(map(cut, value))
             return {key: cut(item) for key, item in value.items()} if hasattr(value, "items") else value
@@ -49,7 +50,8 @@ class Call:
 def fit(original: Any, plain: Any, call: Call, checking: int) -> float:
     """Give `plain` its weights. Returns its squared error on the last `checking` rows, as a share of the output."""
     count, length = call.weights.shape
-    step, fitting = max(1, _TOKENS_IN_A_STEP // length), count - checking
+    step = max(1, _TOKENS_IN_A_STEP // length)
+    fitting = count - checking
     batches = [call.rows(start, min(start + step, fitting)) for start in range(0, fitting, step)]
     check = call.rows(fitting, count)
     targets, gain, g = _observe(original, batches)
@@ -60,16 +62,16 @@ def fit(original: Any, plain: Any, call: Call, checking: int) -> float:
 
     starts = []
     for factor in (g, torch.zeros_like(g)):  # where the groups are far apart, the first alone may be the better start
-        plain.load_state_dict(state := _first_order(original, gain, factor), assign=True)
+        state = _first_order(original, gain, factor)
+        plain.load_state_dict(state, assign=True)
         starts.append((error(), state))
     least, best = min(starts, key=lambda start: start[0])
     if least > _NEGLIGIBLE:
-        plain.load_state_dict({name: tensor.clone() for name, tensor in best.items()}, assign=True)
+        plain.load_state_dict(deepcopy(best), assign=True)
         trained = _trained(original, plain)
         rate = _RATE * math.sqrt(min(least, 1))
-        optimizer = torch.optim.Adam(
-            [{"params": [p], "lr": rate * p.square().mean().sqrt().item()} for p in trained], eps=1e-20
-        )
+        groups = [{"params": [p], "lr": rate * p.square().mean().sqrt().item()} for p in trained]
+        optimizer = torch.optim.Adam(groups, eps=1e-20)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _EPOCHS * len(batches))
         for _ in range(_EPOCHS):
             for batch, target in zip(batches, targets, strict=True):
@@ -78,8 +80,10 @@ def fit(original: Any, plain: Any, call: Call, checking: int) -> float:
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
-            if (now := error()) < least:
-                least, best = now, {name: tensor.clone() for name, tensor in plain.state_dict().items()}
+            reached = error()
+            if reached < least:
+                least = reached
+                best = deepcopy(plain.state_dict())
     plain.load_state_dict(best, assign=True)
     return least
 
@@ -113,7 +117,8 @@ def _observe(original: Any, batches: list[Call]) -> tuple[list[Tensor], Tensor, 
 
 
 def _first_order(original: Any, gain: Tensor, g: Tensor) -> dict[str, Tensor]:
-    heads, twins = original.heads, original.twin.state_dict()
+    heads = original.heads
+    twins = original.twin.state_dict()
     state = {name: t.clone() for name, t in original.state_dict().items() if not is_added(f".{name}")}
     is_transposed = hasattr(getattr(original, heads.queries), "nf")  # as GPT-2 stores its weights
 
@@ -123,10 +128,14 @@ def _first_order(original: Any, gain: Tensor, g: Tensor) -> dict[str, Tensor]:
     for part, (twin, (owner, outputs)) in enumerate(heads.twins(original.splits_keys).items()):
         # The heads that share a key have different g, and it gets their mean.
         factor = g.view(outputs // heads.size, -1).mean(1).repeat_interleave(heads.size)
-        for kind in (kind for kind in ("weight", "bias") if f"{twin}.{kind}" in twins):
-            first, second = by_output(state[f"{owner}.{kind}"]), by_output(twins[f"{twin}.{kind}"])
+        for kind in ("weight", "bias"):
+            if f"{twin}.{kind}" not in twins:
+                continue
+            first = by_output(state[f"{owner}.{kind}"])
+            second = by_output(twins[f"{twin}.{kind}"])
             own = torch.arange(len(first), device=first.device)
-            own = heads.cut(own)[part].flatten() if heads.family.fused and owner == heads.queries else own
+            if heads.family.fused and owner == heads.queries:
+                own = heads.cut(own)[part].flatten()
             first[own] += (first[own] - second) * (factor[:, None] if kind == "weight" else factor)
     by_output(state[f"{heads.family.output}.weight"]).mul_(gain.flatten())
     return state

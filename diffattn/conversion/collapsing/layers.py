@@ -32,7 +32,8 @@ class Divergence:
 
 
 def config_without(model: Checkpoint, collapsed: Collection[int]) -> dict[str, Any]:
-    if kept := [layer for layer in model.layout.differential if layer not in collapsed]:
+    kept = [layer for layer in model.layout.differential if layer not in collapsed]
+    if kept:
         return model.raw_config | {"diff_layers": kept}
     raw = {key: value for key, value in model.raw_config.items() if not key.startswith("diff_") and key != "auto_map"}
     return raw | {"model_type": model.family, "architectures": [stock_names(model.family)["AutoModelForCausalLM"]]}
@@ -42,10 +43,13 @@ class Fitted:
     """A plain equivalent for each differential layer of a model. Their tensors wait in `scratch`."""
 
     def __init__(self, model: Checkpoint, calibration: Calibration, scratch: Path) -> None:
-        self.model, self.errors, self._tensors = model, dict[int, float](), dict[int, Tensors]()
+        self.model = model
+        self.errors: dict[int, float] = {}
+        self._tensors: dict[int, Tensors] = {}
         self._device = torch.device(Hardware.detect().type if torch.cuda.is_available() else "cpu")
         self._plain = Layout(build_skeleton(config_from_dict(config_without(model, model.layout.differential))))
-        rows, weights = calibration.fitting, dict[int, Tensor]()
+        rows = calibration.fitting
+        weights: dict[int, Tensor] = {}
 
         def weigh(layer: int, module: Any, args: Any, kwargs: Any) -> None:
             # The next norm divides by the size of the residual stream, which is huge at a few tokens.
@@ -53,9 +57,9 @@ class Fitted:
             weights[layer] = rows.real.to(stream.device) / stream.square().sum(-1).clamp(min=1e-12)
 
         def on_attention(layer: int, module: Any, args: Any, kwargs: Any) -> None:
-            plain, prefix = self._plain.module(layer), model.layout.attention(layer) + "."
+            plain = self._plain.module(layer)
             self.errors[layer] = fit(module, plain, Call(args, kwargs, weights.pop(layer)), len(calibration.choosing))
-            state = {prefix + name: tensor for name, tensor in plain.state_dict().items()}
+            state = plain.state_dict(prefix=model.layout.attention(layer) + ".")
             path = scratch / f"layer-{layer}.safetensors"
             save_file({name: t.to("cpu", model.tensors[name].dtype).contiguous() for name, t in state.items()}, path)
             self._tensors[layer] = read_file(WeightFile.at(path))
@@ -79,15 +83,20 @@ class Fitted:
     @torch.no_grad()
     def measure(self, choices: Sequence[Collection[int]], rows: Rows) -> list[Divergence]:
         """For each choice of layers to collapse. All run in one batch, after the original, so a layer is read once."""
-        count, states, found = len(rows), list[Tensor](), list[Divergence]()
+        count = len(rows)
+        states: list[Tensor] = []
+        found: list[Divergence] = []
 
         def on_attention(layer: int, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-            plain, prefix = self._plain.module(layer), self.model.layout.attention(layer) + "."
+            plain = self._plain.module(layer)
+            prefix = self.model.layout.attention(layer) + "."
             stored = {name.removeprefix(prefix): t.load() for name, t in self._tensors[layer].items()}
             plain.load_state_dict({n: t.to(self._device, torch.float32) for n, t in stored.items()}, assign=True)
             call = Call(args, kwargs, output[0][..., 0])
-            for start in (count * number for number, choice in enumerate(choices, 1) if layer in choice):
-                output[0][start : start + count] = call.rows(start, start + count).through(plain)
+            for number, choice in enumerate(choices, 1):
+                if layer in choice:
+                    start = number * count
+                    output[0][start : start + count] = call.rows(start, start + count).through(plain)
             plain.to("meta")
 
         def before_head(head: Any, args: tuple[Tensor]) -> Tensor:
