@@ -34,7 +34,7 @@ class Recipe(RecipeSettings):
     def filled_in(self, defaults: dict[str, Any]) -> "Recipe":
         """The recipe with `defaults` for the settings that it leaves open."""
         unset = [name for name in SETTINGS if getattr(self, name) is None]
-        return replace(self, **{name: defaults.get(name) for name in unset})
+        return replace(self, **{name: defaults[name] for name in unset if name in defaults})
 
     def outcome_settings(self) -> dict[str, Any]:
         """The settings that decide the trained weights, and so may not change on resuming."""
