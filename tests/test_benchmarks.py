@@ -2,10 +2,12 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import diffattn
 from benchmarks import long_rows
 from benchmarks.cost.arms import ARMS, load_arms
 from benchmarks.cost.measuring import with_peak
@@ -42,8 +44,25 @@ def test_gpu_check_rehearsed_on_the_cpu(tmp_path):
 
 @pytest.mark.parametrize("kind", long_rows.USUAL)
 @pytest.mark.slow
-def test_the_benchmark_of_long_rows(zoo, tmp_path, kind):
-    assert len(long_rows.measure(str(zoo.smallest()), kind, 200)) == 2
+def test_the_benchmark_of_long_rows_charges_what_the_long_data_adds(zoo, monkeypatch, kind):
+    """A clock and a peak of memory stand in for the real ones. Both rise with the tokens that were prepared."""
+    tokens, real = [], diffattn.finetune
+
+    def finetune(*args, **options):
+        result = real(*args, **options)
+        tokens.append(sum(report.tokens for report in result.data))
+        return result
+
+    monkeypatch.setattr(diffattn, "finetune", finetune)
+    monkeypatch.setattr(long_rows, "time", SimpleNamespace(perf_counter=lambda: sum(tokens)))
+    monkeypatch.setattr(long_rows, "peak_megabytes", lambda: 3 * max(tokens))
+    seconds, memory = long_rows.measure(str(zoo.smallest()), kind, 12)  # a longer chat would not fit, and be dropped
+    added = tokens[-1] - tokens[0]
+    assert added > 0 and (seconds, memory) == (added, 3 * added)
+
+
+@pytest.mark.parametrize("kind", long_rows.USUAL)
+def test_the_long_rows_are_as_long_as_is_said(tmp_path, kind):
     (_, longest), *_ = reversed(list(read_records(str(long_rows.write_data(kind, 200, tmp_path)))))
     assert len(getattr(longest, "messages", None) or longest.text) in (199, 200)
 
