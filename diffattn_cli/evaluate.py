@@ -13,9 +13,12 @@ def show_evaluation(result: Any) -> None:
         header = ["", comparison["against"], comparison["model"], "difference [interval]", "differ", ""]
         say_columns([header, *comparison_rows(results, comparison)])
     if not results["comparisons"]:
-        ((name, means),) = results["means"].items()
-        measures = results["measures"]
-        say_columns([["", name], *([measures[k]["label"], number(v, measures[k]["style"])] for k, v in means.items())])
+        for name, means in results["means"].items():
+            rows = [["", name]]
+            for key, mean in means.items():
+                measure = results["measures"][key]
+                rows.append([measure["label"], number(mean, measure["style"])])
+            say_columns(rows)
     say()
     for line in (*result.verdicts, *results["notes"]):
         say(line)

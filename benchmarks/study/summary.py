@@ -48,11 +48,13 @@ def best_candidates(study: Study) -> dict[str, str]:
 
 
 def _range(found: tuple[float, float, float], scale: float, style: str) -> str:
-    return "{} ({} to {})".format(*(format(scale * value, style) for value in found))
+    mean, low, high = (scale * value for value in found)
+    return f"{mean:{style}} ({low:{style}} to {high:{style}})"
 
 
 def screening_table(study: Study) -> str:
-    best, rows = best_candidates(study), []
+    best = best_candidates(study)
+    rows = []
     control = study.result("screen", best["lora"])["answer_losses"]
     for name in ("source", *CANDIDATES):
         result = study.result("screen", name)

@@ -21,7 +21,8 @@ class Advice:
 
     @property
     def in_words(self) -> str:
-        return " ".join(filter(None, (self.answer, self.next_step))) + (f"\n  {self.command}" if self.command else "")
+        words = f"{self.answer} {self.next_step}".rstrip()
+        return f"{words}\n  {self.command}" if self.command else words
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ class Standing:
 
 
 @dataclass(frozen=True)
+class _Comparison:
+    number: int  # among the comparisons of the results
+    ours: str  # the differential model, if only one of the two is
+    other: str
+    against_plain: bool  # a differential model against a plain one
+    against_control: bool  # and the plain one was fine-tuned
+
+
+@dataclass(frozen=True)
 class _Results:
     content: dict[str, Any]  # of results.json
 
@@ -58,39 +68,49 @@ class _Results:
         return bool(model["variant"]) or model["model_type"] == "diffllama"
 
     def is_tuned(self, name: str) -> bool:
-        return self.content["models"][name].get("tuned", False)
+        return self.content["models"][name]["tuned"]
 
     def is_finite(self, name: str) -> bool:
-        model = (self.content["models"] | self.content.get("collapsed", {}))[name]
+        model = (self.content["models"] | self.content["collapsed"])[name]
         means = self.content["means"][name]
         return model.get("finite", True) and all(means[key] is not None for key in self._scores(name))
 
-    def sides(self, comparison: dict[str, Any]) -> tuple[str, str]:
-        """Its two models, with a differential one first."""
-        first, second = comparison["model"], comparison["against"]
-        is_reversed = self.is_differential(second) and not self.is_differential(first)
-        return (second, first) if is_reversed else (first, second)
+    def main_comparison(self) -> _Comparison | None:
+        """The first of those that say most about what the second map adds."""
+        comparisons = []
+        for number, comparison in enumerate(self.content["comparisons"]):
+            ours, other = comparison["model"], comparison["against"]
+            if ours not in self.content["models"]:
+                continue
+            against_plain = self.is_differential(ours) != self.is_differential(other)
+            if against_plain and self.is_differential(other):
+                ours, other = other, ours
+            comparisons.append(_Comparison(number, ours, other, against_plain, against_plain and self.is_tuned(other)))
+        return max(comparisons, key=lambda found: (found.against_control, found.against_plain), default=None)
 
-    def relevance(self, comparison: dict[str, Any]) -> int:
-        """2 for a differential model against a tuned plain one, 1 against an untuned plain one, and otherwise 0."""
-        ours, other = self.sides(comparison)
-        if self.is_differential(ours) == self.is_differential(other):
-            return 0
-        return 2 if self.is_tuned(other) else 1
+    def sources(self) -> list[str]:
+        """The models that a tuned one has to beat. The baseline is one even if it was tuned, as in a second round."""
+        names = list(self.content["models"])
+        untuned = [name for name in names if not self.is_tuned(name)]
+        return [name for name in [*untuned, names[0]] if self.is_finite(name)]
 
     def standing(self, name: str, against: str) -> Standing:
-        ours, theirs, settings = self._scores(name), self._scores(against), self.content["settings"]
-        found = {
-            key: compare(
-                ours[key], theirs[key], Measure(**self.content["measures"][key]), self.content["interval_level"]
-            )
-            for key in ours.keys() & theirs.keys()
-        }
-        verdicts = {key: comparison["verdict"] for key, comparison in found.items()}
-        is_users = {"qa.f1": settings["qa"], _HELD_OUT: True, "perplexity.loss": settings["text"]}
-        own = [verdicts.get(key) for key in is_users if is_users[key]]
-        deciding = next((verdict for verdict in own if verdict in ("better", "worse")), None)
-        return Standing(verdicts, deciding, (found.get(_HELD_OUT, {}).get("difference") or 0) > 0)
+        ours, theirs = self._scores(name), self._scores(against)
+        verdicts, has_higher_loss = {}, False
+        for key in ours.keys() & theirs.keys():
+            measure = Measure(**self.content["measures"][key])
+            found = compare(ours[key], theirs[key], measure, self.content["interval_level"])
+            verdicts[key] = found["verdict"]
+            if key == _HELD_OUT and found["difference"] is not None:
+                has_higher_loss = found["difference"] > 0
+        return Standing(verdicts, self._deciding(verdicts), has_higher_loss)
+
+    def _deciding(self, verdicts: dict[str, str]) -> str | None:
+        settings = self.content["settings"]
+        for key, is_own_data in (("qa.f1", settings["qa"]), (_HELD_OUT, True), ("perplexity.loss", settings["text"])):
+            if is_own_data and verdicts.get(key) in ("better", "worse"):
+                return verdicts[key]
+        return None
 
     def _scores(self, name: str) -> dict[str, list[float]]:
         return {
@@ -103,36 +123,36 @@ class _Results:
 
 def advise(content: dict[str, Any], folders: dict[str, str], report_folder: str = ".") -> Advice:
     """`folders` says where each model is, by its name in the results. A loaded model has none."""
-    results, comparisons = _Results(content), content["comparisons"]
-    of_models = [number for number, comparison in enumerate(comparisons) if comparison["model"] in content["models"]]
-    if not of_models:
+    results = _Results(content)
+    comparison = results.main_comparison()
+    if comparison is None:
         return Advice("One model was measured, so there is nothing to compare it with.")
-    lead = max(of_models, key=lambda number: results.relevance(comparisons[number]))
-    ours, other = results.sides(comparisons[lead])
+    ours, other = comparison.ours, comparison.other
     standing = results.standing(ours, other)
     if not standing.verdicts:
-        return Advice("No measure of quality was taken, so there is no verdict.", lead=lead)
+        return Advice("No measure of quality was taken, so there is no verdict.", lead=comparison.number)
 
-    if broken := [name for name in (ours, other) if not results.is_finite(name)]:
-        answer = f"This run cannot tell. The output of {' and of '.join(broken)} is not finite."
-    else:
-        answer = _answer(standing, ours, other)
-    if results.is_differential(ours) and results.relevance(comparisons[lead]) < 2:
+    answer = _answer(results, standing, ours, other)
+    if results.is_differential(ours) and not comparison.against_control:
         answer += " No fine-tuned control was measured, so this does not show what the second map adds."
 
-    # The baseline counts as a source even if it was tuned, as in a second round.
-    untuned = [name for name in content["models"] if not results.is_tuned(name)]
-    sources = list(filter(results.is_finite, [*untuned, next(iter(content["models"]))]))
-    reasons: list[str] = []
-    for name in (ours, other) if standing.wins else (other, ours):
-        if not (fault := _fault(results, name, sources)):
-            step, command = _shipping(results, name, sources, folders.get(name), report_folder)
-            return Advice(answer, " ".join([*reasons, step]), command, lead)
-        reasons.append(fault)
-    return Advice(answer, " ".join([*reasons, f"Keep {sources[0]}." if sources else "Ship neither."]), "", lead)
+    faults: list[str] = []
+    candidates = (ours, other) if standing.wins else (other, ours)
+    for name in candidates:
+        fault = _fault(results, name)
+        if fault is None:
+            step, command = _shipping(results, name, folders.get(name), report_folder)
+            return Advice(answer, " ".join([*faults, step]), command, comparison.number)
+        faults.append(fault)
+    sources = results.sources()
+    step = f"Keep {sources[0]}." if sources else "Ship neither."
+    return Advice(answer, " ".join([*faults, step]), lead=comparison.number)
 
 
-def _answer(standing: Standing, ours: str, other: str) -> str:
+def _answer(results: _Results, standing: Standing, ours: str, other: str) -> str:
+    broken = [name for name in (ours, other) if not results.is_finite(name)]
+    if broken:
+        return f"This run cannot tell. The output of {' and of '.join(broken)} is not finite."
     if standing.is_better and standing.is_worse:
         return f"Partly. {ours} is better than {other} in some measures, and worse in others."
     if standing.is_better:
@@ -144,28 +164,28 @@ def _answer(standing: Standing, ours: str, other: str) -> str:
     return f"Not measurably. This run finds no difference between {ours} and {other}."
 
 
-def _fault(results: _Results, name: str, sources: list[str]) -> str | None:
+def _fault(results: _Results, name: str) -> str | None:
     """Why a model must not be shipped, if it must not."""
     if not results.is_finite(name):
         return f"Do not ship {name}, whose output is not finite."
-    for source in sources if results.is_tuned(name) else ():
-        if results.standing(name, source).falls_short:
+    for source in results.sources():
+        if results.is_tuned(name) and results.standing(name, source).falls_short:
             return f"Do not ship {name}, which did worse than {source}."
     return None
 
 
-def _shipping(
-    results: _Results, name: str, sources: list[str], folder: str | None, report_folder: str
-) -> tuple[str, str]:
-    if not results.is_tuned(name) and not results.content["models"][name]["variant"]:
+def _shipping(results: _Results, name: str, folder: str | None, report_folder: str) -> tuple[str, str]:
+    """What to do with the model, in words and as a command."""
+    variant = results.content["models"][name]["variant"]
+    if not results.is_tuned(name) and not variant:
         return f"Keep {name}.", ""
     if folder is None:
         return f"Save {name}, and ship it.", ""
     push = shlex.join(["diffattn", "push", _as_argument(folder), "YOUR_NAME/model"])
-    if not results.content["models"][name]["variant"]:
+    if not variant:
         return f"Ship {name}, since nothing shows that two maps are worth their cost.", push
     collapsed = f"{name}, collapsed"
-    if collapsed not in results.content.get("collapsed", {}) or not _is_as_good(results, collapsed, name, sources):
+    if collapsed not in results.content["collapsed"] or not _is_as_good(results, collapsed, name):
         return f"Ship {name} with both its maps.", push
     fit = results.content["collapsed"][collapsed]
     command = ["diffattn", "collapse", _as_argument(folder), "collapsed", "--all"]
@@ -176,9 +196,9 @@ def _shipping(
     return words, shlex.join(command)
 
 
-def _is_as_good(results: _Results, name: str, against: str, sources: list[str]) -> bool:
+def _is_as_good(results: _Results, name: str, against: str) -> bool:
     """Too few samples are no tie."""
-    if any(results.standing(name, source).falls_short for source in sources if source != against):
+    if any(results.standing(name, source).falls_short for source in results.sources() if source != against):
         return False
     verdicts = set(results.standing(name, against).verdicts.values())
     return results.is_finite(name) and bool(verdicts) and verdicts <= {TIE, "better"}

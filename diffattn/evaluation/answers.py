@@ -17,8 +17,8 @@ def take_replies(outcomes: dict[str, dict[str, Any]]) -> dict[str, list[str]]:
     """Remove the rows from the outcomes, and return each arm's replies."""
     replies = {}
     for arm, by_task in outcomes.items():
-        if answers := by_task.get("qa", {}).get("details", {}).pop("answers", None):
-            replies[arm] = [answer["prediction"] for answer in answers]
+        if "qa" in by_task:
+            replies[arm] = [answer["prediction"] for answer in by_task["qa"]["details"].pop("answers")]
     return replies
 
 
@@ -41,16 +41,21 @@ def write_answers(rows: list[dict[str, Any]], folder: Path) -> None:
 
 def _as_csv(rows: list[dict[str, Any]]) -> str:
     text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     header = ["question", "passages", "gold answers", "models differ"]
-    table = [header + [column for name in rows[0]["replies"] for column in (name, f"{name} is right")]]
+    for name in rows[0]["replies"]:
+        header += [name, f"{name} is right"]
+    writer.writerow(map(_as_text, header))
     for row in rows:
         passages = "\n\n".join(passage for passage, _ in row["passages"])
-        replies = [cell for name, reply in row["replies"].items() for cell in (reply, row["right"][name])]
-        table.append([row["question"], passages, " | ".join(row["answers"]), row["differ"], *replies])
-    csv.writer(text, quoting=csv.QUOTE_ALL).writerows([_as_text(str(cell)) for cell in cells] for cells in table)
+        cells = [row["question"], passages, " | ".join(row["answers"]), str(row["differ"])]
+        for name, reply in row["replies"].items():
+            cells += [reply, str(row["right"][name])]
+        writer.writerow(map(_as_text, cells))
     return text.getvalue()
 
 
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
-    return "'" + cell if cell.lstrip()[:1] in tuple("=+-@＝＋－＠") or cell[:1] in ("\t", "\r") else cell
+    is_formula = cell.lstrip().startswith(tuple("=+-@＝＋－＠")) or cell.startswith(("\t", "\r"))
+    return "'" + cell if is_formula else cell

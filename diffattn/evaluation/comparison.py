@@ -2,11 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cache
 from statistics import fmean, stdev
 from typing import Any
-
-import numpy as np
 
 from diffattn.evaluation.settings import Measure
 
@@ -29,12 +26,11 @@ def fewest_units(level: float) -> int:
     return math.ceil(math.log2(2 / (1 - level)))
 
 
-@cache
 def t_quantile(level: float, degrees: int) -> float:
-    """Half-width of Student's central interval. With t = √ν·tan θ, the density of θ goes as cos^(ν−1) θ."""
-    edges = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(level, mass / mass[-1], edges[1:]))
+    """Half-width of Student's central interval."""
+    from scipy.special import stdtrit  # slow to import
+
+    return float(stdtrit(degrees, (1 + level) / 2))
 
 
 def compare(scores: Sequence[float], baseline: Sequence[float], measure: Measure, level: float) -> dict[str, Any]:
@@ -43,7 +39,8 @@ def compare(scores: Sequence[float], baseline: Sequence[float], measure: Measure
     if not all(map(math.isfinite, differences)):
         broken = measure.better and all(map(math.isfinite, baseline))
         return {"difference": None, "interval": None, "verdict": "worse" if broken else "not finite"}
-    mean, units = fmean(differences), len(differences)
+    mean = fmean(differences)
+    units = len(differences)
     noise = _NOISE * max(1, abs(fmean(baseline)))
     differing = sum(abs(difference) > noise for difference in differences)
     found = {"difference": mean, "interval": None, "verdict": TOO_FEW, "units": units, "differing": differing}
@@ -62,10 +59,13 @@ def compare(scores: Sequence[float], baseline: Sequence[float], measure: Measure
     if low > 0 or high < 0:
         if differing < fewest:  # the interval rests on too few units to be trusted
             return found | {"needed": math.ceil(units * fewest / max(differing, 1))}
-        by_quality = "better" if mean * measure.better > 0 else "worse"
-        verdict = by_quality if measure.better else "higher" if mean > 0 else "lower"
+        if measure.better:
+            verdict = "better" if mean * measure.better > 0 else "worse"
+        else:
+            verdict = "higher" if mean > 0 else "lower"
         return found | {"interval": interval, "verdict": verdict}
-    room = max(_LARGEST_TIE * (1 if is_share else max(abs(fmean(scores)), abs(fmean(baseline)))), 2 * noise)
+    scale = 1 if is_share else max(abs(fmean(scores)), abs(fmean(baseline)))
+    room = max(_LARGEST_TIE * scale, 2 * noise)
     if max(-low, high) > room:
         deciding = max(abs(mean), room - abs(mean))  # the half-width that would show a difference, or a tie
         return found | {"interval": interval, "needed": max(math.ceil(units * (half / deciding) ** 2), units + 1)}
@@ -76,15 +76,14 @@ def sentence(name: str, against: str, verdicts: dict[str, str]) -> str:
     """Sum up a comparison. `verdicts` maps the label of each measure of quality to its verdict."""
     if not verdicts:
         return f"{name} against {against}: no measure of quality was taken, so there is no verdict."
-    parts = [
-        f"{kind} in {'; '.join(labels)}"
-        for kind in ("better", "worse", "not finite", TOO_FEW)
-        if (labels := [label for label, verdict in verdicts.items() if verdict == kind])
-    ]
-    if len(ties := [label for label, verdict in verdicts.items() if verdict == TIE]) == 1:
-        parts.append(f"{TIE} in {ties[0]}")
-    elif ties:
-        parts.append(f"{TIE} in {'the other' if parts else 'any of'} {len(ties)} measures")
-    return (
-        f"{name} against {against}: " + ". ".join([parts[0], *(part[0].upper() + part[1:] for part in parts[1:])]) + "."
-    )
+    parts: list[str] = []
+    for kind in ("better", "worse", "not finite", TOO_FEW, TIE):
+        labels = [label for label, verdict in verdicts.items() if verdict == kind]
+        if not labels:
+            continue
+        if kind == TIE and len(labels) > 1:
+            where = f"{'the other' if parts else 'any of'} {len(labels)} measures"
+        else:
+            where = "; ".join(labels)
+        parts.append(f"{kind.capitalize() if parts else kind} in {where}.")
+    return f"{name} against {against}: {' '.join(parts)}"

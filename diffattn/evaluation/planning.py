@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import dtype_name
 from diffattn_settings.commands import Evaluating
 from diffattn_settings.recipe import DEFAULT_PROMPT
-from diffattn_settings.values import check_prompt
+from diffattn_settings.values import check_prompt, parse
 
 logger = logging.getLogger(__name__)
 
@@ -66,21 +66,29 @@ class EvaluationPlan:
             if isinstance(task, HeldOut):
                 continue  # `finetune` speaks for its data
             if task.units < self.fewest_units and any(measure.better for measure in task.measures.values()):
-                logger.warning(
-                    "The %s task has %d samples, which is too few samples to tell. It takes at least %d. %s.",
-                    *(task.name, task.units, self.fewest_units, task.more_units),
-                )
+                message = "The %s task has %d samples, which is too few samples to tell. It takes at least %d. %s."
+                logger.warning(message, task.name, task.units, self.fewest_units, task.more_units)
         for note in self.notes:
             logger.warning("%s", note)
 
     def record(self) -> dict[str, Any]:
         """Everything that decides the scores. Files are listed without their paths, since results get shared."""
-        files = {key: Path(path).name for key in ("text", "qa") if (path := getattr(self.settings, key))}
-        inner = ("trained_on", "reading", "questions")  # the examples' fingerprints cover these
-        given = {f.name: getattr(self.settings, f.name) for f in fields(self.settings) if f.name not in inner}
-        held_out = {"qa": "held out from the training data"} if self.settings.questions else {}
-        loading = {"dtype": dtype_name(self.dtype), "load_in_4bit": self.load_in_4bit}
-        return given | files | loading | {"tasks": [t.name for t in self.tasks], "ablation": self.ablation} | held_out
+        settings = self.settings
+        questions = "held out from the training data" if settings.questions else None
+        return {
+            "lengths": settings.lengths,
+            "samples": settings.samples,
+            "seed": settings.seed,
+            "prompt": settings.prompt,
+            "distractors": settings.distractors,
+            "text": settings.text and Path(settings.text).name,
+            "qa": Path(settings.qa).name if settings.qa else questions,
+            "as_is": settings.as_is,
+            "dtype": dtype_name(self.dtype),
+            "load_in_4bit": self.load_in_4bit,
+            "tasks": [task.name for task in self.tasks],
+            "ablation": self.ablation,
+        }
 
     def fingerprints(self) -> dict[str, str]:
         return {task.name: hashlib.sha256(repr(task.examples).encode()).hexdigest() for task in self.tasks}
@@ -105,17 +113,14 @@ def plan_evaluation(
         require_bitsandbytes()
 
     settings = _settings(models, options, trained_on or TrainedOn.by(models))
+    encoder = Encoder(models[0].tokenizer, rows=models[0].vocabulary)
     if questions and not options.qa:
-        encoder, room = Encoder(models[0].tokenizer), min(model.context for model in models)
-        fitting = [row for row in questions if sum(request_size(row, settings.prompt, encoder)) <= room]
+        room = min(model.context for model in models)
+        fitting = [row for row in questions if request_size(row, settings.prompt, encoder) <= room]
         if any(row.answers for row in fitting):
             settings = replace(settings, questions=fitting, as_is=True)
-    built = [
-        TASKS[name](settings, Encoder(models[0].tokenizer, rows=models[0].vocabulary))
-        for name in TASKS
-        if name in names
-    ]
-    built = [held_out, *built] if held_out else built
+    built: list[Task] = [held_out] if held_out else []
+    built += [task(settings, encoder) for name, task in TASKS.items() if name in names]
     usable = [task for task in built if task.examples]
     for model in models:
         _check_fits(model, models[0], usable, settings)
@@ -125,12 +130,15 @@ def plan_evaluation(
     if (options.text or options.qa) and (lacks_pages or not all(map(has_all_hashes, models))):
         notes.append("Some of the fine-tuning data is not on record, so overlap with it was not checked.")
     overlap = {task.name: task.overlap for task in built if task.overlap}
-    loading = (scoring_dtype(models), options.load_in_4bit, options.batch_size or 1)
-    return EvaluationPlan(settings, usable, *loading, options.ablation, notes, overlap)
+    dtype = scoring_dtype(models)
+    batch_size = options.batch_size or 1
+    return EvaluationPlan(settings, usable, dtype, options.load_in_4bit, batch_size, options.ablation, notes, overlap)
 
 
 def task_names(options: Evaluating) -> set[str]:
-    names = list(TASKS) if options.tasks is None else _items(options.tasks)
+    given = TASKS if options.tasks is None else options.tasks
+    text = given if isinstance(given, str) else ",".join(map(str, given))
+    names = parse(text.lower(), list[str])
     for name in names or [""]:
         if name not in TASKS:
             raise SettingsError(f"There is no task {name!r}. The tasks are {', '.join(TASKS)}.")
@@ -144,9 +152,13 @@ def task_names(options: Evaluating) -> set[str]:
 
 
 def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: TrainedOn) -> Settings:
-    on_cpu, shortest = Hardware.detect().on_cpu, min(models, key=lambda model: model.context)
-    usual = {min(length, shortest.context) for length in ((512, 1024) if on_cpu else (1024, 4096))}
-    lengths = sorted(usual) if options.lengths is None else _numbers(options.lengths, "--lengths", least=16)
+    on_cpu = Hardware.detect().on_cpu
+    shortest = min(models, key=lambda model: model.context)
+    if options.lengths is None:
+        usual = (512, 1024) if on_cpu else (1024, 4096)
+        lengths = sorted({min(length, shortest.context) for length in usual})
+    else:
+        lengths = _numbers(options.lengths, "--lengths", least=16)
     if max(lengths) > shortest.context:
         raise SettingsError(
             f"--lengths asks for {max(lengths)} tokens, and the context of {shortest.name} is {shortest.context}."
@@ -167,8 +179,10 @@ def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: Tra
 
 
 def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task], settings: Settings) -> None:
-    encoder, first = Encoder(checkpoint.tokenizer, rows=checkpoint.vocabulary), Encoder(baseline.tokenizer)
-    if per_token := [task.name for task in tasks if task.counts_tokens]:
+    encoder = Encoder(checkpoint.tokenizer, rows=checkpoint.vocabulary)
+    per_token = [task.name for task in tasks if task.counts_tokens]
+    if per_token:
+        first = Encoder(baseline.tokenizer)
         sample = settings.corpus[:100_000]
         if encoder.bos + encoder.tokens(sample) != first.bos + first.tokens(sample):
             others = ",".join(name for name, task in TASKS.items() if not task.counts_tokens)
@@ -177,7 +191,8 @@ def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task],
                 f"cannot be compared. Use --tasks {others}."
             )
     for task in tasks:
-        if (needed := task.longest(encoder)) > checkpoint.context:
+        needed = task.longest(encoder)
+        if needed > checkpoint.context:
             of_questions = "Shorten the rows" if settings.as_is else "Lower --distractors"
             cure = of_questions if task.name == "qa" else "Lower --lengths"
             raise SettingsError(
@@ -188,23 +203,23 @@ def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task],
 
 def _prompt(given: str | None, checkpoints: Sequence[Checkpoint]) -> str:
     """The prompt that was given, or else the one that the models were fine-tuned with."""
-    trained = {step["recipe"]["prompt"] for c in checkpoints for step in c.record.get("steps", []) if "recipe" in step}
-    if given is None and len(trained) > 1:
-        raise SettingsError("The models were fine-tuned with different prompts. Choose one for all with --prompt.")
+    if given is None:
+        steps = [step for checkpoint in checkpoints for step in checkpoint.record.get("steps", [])]
+        trained = {step["recipe"]["prompt"] for step in steps if "recipe" in step}
+        if len(trained) > 1:
+            raise SettingsError("The models were fine-tuned with different prompts. Choose one for all with --prompt.")
+        given = trained.pop() if trained else DEFAULT_PROMPT
     try:
-        return check_prompt(next(iter(trained), DEFAULT_PROMPT) if given is None else given)
+        return check_prompt(given)
     except ValueError as error:
         raise SettingsError(f"--prompt: {error}.") from None
 
 
-def _items(value: str | Sequence[Any]) -> list[str]:
-    return [
-        item for part in (value.split(",") if isinstance(value, str) else value) if (item := str(part).strip().lower())
-    ]
-
-
 def _numbers(value: str | Sequence[int], flag: str, least: int) -> list[int]:
-    items = _items(value)
-    if not items or not all(item.isdecimal() and len(item) < 9 and int(item) >= least for item in items):
+    try:
+        numbers = parse(value if isinstance(value, str) else list(value), list[int])
+    except (TypeError, ValueError):
+        numbers = []
+    if not numbers or not all(least <= number < 10**8 for number in numbers):
         raise SettingsError(f"{flag} takes whole numbers of at least {least}, separated by commas; not {value!r}.")
-    return sorted(set(map(int, items)))
+    return sorted(set(numbers))

@@ -1,66 +1,80 @@
 """`report.html`: one page with no script and no outside resource. The template escapes every value."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from diffattn.evaluation.advice import advise
 from diffattn.evaluation.pages import line_chart, template
-from diffattn.evaluation.results import comparison_rows
+from diffattn.evaluation.results import comparison_rows, difference_in_words
+from diffattn.runs.old_results import upgraded_results
+
+_CHARTS = ("position", "shots", "answer_absolute", "rest_absolute", "lambda", "training", "two_maps")
 
 
 def render_report(results: dict[str, Any]) -> str:
-    arms = list(results["outcomes"])
-
-    def details(task: str) -> dict[str, Any]:
-        found = {arm: outcomes.get(task, {}).get("details") for arm, outcomes in results["outcomes"].items()}
-        return {arm: value for arm, value in found.items() if value}
-
-    def chart(series: dict[str, Sequence[Sequence[float | None]]], log_x: bool = False) -> dict[str, Any] | None:
-        return line_chart(series, arms, log_x)
-
-    models = results["models"]
-    charts = {
-        "position": chart(
-            {a: [(b["to"], b["perplexity"]) for b in d["by_position"]] for a, d in details("perplexity").items()}, True
-        ),
-        "shots": chart(
-            {a: [(b["shots"], b["accuracy"]) for b in d["by_shots"]] for a, d in details("icl").items()}, True
-        ),
-        "lambda": chart({name: model["lambda_by_layer"] for name, model in models.items()}),
-        "training": chart({n: [(e["step"], e["mean"]) for e in m["lambda_over_training"]] for n, m in models.items()}),
-        "two_maps": chart({name: model["error_by_layer"] for name, model in results.get("collapsed", {}).items()}),
-        **{
-            key: chart({a: _by_layer(d["by_layer_and_head"][key]) for a, d in details("attention").items()})
-            for key in ("answer_absolute", "rest_absolute")
-        },
-    }
-    page = template(Path(__file__).with_name("report.html.jinja"))
-    advice = results.get("advice") or asdict(advise(results, {name: name for name in models}))
+    results = upgraded_results(results)
+    advice = results["advice"] or asdict(advise(results, {name: name for name in results["models"]}))
     lead = None if advice["lead"] is None else results["comparisons"][advice["lead"]]
-    opening = {"advice": advice, "lead": lead, "bars": lead and _bars(results, lead)}
-    return page.render(results=results, details=details, charts=charts, rows=comparison_rows, shade=_shade, **opening)
+    return template(Path(__file__).with_name("report.html.jinja")).render(
+        results=results,
+        advice=advice,
+        lead=lead,
+        bars=_bars(results, lead) if lead else [],
+        charts=_charts(results),
+        details=partial(_details, results),
+        rows=comparison_rows,
+        shade=_shade,
+    )
+
+
+def _details(results: dict[str, Any], task: str) -> dict[str, Any]:
+    """By arm, for the arms on which the task was measured."""
+    outcomes = {arm: by_task[task] for arm, by_task in results["outcomes"].items() if task in by_task}
+    return {arm: outcome["details"] for arm, outcome in outcomes.items() if outcome["details"]}
+
+
+def _charts(results: dict[str, Any]) -> dict[str, Any]:
+    """By name. One with nothing to show is `None`."""
+    series: dict[str, dict[str, Any]] = {name: {} for name in _CHARTS}
+    for arm, details in _details(results, "perplexity").items():
+        series["position"][arm] = [(entry["to"], entry["perplexity"]) for entry in details["by_position"]]
+    for arm, details in _details(results, "icl").items():
+        series["shots"][arm] = [(entry["shots"], entry["accuracy"]) for entry in details["by_shots"]]
+    for arm, details in _details(results, "attention").items():
+        for key in ("answer_absolute", "rest_absolute"):
+            layers = enumerate(details["by_layer_and_head"][key])
+            series[key][arm] = [(layer, sum(filter(None, heads)) / len(heads)) for layer, heads in layers]
+    for arm, model in results["models"].items():
+        series["lambda"][arm] = model["lambda_by_layer"]
+        series["training"][arm] = [(entry["step"], entry["mean"]) for entry in model["lambda_over_training"]]
+    for arm, model in results["collapsed"].items():
+        series["two_maps"][arm] = model["error_by_layer"]
+    arms = list(results["outcomes"])
+    return {name: line_chart(series[name], arms, log_x=name in ("position", "shots")) for name in _CHARTS}
 
 
 def _bars(results: dict[str, Any], comparison: dict[str, Any]) -> list[dict[str, Any]]:
     """Each measure of quality as a point and an interval, in percent of the row's width. Better is to the right."""
     bars = []
-    for (key, found), row in zip(comparison["measures"].items(), comparison_rows(results, comparison), strict=True):
-        if sign := results["measures"][key]["better"]:
-            values = [sign * value for value in (found["difference"], *(found["interval"] or ())) if value is not None]
-            reach = max(map(abs, values), default=0) or 1
-            point, *ends = [round(50 + 46 * value / reach, 1) for value in values] or [None]
-            bar = {"label": row[0], "figures": row[3], "verdict": found["verdict"]}
-            bars.append(bar | {"point": point, "ends": sorted(ends)})
+    for key, found in comparison["measures"].items():
+        measure = results["measures"][key]
+        if not measure["better"]:
+            continue
+        point, ends = None, []
+        if found["difference"] is not None:
+            values = [found["difference"], *(found["interval"] or [])]
+            reach = max(map(abs, values)) or 1
+            point, *ends = [round(50 + 46 * measure["better"] * value / reach, 1) for value in values]
+        bar = {"label": measure["label"], "figures": difference_in_words(found, measure["style"])}
+        bars.append(bar | {"verdict": found["verdict"], "point": point, "ends": sorted(ends)})
     return bars
-
-
-def _by_layer(shares: list[list[float | None]]) -> list[tuple[int, float]]:
-    return [(layer, sum(filter(None, heads)) / len(heads)) for layer, heads in enumerate(shares)]
 
 
 def _shade(value: float | None, full: float = 1.0) -> str:
     """Blue for positive values and orange for negative ones, light enough for dark text."""
-    strength = min(abs(value or 0) / (full or 1), 1) * 0.6
-    return f"background:rgba({'213,94,0' if (value or 0) < 0 else '0,114,178'},{strength:.2f})"
+    value = value or 0
+    colour = "213,94,0" if value < 0 else "0,114,178"
+    strength = min(abs(value) / (full or 1), 1) * 0.6
+    return f"background:rgba({colour},{strength:.2f})"

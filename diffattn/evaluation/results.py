@@ -7,10 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from diffattn.evaluation.comparison import compare, interval_level, sentence
-from diffattn.evaluation.settings import Task
+from diffattn.evaluation.settings import Measure, Task
 
-RESULTS_FORMAT = 2  # format 1 also held the user's questions and the replies
-OFF, COLLAPSED = "off", "collapsed"
+RESULTS_FORMAT = 2
+OFF = "off"
+COLLAPSED = "collapsed"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ def assemble(
     }
     level = interval_level(measures.values())
     comparisons = []
-    for name, against in [*extra_pairs, *((arm.name, arm.against) for arm in arms if arm.against)]:
+    pairs = [(arm.name, arm.against) for arm in arms if arm.against]
+    for name, against in [*extra_pairs, *pairs]:
         shared = [key for key in measures if key in scores[name] and key in scores[against]]
         found = {key: compare(scores[name][key], scores[against][key], measures[key], level) for key in shared}
         quality = {measures[key].label: found[key]["verdict"] for key in shared if measures[key].better}
@@ -67,22 +69,21 @@ def comparison_rows(results: dict[str, Any], comparison: dict[str, Any]) -> list
     """For the terminal and the report: measure, the two values, difference with interval, samples and verdict."""
     rows = []
     for key, found in comparison["measures"].items():
-        style = results["measures"][key]["style"]
-        means = [number(results["means"][comparison[side]][key], style) for side in ("against", "model")]
-        interval = (
-            " [{}, {}]".format(*(number(end, "+" + style) for end in found["interval"])) if found["interval"] else ""
-        )
+        measure = Measure(**results["measures"][key])
+        means = [number(results["means"][comparison[side]][key], measure.style) for side in ("against", "model")]
+        difference = difference_in_words(found, measure.style)
+        samples = f"{found['differing']} of {found['units']}" if "units" in found else ""
         remark = f" (needs {found['needed']} or more)" if "needed" in found else ""
-        rows.append(
-            [
-                results["measures"][key]["label"],
-                *means,
-                number(found["difference"], "+" + style) + interval,
-                f"{found['differing']} of {found['units']}" if "units" in found else "",
-                found["verdict"] + remark,
-            ]
-        )
+        rows.append([measure.label, *means, difference, samples, found["verdict"] + remark])
     return rows
+
+
+def difference_in_words(found: dict[str, Any], style: str) -> str:
+    difference = number(found["difference"], "+" + style)
+    if not found["interval"]:
+        return difference
+    low, high = found["interval"]
+    return f"{difference} [{low:+{style}}, {high:+{style}}]"
 
 
 def number(value: float | None, style: str) -> str:
@@ -91,10 +92,10 @@ def number(value: float | None, style: str) -> str:
 
 def short_number(value: float) -> str:
     """As in 4096, 830M or 5.0e+19."""
-    value = float(f"{value:.3g}") if value >= 1e4 else value
-    if value >= 1e11:
-        return f"{value:.1e}"
-    return next(
-        (f"{value / size:g}{unit}" for unit, size in (("B", 1e9), ("M", 1e6), ("K", 1e3)) if value >= max(size, 1e4)),
-        f"{value:g}",
-    )
+    if value < 1e4:
+        return f"{value:g}"
+    value = float(f"{value:.3g}")
+    for unit, size, limit in (("K", 1e3, 1e6), ("M", 1e6, 1e9), ("B", 1e9, 1e11)):
+        if value < limit:
+            return f"{value / size:g}{unit}"
+    return f"{value:.1e}"

@@ -38,13 +38,16 @@ class Settings:
         """The start of `--text`, or the packaged text."""
         if self.text is None:
             return SAMPLE_TEXT.read_text("utf-8").strip()
-        parts, size, account = [], 0, Account()
+        parts = []
+        size = 0
+        account = Account()
         reading = Reading(encoding=self.reading.encoding) if self.qa else self.reading  # the columns are those of --qa
         for where, record in read_records(self.text, "test", reading, account):
             if not isinstance(record, Text):
                 raise DataError(f"{where}: --text takes plain text, and this row is a chat or a question.")
             parts.append(record.text)
-            if (size := size + len(record.text)) > _MOST_TEXT_CHARS:
+            size += len(record.text)
+            if size > _MOST_TEXT_CHARS:
                 break
         account.log(self.text)
         if size < 100:

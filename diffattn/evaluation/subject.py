@@ -62,7 +62,8 @@ class Subject:
     def borrowed(cls, checkpoint: Loaded, batch_size: int) -> Iterator["Subject"]:
         """The user's own model, which is left as it was."""
         model = checkpoint.model
-        generation, modes = model.generation_config, {module: module.training for module in model.modules()}
+        generation = model.generation_config
+        modes = {module: module.training for module in model.modules()}
         keep_4bit_layout(model)
         try:
             yield cls._of(model.eval(), checkpoint.tokenizer, batch_size)
@@ -74,10 +75,11 @@ class Subject:
     @classmethod
     def _of(cls, model: Any, tokenizer: Any, batch_size: int) -> "Subject":
         encoder = Encoder(tokenizer)
-        stops = model.generation_config.eos_token_id
-        stops = sorted({*encoder.eos, *(stops if isinstance(stops, list) else [] if stops is None else [stops])})
+        own = model.generation_config.eos_token_id
+        own = [own] if isinstance(own, int) else own
+        stops = sorted({*encoder.eos, *(own or [])})
         # Plain greedy decoding for all, whatever penalties the model's own settings ask for.
-        model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=(stops or [0])[0])
+        model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=min(stops, default=0))
         return cls(model, encoder, batch_size)
 
     @property
@@ -92,14 +94,14 @@ class Subject:
         output = self.model(self.tensor([tokens]), use_cache=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
         return output.logits[0, -1], getattr(output, CACHE_ARGUMENT, None)
 
-    def _batches(self, items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
-        for start in tqdm(range(0, len(items), size), unit="batch", disable=None, leave=False):
-            yield items[start : start + size]
+    def _batches(self, items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        for start in tqdm(range(0, len(items), self.batch_size), unit="batch", disable=None, leave=False):
+            yield items[start : start + self.batch_size]
 
     def score(self, sequences: Sequence[list[int]], last: int | None = None) -> list[Scored]:
         """Score sequences, or at least their `last` tokens. They are padded at the end, so no mask is needed."""
         scored = []
-        for batch in self._batches(sequences, self.batch_size):
+        for batch in self._batches(sequences):
             width = max(map(len, batch))
             first = 0 if last is None else max(min(map(len, batch)) - last - 1, 0)
             ids = self.tensor([row + [0] * (width - len(row)) for row in batch])
@@ -116,7 +118,7 @@ class Subject:
         replies = []
         stops = self.model.generation_config.eos_token_id or []
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-        for batch in self._batches(requests, self.batch_size):
+        for batch in self._batches(requests):
             width = max(len(prompt) for prompt, _ in batch)
             ids = self.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt, _ in batch])
             mask = self.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt, _ in batch])

@@ -36,10 +36,10 @@ def results(units=40, **losses):
             for task, mean in zip(("held_out", "perplexity"), pair, strict=True)
         }
     content = assemble(arms, [HeldOut, Perplexity], outcomes, [("retrofit", "control")] if "control" in losses else [])
-    plain = {"variant": None, "model_type": "llama", "tuned": True}
+    plain = {"variant": None, "model_type": "llama", "tuned": True, "finite": True}
     models = {"source": plain | {"tuned": False}, "retrofit": plain | {"variant": "v2"}, "control": plain}
     content["models"] = {name: model for name, model in models.items() if name in losses}
-    content["collapsed"] = {"retrofit, collapsed": {"tokens": 99, "seq_len": 33, "has_data": False}}
+    content["collapsed"] = {"retrofit, collapsed": {"tokens": 99, "seq_len": 33, "has_data": False, "finite": True}}
     return finite_or_null(content | {"settings": {"qa": None, "text": None}})
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from torch import Tensor
 
 from diffattn.evaluation.maps.reading import Maps
+from diffattn.evaluation.pages import template
 
 PAGE_FILE = "view.html"
 BYTES_FOR_A_WEIGHT = 2 * 4 / 3  # 16 bits, in base64
@@ -32,10 +32,11 @@ def _packed_layer(maps: Maps, queries: list[int]) -> dict[str, Any]:
     # The share of the first map's attention that is gone once the signed map is scaled to the same sum.
     scaled = maps.signed * maps.first.sum(-1, keepdim=True) / maps.signed.sum(-1, keepdim=True)
     cancelled = (maps.first - scaled).clamp(min=0).sum(-1).nan_to_num(0, 0, 0).mean(-1)[0]
-    mix = {"lam": _text(maps.lambdas[0], "<f4"), "factor": _text(maps.factor[0], "<f4")}
-    return (
-        packed | mix | {"second": weights(maps.second), "cancelled": [round(share, 5) for share in cancelled.tolist()]}
-    )
+    packed["lam"] = _text(maps.lambdas[0], "<f4")
+    packed["factor"] = _text(maps.factor[0], "<f4")
+    packed["second"] = weights(maps.second)
+    packed["cancelled"] = [round(share, 5) for share in cancelled.tolist()]
+    return packed
 
 
 def _text(values: Tensor, dtype: str) -> str:
@@ -43,10 +44,8 @@ def _text(values: Tensor, dtype: str) -> str:
 
 
 def render_page(tokens: list[str], queries: list[int], models: list[dict[str, Any]]) -> str:
-    here = Path(__file__).parent
-    environment = Environment(loader=FileSystemLoader(here), autoescape=True, undefined=StrictUndefined)
-    script = (here / "page.js").read_text("utf-8")
-    return environment.get_template("page.html.jinja").render(
+    script = Path(__file__).with_name("page.js").read_text("utf-8")
+    return template(Path(__file__).with_name("page.html.jinja")).render(
         data={"tokens": tokens, "queries": queries, "models": models},
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

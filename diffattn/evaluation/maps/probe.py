@@ -57,9 +57,11 @@ class Probe:
         if options.get("position_bias") is not None or isinstance(mask, Tensor):
             raise NotProbeable("its attention has terms besides Q·K")
         batch, heads, length, size = q.shape
-        scale, cap, sinks = options.get("scaling") or size**-0.5, options.get("softcap"), options.get("s_aux")
+        scale = options.get("scaling") or size**-0.5
+        cap = options.get("softcap")
         total = k.shape[2]  # Gemma 4's last layers get only the queries whose logits are wanted
-        positions, outputs = torch.arange(total, device=q.device), []
+        positions = torch.arange(total, device=q.device)
+        outputs = []
         is_wanted = self.layers is None or module.layer_idx in self.layers
         wanted = torch.tensor(self.queries if is_wanted else [], dtype=torch.long)
         kept = torch.zeros(batch, heads, len(wanted), total)
@@ -77,19 +79,25 @@ class Probe:
             if self.on_logits is not None:
                 logits = self.on_logits(logits, visible)
             logits = logits.masked_fill(~visible, -torch.inf)
-            if sinks is None:
-                weights = logits.softmax(-1)
-            else:  # a sink takes its share, and has no value
-                weights = (logits - logits.logsumexp(-1, keepdim=True).logaddexp(sinks.view(-1, 1, 1).float())).exp()
+            weights = _softmax(logits, options.get("s_aux"))
             output = weights.to(v.dtype).view(batch, k.shape[1], -1, stop) @ v[:, :, :stop]
             outputs.append(output.view(batch, heads, stop - start, -1))
-            if (here := (start <= wanted) & (wanted < stop)).any():
+            here = (start <= wanted) & (wanted < stop)
+            if here.any():
                 kept[:, :, here, :stop] = weights[:, :, (wanted[here] - start).to(q.device)].cpu()
         if len(wanted):
             while isinstance(module, View):
                 module = module.original
             self.rows.setdefault(module, []).append(kept)
         return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+
+
+def _softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:
+    """A head's sink takes its share, and has no value."""
+    if sinks is None:
+        return logits.softmax(-1)
+    total = logits.logsumexp(-1, keepdim=True).logaddexp(sinks.view(-1, 1, 1).float())
+    return (logits - total).exp()
 
 
 @contextmanager

@@ -53,10 +53,11 @@ def attention_maps(
 
 
 def places(given: Iterable[int] | int | None, count: int, name: str) -> list[int]:
+    if given is None:
+        return list(range(count))
+    several = given if isinstance(given, Iterable) else [given]
     try:
-        numbers = list(
-            map(operator.index, range(count) if given is None else given if isinstance(given, Iterable) else [given])
-        )
+        numbers = [operator.index(number) for number in several]
     except TypeError:
         numbers = []
     if not numbers or not all(-count <= number < count for number in numbers):
@@ -98,11 +99,13 @@ def _maps(module: Any, rows: list[Tensor], x: Any) -> Maps:
         # The mix is linear in the two maps, so two unit inputs show its weights.
         unit = torch.eye(2, device=x.device).expand(*x.shape[:2], first.shape[1], 2, 2)
         weights = module.diff_mix(x, unit[..., 0, :], unit[..., 1, :], maps=True).transpose(1, 2).float().cpu()
-        factor, lam = weights[..., 0], -weights[..., 1] / weights[..., 0]
+        factor = weights[..., 0]
+        lam = -weights[..., 1] / factor
     elif is_diffllama_attention(module):
         first, second = rows[0].chunk(2, dim=1)
         with align_module_device(module):
-            own, scale = diffllama_lambda(module).item(), getattr(module, SCALE_NAME, 1)
+            own = diffllama_lambda(module).item()
+        scale = getattr(module, SCALE_NAME, 1)
         factor = torch.full(first.shape[:3], 1 - own + own * scale)
         lam = own * scale / factor
     else:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,12 +26,14 @@ def second_map(model: Any, scale: float) -> Iterator[None]:
     if not (isinstance(scale, int | float) and math.isfinite(scale)):
         raise SettingsError(f"`scale` must be a number, not {scale!r}.")
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-    mixes, built_in = [m for m in modules if isinstance(m, Mix)], list(filter(is_diffllama_attention, modules))
+    mixes = [module for module in modules if isinstance(module, Mix)]
+    built_in = [module for module in modules if is_diffllama_attention(module)]
     if not (mixes or built_in):
         raise SettingsError(f"This {type(model).__name__} has no second map. Give a loaded differential model.")
 
     def before_mix(mix: Mix, args: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        return args[0], args[1], torch.lerp(args[1], args[2], scale)
+        x, first, second = args
+        return x, first, torch.lerp(first, second, scale)
 
     def after_backend(output: Tensor) -> Tensor:
         first, second = output.chunk(2, dim=2)
@@ -43,6 +44,7 @@ def second_map(model: Any, scale: float) -> Iterator[None]:
             changes.enter_context(mix.register_forward_pre_hook(before_mix))
         for module in built_in:
             changes.enter_context(routed(module, after_backend))
-            changes.callback(partial(setattr, module, SCALE_NAME), usual := getattr(module, SCALE_NAME, 1))
+            usual = getattr(module, SCALE_NAME, 1)
+            changes.callback(setattr, module, SCALE_NAME, usual)
             setattr(module, SCALE_NAME, usual * scale)
         yield

@@ -1,7 +1,6 @@
 """Where the heads look when the model is about to give a needle's value."""
 
 import random
-from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
@@ -16,9 +15,8 @@ from diffattn.evaluation.tasks.needles import DEPTHS, Haystack, build_haystack
 
 def last_query_maps(subject: Subject, ids: list[int]) -> Tensor:
     """[layers, heads, keys]: each head's combined, signed map for the last token, scaled to sum to one."""
-    signed = torch.stack(
-        [maps.signed[0, :, 0] for maps in observe(subject.model, subject.tensor([ids]), None, [len(ids) - 1]).values()]
-    )
+    by_layer = observe(subject.model, subject.tensor([ids]), layers=None, queries=[len(ids) - 1])
+    signed = torch.stack([maps.signed[0, :, 0] for maps in by_layer.values()])
     return signed / signed.sum(-1, keepdim=True)
 
 
@@ -26,7 +24,8 @@ def sentence_of_each_token(example: Haystack, encoder: Encoder) -> tuple[list[in
     """The prompt's ids, and for each its sentence of the context, or −1 for the template and the question."""
     text = example.prompt(encoder)
     encoded = encoder.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    bounds = torch.tensor([*accumulate((len(s) + 1 for s in example.sentences), initial=text.index(example.context))])
+    sizes = [len(sentence) + 1 for sentence in example.sentences]
+    bounds = torch.tensor([text.index(example.context), *sizes]).cumsum(0)
     last_characters = torch.tensor([end - 1 for _, end in encoded.offset_mapping])
     sentences = torch.bucketize(last_characters, bounds, right=True) - 1
     return encoded.input_ids, sentences.masked_fill(last_characters >= bounds[-1] - 1, -1)
@@ -48,14 +47,15 @@ class Attention(Task):
         self.units = len(self.examples)
 
     def longest(self, encoder: Encoder) -> int:
-        return max(len(example.encode(encoder)[0]) for example in self.examples)
+        return max(example.size(encoder) for example in self.examples)
 
     def run(self, subject: Subject) -> Outcome:
         shares: dict[str, list[Tensor]] = {key: [] for key in self.measures}
         details: dict[str, Any] = {}
         for example in self.examples:
             ids, sentences = sentence_of_each_token(example, subject.encoder)
-            signed, needle = last_query_maps(subject, ids), example.asked[0][0]
+            needle, _, _ = example.asked[0]
+            signed = last_query_maps(subject, ids)
             absolute = signed.abs() / signed.abs().sum(-1, keepdim=True)
             for part, tokens in (("answer", sentences == needle), ("rest", (sentences >= 0) & (sentences != needle))):
                 shares[part].append(signed[..., tokens].sum(-1))

@@ -28,6 +28,12 @@ def _line(text: str) -> str:
     return f"Input: {text}\nLabel:"
 
 
+def _shot(classes: list[list[str]], label: int, rng: random.Random) -> str:
+    frame = rng.choice(_FRAMES)
+    word = rng.choice(classes[label][_QUERY_WORDS:])
+    return f"{_line(frame.format(word))} {_LABELS[label]}\n\n"
+
+
 def _common_start(rows: list[list[int]]) -> list[int]:
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
 
@@ -38,6 +44,10 @@ class Shots:
     order: int
     text: str
     queries: list[tuple[str, int]]
+
+    def length(self, encoder: Encoder) -> int:
+        """The tokens of the shots with the longest query and its label."""
+        return len(encoder.bos) + max(len(encoder.tokens(self.text + query)) for query, _ in self.queries) + 2
 
 
 class ICL(Task):
@@ -52,30 +62,21 @@ class ICL(Task):
             for frame, index in product(_FRAMES, range(_QUERY_WORDS))
             for label, words in enumerate(classes)
         ][: 4 * settings.samples]
-        self.examples, self.units = [], len(queries)
+        self.examples = []
+        self.units = len(queries)
         if len(queries) < 4 * settings.samples:
             self.notes = [f"The icl task has only {len(queries)} queries, however high --samples is."]
         for count in (4, 16, 48, 128, 384, 1024):
-            labels = [index % len(classes) for index in range(count)]
-            shots = [
-                f"{_line(rng.choice(_FRAMES).format(rng.choice(classes[n][_QUERY_WORDS:])))} {_LABELS[n]}\n\n"
-                for n in labels
-            ]
+            shots = [_shot(classes, index % len(classes), rng) for index in range(count)]
             orders = [Shots(count, order, "".join(rng.sample(shots, count)), queries) for order in range(ORDERS)]
-            if self._length(orders, encoder) > max(settings.lengths):
+            if max(order.length(encoder) for order in orders) > max(settings.lengths):
                 break
             self.examples += orders
         if not self.examples:
             raise SettingsError(f"{max(settings.lengths)} tokens cannot hold four shots. Raise --lengths.")
 
-    @staticmethod
-    def _length(examples: list[Shots], encoder: Encoder) -> int:
-        return (
-            max(len(encoder.tokens(e.text + query)) for e in examples for query, _ in e.queries) + len(encoder.bos) + 2
-        )
-
     def longest(self, encoder: Encoder) -> int:
-        return self._length(list(self.examples[-ORDERS:]), encoder)
+        return max(example.length(encoder) for example in self.examples[-ORDERS:])
 
     def run(self, subject: Subject) -> Outcome:
         right = [self._classify(subject, example) for example in self.examples]
@@ -101,5 +102,6 @@ class ICL(Task):
         right = []
         for stem, labelled, (_, label) in zip(stems, options, example.queries, strict=True):
             logits, _ = subject.extend(stem[start:], copy.deepcopy(cache))
-            right.append(logits[[ids[len(stem)] for ids in labelled]].argmax().item() == label)
+            first_tokens = [ids[len(stem)] for ids in labelled]
+            right.append(logits[first_tokens].argmax().item() == label)
         return right

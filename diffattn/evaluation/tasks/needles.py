@@ -3,6 +3,7 @@
 import math
 import random
 import re
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import islice, permutations, product
 from statistics import fmean
@@ -54,19 +55,32 @@ class Haystack:
         total = spans[-1][1]
         return encoder.tokens(text), [slice(start - total, stop - total or None) for start, stop in spans]
 
+    def size(self, encoder: Encoder) -> int:
+        ids, _ = self.encode(encoder)
+        return len(ids)
+
+
+def _anagrams(count: int, rng: random.Random) -> list[str]:
+    size = 4
+    while math.factorial(size) < count:
+        size += 1
+    letters = rng.sample("BCDFGHKLMNPRSTVZ", size)
+    anagrams = ["".join(order) for order in islice(permutations(letters), max(count, 24))]
+    return rng.sample(anagrams, count)
+
 
 def build_haystack(setting: str, length: int, depth: float, encoder: Encoder, rng: random.Random) -> Haystack:
     if setting == "easy":
-        keys, wanted = rng.sample(_WORDS, 4), 1
+        keys = rng.sample(_WORDS, 4)
+        wanted = 1
     else:
-        count = max(length // _TOKENS_PER_HARD_NEEDLE, 3)
-        letters = rng.sample("BCDFGHKLMNPRSTVZ", next(n for n in range(4, 17) if math.factorial(n) >= count))
-        keys, wanted = ["".join(order) for order in islice(permutations(letters), max(count, 24))], 2
-        keys = rng.sample(keys, count)
+        keys = _anagrams(max(length // _TOKENS_PER_HARD_NEEDLE, 3), rng)
+        wanted = 2
     values = [str(value) for value in rng.sample(range(10_000, 100_000), len(keys))]
     needles = [f"{_statement(key)} {value}." for key, value in zip(keys, values, strict=True)]
     prose = re.split(r"(?<=\.)\s+", SAMPLE_TEXT.read_text(encoding="utf-8").strip())
-    first, places = rng.randrange(len(prose)), [rng.random() for _ in needles]
+    first = rng.randrange(len(prose))
+    places = [rng.random() for _ in needles]
 
     def with_filler(count: int) -> Haystack:
         sentences = [prose[(first + i) % len(prose)] for i in range(count)]
@@ -75,17 +89,13 @@ def build_haystack(setting: str, length: int, depth: float, encoder: Encoder, rn
         at = round(depth * len(sentences))
         sentences[at:at] = needles[:wanted]
         # Asked for in reverse, so that the second value is not found by copying on from the first.
-        return Haystack(
-            setting, length, depth, sentences, [(at + i, keys[i], values[i]) for i in reversed(range(wanted))]
-        )
+        asked = [(at + i, keys[i], values[i]) for i in reversed(range(wanted))]
+        return Haystack(setting, length, depth, sentences, asked)
 
-    low, high = -1, length // 4  # the most filler that fits, by bisection
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if len(with_filler(middle).encode(encoder)[0]) <= length else (low, middle)
-    if low < 0:
+    most = bisect_right(range(length // 4), length, key=lambda count: with_filler(count).size(encoder)) - 1
+    if most < 0:
         raise SettingsError(f"A length of {length} tokens cannot hold the needles and the question. Raise --lengths.")
-    return with_filler(low)
+    return with_filler(most)
 
 
 class Needles(Task):
@@ -100,7 +110,7 @@ class Needles(Task):
         self.units = len(self.examples) // len(self.measures)
 
     def longest(self, encoder: Encoder) -> int:
-        return max(len(example.encode(encoder)[0]) for example in self.examples)
+        return max(example.size(encoder) for example in self.examples)
 
     def run(self, subject: Subject) -> Outcome:
         """A value is found if greedy decoding would write it, given the answer so far."""

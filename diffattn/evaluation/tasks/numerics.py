@@ -1,8 +1,7 @@
 """Outliers in attention logits and activations, and what quantization costs."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -22,10 +21,12 @@ WEIGHT_GROUP = 64
 class Magnitudes:
     """The largest and the median of many absolute values. A histogram gives the median to half a percent."""
 
-    _OCTAVES, _BINS = 32, 8192
+    _OCTAVES = 32
+    _BINS = 8192
 
     def __init__(self) -> None:
-        self.largest, self._counts = 0.0, torch.zeros(self._BINS, dtype=torch.float64)
+        self.largest = 0.0
+        self._counts = torch.zeros(self._BINS, dtype=torch.float64)
 
     def add(self, values: Tensor) -> None:
         values = values.float().abs()
@@ -62,10 +63,9 @@ class Outliers(_OnShortWindows):
         outcome = Outcome({key: [] for key in self.measures})
         for ids in self.examples:
             logits, activations = Magnitudes(), Magnitudes()
+            inputs = subject.tensor([ids])
             with probing(subject.model, logits.add_visible):
-                output = subject.model(
-                    subject.tensor([ids]), use_cache=False, logits_to_keep=1, output_hidden_states=True
-                )
+                output = subject.model(inputs, use_cache=False, logits_to_keep=1, output_hidden_states=True)
             for states in output.hidden_states[1:-1] or output.hidden_states:  # the last has been normalised
                 activations.add(states)
             for name, found in (("logit", logits), ("activation", activations)):
@@ -80,8 +80,9 @@ def quantize(values: Tensor, bits: int) -> Tensor:
     return (values / step).round() * step
 
 
-def _quantize_logits(bits: int, logits: Tensor, visible: Tensor) -> Tensor:
-    return quantize(logits * visible, bits)  # a hidden key must not set the scale
+def quantized_logits(model: Any, bits: int) -> AbstractContextManager[Any]:
+    """A key that the query cannot see must not set the scale."""
+    return probing(model, lambda logits, visible: quantize(logits * visible, bits))
 
 
 @contextmanager
@@ -119,23 +120,22 @@ class Quantization(_OnShortWindows):
     }
 
     def run(self, subject: Subject) -> Outcome:
-        exact = torch.tensor(block_losses(subject.score(self.examples)), dtype=torch.float64)
-        outcome = Outcome(details={"loss": {"exact": exact.mean().item()}})
+        def measured() -> Tensor:
+            return torch.tensor(block_losses(subject.score(self.examples)), dtype=torch.float64)
+
         model = subject.model
+        exact = measured()
+        outcome = Outcome(details={"loss": {"exact": exact.mean().item()}})
+        keeps_weights = getattr(model, "is_quantized", False) or any(p.is_meta for p in model.parameters())
         for key in self.measures:
             what, bits = key.split("_")
-            if what == "weights" and (
-                getattr(model, "is_quantized", False) or any(p.is_meta for p in model.parameters())
-            ):
+            if what == "weights" and keeps_weights:
                 outcome.note = "Weights were not rounded: they are quantized or offloaded already."
                 continue
+            quantized = quantized_weights if what == "weights" else quantized_logits
             try:
-                with (
-                    quantized_weights(model, int(bits))
-                    if what == "weights"
-                    else probing(model, partial(_quantize_logits, int(bits)))
-                ):
-                    losses = torch.tensor(block_losses(subject.score(self.examples)), dtype=torch.float64)
+                with quantized(model, int(bits)):
+                    losses = measured()
             except NotProbeable as reason:
                 outcome.note = f"Attention logits were not rounded: {reason}."
                 continue

@@ -24,7 +24,8 @@ def windows(settings: Settings, encoder: Encoder, length: int, most: int) -> lis
 
 
 def _pieces(settings: Settings, encoder: Encoder, length: int) -> list[list[int]]:
-    ids, step = encoder.tokens(settings.corpus), length - len(encoder.bos)
+    ids = encoder.tokens(settings.corpus)
+    step = length - len(encoder.bos)
     pieces = (encoder.bos + ids[start : start + step] for start in range(0, len(ids), step))
     return [piece for piece in pieces if len(piece) > 1]
 
@@ -55,7 +56,8 @@ class OnText(Task):
         if settings.trained_on.files:
             sifted = settings.trained_on.sift((piece, text_marks(encoder.decode(piece))) for piece in pieces)
             unseen = [piece for piece, is_trained_on in sifted if not is_trained_on]
-        self.examples, self.overlap = _spread(unseen, most), len(pieces) - len(unseen)
+        self.examples = _spread(unseen, most)
+        self.overlap = len(pieces) - len(unseen)
         self.units = math.ceil(sum(len(piece) - 1 for piece in self.examples) / BLOCK_TOKENS)
         if self.overlap:
             self.notes = [
@@ -78,8 +80,12 @@ class Perplexity(OnText):
     def run(self, subject: Subject) -> Outcome:
         scored = subject.score(self.examples)
         losses = torch.cat([piece.losses for piece in scored])
-        by_position, start = [], 0
-        while len(bucket := torch.cat([piece.losses[start : (stop := max(2 * start, 32))] for piece in scored])):
+        longest = max(len(piece.losses) for piece in scored)
+        by_position = []
+        start = 0
+        while start < longest:
+            stop = max(2 * start, 32)
+            bucket = torch.cat([piece.losses[start:stop] for piece in scored])
             by_position.append({"from": start + 1, "to": stop, "perplexity": bucket.mean().exp().item()})
             start = stop
         details = {"perplexity": losses.mean().exp().item(), "tokens": len(losses), "by_position": by_position}
@@ -91,23 +97,28 @@ class HeldOut(Task):
 
     name = "held_out"
     measures: ClassVar = {"loss": Measure("loss on held-out data", -1, ".4f")}
-    ablated = counts_tokens = True
+    ablated = True
+    counts_tokens = True
 
     def __init__(self, examples: Iterable[Example], overlap: int = 0) -> None:
-        remaining = iter(examples)
-        self.examples, self.overlap = list(islice(remaining, MOST_HELD_OUT)), overlap
+        first = list(islice(examples, MOST_HELD_OUT + 1))
+        self.examples = first[:MOST_HELD_OUT]
+        self.overlap = overlap
         # Copies of an example are not independent, so they make one unit.
         self._copies = Counter((tuple(example.ids), tuple(example.supervised)) for example in self.examples)
         self.units = len(self._copies)
-        self.notes = [
-            *[f"{overlap} held-out examples overlap the training data, and are left out."] * bool(overlap),
-            *[f"The report scores the first {MOST_HELD_OUT} held-out examples."] * (next(remaining, None) is not None),
-        ]
+        self.notes: list[str] = []
+        if overlap:
+            self.notes.append(f"{overlap} held-out examples overlap the training data, and are left out.")
+        if len(first) > MOST_HELD_OUT:
+            self.notes.append(f"The report scores the first {MOST_HELD_OUT} held-out examples.")
 
     def longest(self, encoder: Encoder) -> int:
         return max(len(example.ids) for example in self.examples)
 
     def run(self, subject: Subject) -> Outcome:
-        pairs = zip(subject.score([list(ids) for ids, _ in self._copies]), self._copies.items(), strict=True)
-        losses = [scored.losses[list(supervised[1:])].repeat(count) for scored, ((_, supervised), count) in pairs]
+        scored = subject.score([list(ids) for ids, _ in self._copies])
+        losses = []
+        for piece, ((_, supervised), copies) in zip(scored, self._copies.items(), strict=True):
+            losses.append(piece.losses[list(supervised[1:])].repeat(copies))
         return Outcome({"loss": unit_means(losses)})

@@ -51,24 +51,27 @@ def generated_ships(count: int, rng: random.Random) -> Iterator[Question]:
 
     fleets: set[str] = set()
     while 10 * len(fleets) < count:
-        if (fleet := name()) in fleets:
+        fleet = name()
+        if fleet in fleets:
             continue
         fleets.add(fleet)
         for emblem in "Star Rose Wind Gull Crown Dawn Pearl Arrow Flame Lark".split():
             facts = {"port": name(), "captain": name(), "cargo": rng.choice(_CARGO), "crew": str(rng.randint(11, 99))}
-            asked, ship = rng.choice(list(_ASKED)), f"{fleet} {emblem}"
-            yield Question(
-                _ASKED[asked].format(ship=ship), [Passage(_SHIP.format(ship=ship, **facts), True)], [facts[asked]]
-            )
+            ship = f"{fleet} {emblem}"
+            asked = rng.choice(list(_ASKED))
+            passage = Passage(_SHIP.format(ship=ship, **facts), True)
+            yield Question(_ASKED[asked].format(ship=ship), [passage], [facts[asked]])
 
 
 def words(text: str) -> list[str]:
     """Split an answer into words as SQuAD does, without case, punctuation or articles."""
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation))).split()
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
 def grade(prediction: str, row: Question) -> dict[str, float]:
-    said, right = words(prediction), [words(answer) for answer in row.answers or [NO_ANSWER]]
+    said = words(prediction)
+    right = [words(answer) for answer in row.answers or [NO_ANSWER]]
 
     def f1(answer: list[str]) -> float:
         shared = sum((Counter(said) & Counter(answer)).values())
@@ -86,16 +89,18 @@ def grade(prediction: str, row: Question) -> dict[str, float]:
     }
 
 
-def reply_tokens(row: Question, encoder: Encoder) -> int:
-    """The most tokens that a reply may have: about one and a half times the longest right answer."""
+def _request(row: Question, prompt: str, encoder: Encoder) -> tuple[tuple[int, ...], int]:
+    """A question's prompt, and the most tokens of its reply: about one and a half times the longest right answer."""
+    ids = encoder.prompt(as_chat(row, prompt).messages[:-1])
     longest = max((len(encoder.tokens(answer)) for answer in row.answers), default=0)
-    return max(ANSWER_TOKENS, longest + longest // 2 + 4)
+    return tuple(ids), max(ANSWER_TOKENS, longest + longest // 2 + 4)
 
 
-def request_size(row: Question, prompt: str, encoder: Encoder) -> tuple[int, int]:
-    """The tokens of a question's prompt, and the most of its reply."""
-    opening = len(encoder.tokens(encoder.template.opening.strip(" ")))
-    return len(encoder.prompt(as_chat(row, prompt).messages[:-1])), opening + reply_tokens(row, encoder)
+def request_size(row: Question, prompt: str, encoder: Encoder) -> int:
+    """The most tokens that a question and its reply take."""
+    ids, reply_tokens = _request(row, prompt, encoder)
+    opening = encoder.tokens(encoder.template.opening.strip(" "))
+    return len(ids) + len(opening) + reply_tokens
 
 
 def reply_lines(row: Question) -> int:
@@ -126,6 +131,7 @@ class QA(Task):
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         self.prompt = settings.prompt
+        self.notes: list[str] = []
         documents = settings.reading.documents if settings.qa else None
         # Pages are cut so that the passages fill about the longest length, at three characters a token. More than the
         # usual distractors make a longer context, and not shorter passages.
@@ -134,47 +140,49 @@ class QA(Task):
         self._rng = random.Random(settings.seed)
         self._pool = DistractorPool(settings.seed, documents.pieces(self._chars) if documents else ())
         wanted = MOST_AS_IS if settings.as_is else len(settings.distractors) * len(POSITIONS) * settings.samples
+        rows = self._unseen(settings, wanted)
         if settings.as_is:
-            chosen = list(islice(rows := self._unseen(settings, wanted), wanted))
+            chosen = list(islice(rows, wanted))
+            self.examples = [Asked(number, _place_of_gold(row), row) for number, row in enumerate(chosen)]
             left = sum(1 for _ in rows)
+            if left:
+                self.notes.append(f"Only the first {wanted:,} questions are asked, and {left:,} are left out.")
         else:
-            chosen = heapq.nsmallest(wanted, self._unseen(settings, wanted), key=lambda row: self._rng.random())
+            chosen = heapq.nsmallest(wanted, rows, key=lambda row: self._rng.random())
+            self.examples = self._in_cells(chosen, settings)
         if not any(row.answers for row in chosen) and not self.overlap:
             raise DataError(f"{settings.qa} has no questions with answers. Put them in a field named `answers`.")
         self.units = len(chosen)
         self.more_units = "Raise --samples" if len(chosen) == wanted else "Give --qa more questions"
-        if settings.as_is:
-            self.examples = [Asked(number, _place_of_gold(row), row) for number, row in enumerate(chosen)]
-            self.notes = [f"Only the first {wanted:,} questions are asked, and {left:,} are left out."] * bool(left)
-        else:
-            self.examples, self.notes = self._in_cells(chosen, settings)
         counts = {
             "questions overlap the training data, and are left out.": self.overlap,
             f"questions had their pages cut to {self._chars} characters. Raise --lengths to keep more.": self._cut,
             "questions are left out, because nothing shows which part of a long page they need.": self._uncuttable,
         }
-        self.notes = [*self.notes, *(f"{count} {words}" for words, count in counts.items() if count)]
+        self.notes += [f"{count} {what}" for what, count in counts.items() if count]
 
-    def _in_cells(self, chosen: list[Question], settings: Settings) -> tuple[list[Asked], list[str]]:
-        """The examples for each number of distractors and each place of the gold passage, and notes on them."""
+    def _in_cells(self, chosen: list[Question], settings: Settings) -> list[Asked]:
+        """The examples for each number of distractors and each place of the gold passage."""
         in_a_cell = min(settings.samples, len(chosen))
         examples: dict[tuple[int, int, str], Asked] = {}
         shortfalls: dict[int, list[int]] = {}
         for index, (count, position, _) in enumerate(product(settings.distractors, POSITIONS, range(in_a_cell))):
-            row = self._with_distractors(chosen[number := index % len(chosen)], count, position)
-            if (given := _distractors(row)) < count:
+            number = index % len(chosen)
+            row = self._with_distractors(chosen[number], count, position)
+            given = _distractors(row)
+            if given < count:
                 shortfalls.setdefault(count, []).append(given)
             examples.setdefault((number, given, position), Asked(number, position, row))
-        notes = [
+        self.notes += [
             f"{count} distractors were asked for, and {len(given)} contexts got fewer, down to {min(given)}: "
             "the other questions have too few passages without the answer."
             for count, given in shortfalls.items()
         ]
         if 0 < in_a_cell < settings.samples:
-            notes.append(
+            self.notes.append(
                 f"There are only {in_a_cell} distinct questions, so a cell has that many and not {settings.samples}."
             )
-        return list(examples.values()), notes
+        return list(examples.values())
 
     def questions(self) -> list[dict[str, Any]]:
         """For the report, in the order of each model's `answers`."""
@@ -184,31 +192,34 @@ class QA(Task):
             for row in rows
         ]
 
+    def _distinct(self, settings: Settings, wanted: int) -> Iterator[tuple[Question, Question]]:
+        """Each question as it was given, and with its pages cut."""
+        enough = min(max(2 * wanted, 4 * max(settings.distractors), 100), 20_000)
+        rows = _read(settings.qa, settings.reading) if settings.qa else settings.questions
+        seen = set()
+        for whole in rows or generated_ships(enough, self._rng):
+            row = shortened(whole, self._chars) if settings.qa and whole.passages[0].page else whole
+            if row is None:
+                self._uncuttable += 1
+                continue
+            self._pool.offer(row)
+            key = hash(repr(row))
+            if key not in seen:
+                seen.add(key)
+                self._cut += row != whole
+                yield whole, row
+
     def _unseen(self, settings: Settings, wanted: int) -> Iterator[Question]:
         """The distinct questions that no model was trained on. The others still lend their passages as distractors."""
-
-        def distinct() -> Iterator[tuple[Question, Question]]:
-            """Each as it was given, and with its pages cut."""
-            enough, seen = min(max(2 * wanted, 4 * max(settings.distractors), 100), 20_000), set()
-            rows = _read(settings.qa, settings.reading) if settings.qa else settings.questions
-            for whole in rows or generated_ships(enough, self._rng):
-                row = shortened(whole, self._chars) if settings.qa and whole.passages[0].page else whole
-                if row is None:
-                    self._uncuttable += 1
-                    continue
-                self._pool.offer(row)
-                if (key := hash(repr(row))) not in seen:
-                    seen.add(key)
-                    self._cut += row != whole
-                    yield whole, row
-
+        distinct = self._distinct(settings, wanted)
         if not (settings.qa and settings.trained_on.files):
-            yield from (row for _, row in distinct())
+            yield from (row for _, row in distinct)
             return
-        marked = ((row, question_marks(whole, self.prompt)) for whole, row in distinct())
+        marked = ((row, question_marks(whole, self.prompt)) for whole, row in distinct)
         for row, is_trained_on in settings.trained_on.sift(marked):
-            self.overlap += is_trained_on
-            if not is_trained_on:
+            if is_trained_on:
+                self.overlap += 1
+            else:
                 yield row
 
     def _with_distractors(self, row: Question, count: int, position: str) -> Question:
@@ -216,29 +227,27 @@ class QA(Task):
         others += self._pool.hardest(row, count - len(others))
         self._rng.shuffle(others)
         at = round(POSITIONS[position] * len(others))
-        return replace(row, passages=[*others[:at], *(p for p in row.passages if p.gold), *others[at:]])
-
-    def _requests(self, encoder: Encoder) -> list[tuple[tuple[int, ...], int]]:
-        """For each example, its prompt and the most tokens to generate."""
-        return [
-            (tuple(encoder.prompt(as_chat(e.row, self.prompt).messages[:-1])), reply_tokens(e.row, encoder))
-            for e in self.examples
-        ]
+        gold = [passage for passage in row.passages if passage.gold]
+        return replace(row, passages=others[:at] + gold + others[at:])
 
     def longest(self, encoder: Encoder) -> int:
-        return max(sum(request_size(example.row, self.prompt, encoder)) for example in self.examples)
+        return max(request_size(example.row, self.prompt, encoder) for example in self.examples)
 
     def run(self, subject: Subject) -> Outcome:
-        requests = self._requests(subject.encoder)
+        requests = [_request(example.row, self.prompt, subject.encoder) for example in self.examples]
         distinct = list(dict.fromkeys(requests))  # without distractors, every place of the gold passage is the same
         replies = dict(zip(distinct, subject.complete(distinct), strict=True))
         by_question: dict[int, list[dict[str, float]]] = {}
         by_cell: dict[tuple[int, str], list[dict[str, float]]] = {}
-        answers, cut = [], Counter[str]()
+        answers = []
+        cut_by_lines = cut_by_tokens = 0
         for example, request in zip(self.examples, requests, strict=True):
-            lines, read = _lines(replies[request].text), reply_lines(example.row)
-            cut["lines"] += len(lines) > read
-            cut["tokens"] += len(lines) <= read and not replies[request].ended
+            lines = _lines(replies[request].text)
+            read = reply_lines(example.row)
+            if len(lines) > read:
+                cut_by_lines += 1
+            elif not replies[request].ended:
+                cut_by_tokens += 1
             prediction = "\n".join(lines[:read])
             grades = grade(prediction, example.row)
             by_question.setdefault(example.number, []).append(grades)
@@ -250,15 +259,17 @@ class QA(Task):
             for (count, position), group in by_cell.items()
         ]
         note = (
-            f"Of {len(answers)} replies, {cut['tokens']} were cut at their limit of tokens, and {cut['lines']} were "
+            f"Of {len(answers)} replies, {cut_by_tokens} were cut at their limit of tokens, and {cut_by_lines} were "
             "read only for as many lines as the right answer has."
         )
-        return Outcome(scores, {"cells": cells, "answers": answers}, note if cut.total() else None)
+        return Outcome(scores, {"cells": cells, "answers": answers}, note if cut_by_tokens or cut_by_lines else None)
 
 
 def _place_of_gold(row: Question) -> str:
-    at = next(index for index, passage in enumerate(row.passages) if passage.gold)
-    return "first" if at == 0 else "last" if all(passage.gold for passage in row.passages[at:]) else "middle"
+    is_gold = [passage.gold for passage in row.passages]
+    if is_gold[0]:
+        return "first"
+    return "last" if all(is_gold[is_gold.index(True) :]) else "middle"
 
 
 def _distractors(row: Question) -> int:

@@ -17,7 +17,8 @@ from diffattn.weights.model import Checkpoint, require_supported
 from diffattn.weights.tensors import ComputedTensor
 from diffattn_settings.commands import Converting
 
-CONTROL, DEFAULT_VARIANT = "control", "v2"
+CONTROL = "control"
+DEFAULT_VARIANT = "v2"
 ARMS = (*VARIANTS, DIFFLLAMA)
 _TOLERANCE = 0.01
 _ROUNDING = 0.002  # a rounder width suits a GPU's kernels, and may cost this share of the match
@@ -40,17 +41,18 @@ class Arm:
 
     def flops_per_token(self, length: float) -> float:
         """Of the matrix products, forward and back, in examples of `length` tokens. Recomputation is left out."""
-        layout, config = self.model.layout, self.model.text_config
+        layout = self.model.layout
         products = 0.0
         for name, parameter in layout.model.named_parameters():
             if layout.experts in name and parameter.ndim == 3:
-                products += parameter[0].numel() * getattr(config, "num_experts_per_tok", 1)
+                products += parameter[0].numel() * getattr(self.model.text_config, "num_experts_per_tok", 1)
             elif parameter.ndim > 1 and layout.within_layer(name):
                 products += parameter.numel()
         products += layout.model.get_output_embeddings().weight.numel()
         for layer in layout.attending:
-            heads, maps = layout.heads(layer), 1 + (layer in layout.differential)
-            values = heads.value_size * (1 + self.model.is_diffllama)
+            heads = layout.heads(layer)
+            maps = 2 if layer in layout.differential else 1
+            values = 2 * heads.value_size if self.model.is_diffllama else heads.value_size
             products += maps * heads.count * (heads.size + values) * length / 2
         return 6 * products
 
@@ -66,7 +68,8 @@ def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
         key, width, growth = _mlp_of(model)
         if key and _count(model) < wanted:
             exact = width + (wanted - _count(model)) / growth
-            width = _rounded(exact, min(_ROUNDING * wanted / growth, _TOLERANCE * exact), model.has_experts)
+            room = min(_ROUNDING * wanted / growth, _TOLERANCE * exact)
+            width = _rounded(exact, room, model.has_experts)
             model = _unborn(model.name, model.raw_config | {key: width})
         if abs(_count(model) - wanted) > _TOLERANCE * wanted:
             raise SettingsError(
@@ -79,8 +82,11 @@ def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
 
 def _rounded(exact: float, room: float, has_experts: bool) -> int:
     """The roundest width within `room`. The kernel for experts takes only multiples of 8."""
-    widths = [step * round(exact / step) for step in (128, 64, 32, 16, 8, *[1] * (not has_experts))]
-    return next((width for width in widths if abs(width - exact) <= room), widths[-1])
+    for step in (128, 64, 32, 16, 8):
+        width = step * round(exact / step)
+        if abs(width - exact) <= room:
+            return width
+    return width if has_experts else round(exact)
 
 
 def _as_arm(size: Size, name: str, plain: dict[str, Any]) -> Checkpoint:
@@ -91,13 +97,13 @@ def _as_arm(size: Size, name: str, plain: dict[str, Any]) -> Checkpoint:
         if source.family != "llama" or source.config.num_key_value_heads % 2:
             raise SettingsError(f"diffllama needs a Llama with an even number of KV heads, and {size.name} is not one.")
         return _unborn(size.name, plain | {"model_type": DIFFLLAMA})
-    options = Converting(
-        variant=name, layers=size.layers, lambda_init=size.lambda_init if name == size.variant else None
-    )
+    lambda_init = size.lambda_init if name == size.variant else None
+    options = Converting(variant=name, layers=size.layers, lambda_init=lambda_init)
     return _unborn(size.name, differential_config(plain, source.layout, options))
 
 
 def _unborn(name: str, raw: dict[str, Any]) -> Checkpoint:
+    """A model with shapes, and no weights."""
     model = Checkpoint(Location.nowhere(name), raw, require_supported(raw, name))
     state = model.layout.model.state_dict()
     model.tensors = {n: ComputedTensor(t.dtype, tuple(t.shape), partial(torch.ones, t.shape)) for n, t in state.items()}

@@ -70,7 +70,9 @@ def digest_of(value: Any) -> str:
 def read_sizes(given: Any, revision: str | None) -> list[Size]:
     if isinstance(given, str) and not os.path.exists(given):
         given = [part.strip() for part in given.split(",") if part.strip()]
-    sizes = [_read(os.fspath(one), revision) for one in (given if isinstance(given, list | tuple) else [given])]
+    elif not isinstance(given, list | tuple):
+        given = [given]
+    sizes = [_read(os.fspath(one), revision) for one in given]
     if not sizes:
         raise SettingsError(f"Give a config, or one of the sizes {', '.join(SIZES)}.")
     if revision and not any(size.location and size.location.commit for size in sizes):
@@ -79,35 +81,51 @@ def read_sizes(given: Any, revision: str | None) -> list[Size]:
     return sizes
 
 
-def _read(name: str, revision: str | None) -> Size:
+def _named(name: str) -> Size:
+    width, layers, heads, mlp_width = SIZES[name]
+    plain = {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "rms_norm_eps": 1e-5,
+        "initializer_range": initial_spread(width),
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "intermediate_size": mlp_width,
+        "max_position_embeddings": 1 << 20,
+    }
+    return Size(name, plain, digest=name)
+
+
+def _find(name: str, revision: str | None) -> tuple[Path, Location, str]:
+    """The config's file, the place of its tokenizer if it has one, and what to call it."""
     path = Path(name).expanduser()
-    if name.lower() in SIZES:
-        keys = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-        shape = dict(zip(keys, SIZES[name.lower()], strict=True))
-        usual = {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
-        usual["initializer_range"] = initial_spread(shape["hidden_size"])
-        return Size(name.lower(), usual | shape | {"max_position_embeddings": 1 << 20}, name.lower())
     if re.fullmatch(r"[\d.]+[kmb]", name.lower()) and not path.exists():
         raise SettingsError(f"There is no size {name}. The sizes are {', '.join(SIZES)}; for another, give a config.")
+    if path.is_file() and path.name != CONFIG_FILE:  # a tokenizer beside it is no part of it
+        return path, Location(name, path.parent, frozenset()), path.stem
     if path.is_file():
-        stands_alone = path.name != CONFIG_FILE  # then a tokenizer beside it is no part of it
-        label = path.stem if stands_alone else path.resolve().parent.name
-        location = Location(name, path.parent, frozenset()) if stands_alone else locate(path.parent)
-    else:
-        location = locate(name, None if path.is_dir() else revision)
-        require_config(name, location.files)
-        label, path = (path.resolve() if path.is_dir() else path).name, location.folder / CONFIG_FILE
-    config = require_supported(raw := read_object(path), name)
+        return path, locate(path.parent), path.resolve().parent.name
+    location = locate(name, None if path.is_dir() else revision)
+    require_config(name, location.files)
+    return location.folder / CONFIG_FILE, location, path.resolve().name if path.is_dir() else path.name
+
+
+def _read(name: str, revision: str | None) -> Size:
+    if name.lower() in SIZES:
+        return _named(name.lower())
+    path, location, label = _find(name, revision)
+    raw = read_object(path)
+    config = require_supported(raw, name)
     _refuse_idle_keys(raw, config, name)
     text = config.get_text_config()
     family = "llama" if config.model_type == DIFFLLAMA else source_type(text)
     if family not in FAMILIES:
         raise CheckpointError(f"The language model of {name} is a {family}, which cannot be trained by itself.")
     kept = {k: v for k, v in text.to_dict().items() if k not in _OF_THE_FILES and not k.startswith("diff_")}
-    variant, layers, lambda_init = (
-        getattr(config, f"diff_{key}", None) for key in ("variant", "layers", "lambda_init")
-    )
-    variant = DIFFLLAMA if config.model_type == DIFFLLAMA else variant
+    variant = DIFFLLAMA if config.model_type == DIFFLLAMA else getattr(config, "diff_variant", None)
+    layers = getattr(config, "diff_layers", None)
+    lambda_init = getattr(config, "diff_lambda_init", None)
     label = re.sub(r"[^\w.]+", "-", label).strip(".-") or "model"
     return Size(label, kept | {"model_type": family}, digest_of(raw), variant, layers, lambda_init, location)
 
@@ -119,8 +137,7 @@ def _refuse_idle_keys(raw: dict[str, Any], config: Any, name: str) -> None:
     """
     known = {field.name for field in fields(config)} | {*config.attribute_map, *_OF_THE_FILES, *_READ_IF_GIVEN}
     for key in sorted(raw.keys() & config.to_dict().keys() - known):
-        meant = next((size for size, others in _OTHER_NAMES.items() if key in others), None)
-        meant = meant or next(iter(difflib.get_close_matches(key, _OTHER_NAMES.keys() - raw.keys(), 1, 0.9)), None)
+        meant = _size_meant_by(key, raw)
         if meant and getattr(config, meant, raw[key]) != raw[key]:
             cure = f"Name it `{meant}`."
         elif meant or "transformers_version" in raw:
@@ -131,9 +148,18 @@ def _refuse_idle_keys(raw: dict[str, Any], config: Any, name: str) -> None:
         raise SettingsError(f"{name} has `{key}`, which a {config.model_type} model ignores. {cure}")
 
 
+def _size_meant_by(key: str, raw: dict[str, Any]) -> str | None:
+    for size, others in _OTHER_NAMES.items():
+        if key in others:
+            return size
+    near = difflib.get_close_matches(key, _OTHER_NAMES.keys() - raw.keys(), n=1, cutoff=0.9)
+    return near[0] if near else None
+
+
 def _require_one_series(sizes: Sequence[Size]) -> None:
     names = [size.name.lower() for size in sizes]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise SettingsError(f"Two configs are both called {twice}. Leave one out, or rename its file.")
+    for name in names:
+        if names.count(name) > 1:
+            raise SettingsError(f"Two configs are both called {name}. Leave one out, or rename its file.")
     if len({(size.plain["model_type"], size.variant) for size in sizes}) > 1:
         raise SettingsError("The configs are of different architectures, so they make no series. Run each by itself.")

@@ -8,7 +8,7 @@ from diffattn.experiments.pretrain.arms import CONTROL
 from diffattn.experiments.pretrain.scaling import over_seeds, size_ratio
 
 RESULTS_FORMAT = 1
-_FEWEST_SIZES, _LEAST_SPREAD = 2, 1.2
+_LEAST_SPREAD = 1.2  # of the largest size over the smallest
 
 
 def assemble(arms: list[dict[str, Any]]) -> dict[str, Any]:
@@ -16,18 +16,19 @@ def assemble(arms: list[dict[str, Any]]) -> dict[str, Any]:
     controls = {arm["size"]: arm for arm in arms if arm["arm"] == CONTROL}
     comparisons = [_compare(arm, controls[arm["size"]]) for arm in arms if controls and arm["arm"] != CONTROL]
     scaling = []
-    for name in (
-        dict.fromkeys(comparison["arm"] for comparison in comparisons) if len(controls) >= _FEWEST_SIZES else ()
-    ):
-        scaling.append(_scaling(name, [arm for arm in arms if arm["arm"] == name], list(controls.values())))
+    if len(controls) > 1:
+        for name in dict.fromkeys(comparison["arm"] for comparison in comparisons):
+            scaling.append(_scaling(name, [arm for arm in arms if arm["arm"] == name], list(controls.values())))
     for arm in arms:
         arm |= {key: over_seeds([run[key] for run in arm["runs"]]) for key in ("test_loss", "test_accuracy")}
     return {"format": RESULTS_FORMAT, "arms": arms, "comparisons": comparisons, "scaling": scaling}
 
 
 def in_words(found: dict[str, Any], style: str) -> str:
-    ends = " ({} to {})".format(*(format(end, style) for end in found["interval"])) if found["interval"] else ""
-    return format(found["mean"], style) + ends
+    if not found["interval"]:
+        return f"{found['mean']:{style}}"
+    low, high = found["interval"]
+    return f"{found['mean']:{style}} ({low:{style}} to {high:{style}})"
 
 
 def _by_seed(arms: Sequence[dict[str, Any]], key: str) -> list[list[float]]:
@@ -39,7 +40,8 @@ def _by_seed(arms: Sequence[dict[str, Any]], key: str) -> list[list[float]]:
 def _compare(arm: dict[str, Any], control: dict[str, Any]) -> dict[str, Any]:
     found = {}
     for key in ("test_loss", "test_accuracy"):
-        found[key] = over_seeds([ours - theirs for ours, theirs in zip(*_by_seed([arm, control], key), strict=True)])
+        ours, theirs = _by_seed([arm, control], key)
+        found[key] = over_seeds([a - b for a, b in zip(ours, theirs, strict=True)])
     interval = found["test_loss"]["interval"]
     if interval is None:
         outcome, words = "one seed", "One seed cannot tell whether that is chance."
@@ -54,18 +56,17 @@ def _compare(arm: dict[str, Any], control: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scaling(name: str, ours: list[dict[str, Any]], controls: list[dict[str, Any]]) -> dict[str, Any]:
-    sizes, plain = ([arm["parameters"] for arm in side] for side in (ours, controls))
-    losses, cannot = _by_seed([*ours, *controls], "test_loss"), f"The data cannot tell what size {name} is worth"
+    sizes = [arm["parameters"] for arm in ours]
+    plain = [arm["parameters"] for arm in controls]
+    losses = _by_seed(ours + controls, "test_loss")
+    cannot = f"The data cannot tell what size {name} is worth"
     if max(sizes) < _LEAST_SPREAD * min(sizes) or min(map(min, losses)) <= 0:
         return {"arm": name, "ratio": None, "verdict": f"{cannot}: no curve can be fitted to these sizes."}
     found = size_ratio(sizes, losses[: len(ours)], plain, losses[len(ours) :])
+    if len(losses[0]) < 2:
+        return {"arm": name, **found, "verdict": f"{cannot}: that takes at least two seeds."}
     if found["ratio"] is None:
-        why = (
-            "that takes at least two seeds"
-            if len(losses[0]) < 2
-            else "the control's loss does not clearly fall with size"
-        )
-        return {"arm": name, **found, "verdict": f"{cannot}: {why}."}
+        return {"arm": name, **found, "verdict": f"{cannot}: the control's loss does not clearly fall with size."}
     low, high = found["interval"]
     verdict = (
         f"To reach the loss of {name} at {short_number(found['parameters'])} parameters, plain attention needs "

@@ -12,7 +12,8 @@ from diffattn.evaluation.comparison import CONFIDENCE, t_quantile
 
 def over_seeds(values: Sequence[float]) -> dict[str, Any]:
     """The mean, with Student's interval if there are two values or more."""
-    mean, count = fmean(values), len(values)
+    mean = fmean(values)
+    count = len(values)
     if count < 2:
         return {"mean": mean, "interval": None}
     half = t_quantile(CONFIDENCE, count - 1) * stdev(values) / math.sqrt(count)
@@ -29,20 +30,23 @@ def size_ratio(ours: Sequence[int], our_losses: Any, plain: Sequence[int], plain
     middle = float(np.log(ours).mean())
     our_slopes, our_heights = np.polyfit(np.log(ours) - middle, np.log(our_losses), 1)
     slopes, heights = np.polyfit(np.log(plain) - middle, np.log(plain_losses), 1)
-    gaps, seeds = our_heights - heights, len(slopes)
+    gaps = our_heights - heights
     gap, slope = gaps.mean(), slopes.mean()
-    fits = {
-        side: {"loss": math.exp(height.mean()), "exponent": float(exponent.mean())}
-        for side, height, exponent in (("fit", our_heights, our_slopes), ("control_fit", heights, slopes))
-    }
-    found = {"parameters": math.exp(middle), "ratio": None, "interval": None, **fits}
+    fit = {"loss": math.exp(our_heights.mean()), "exponent": float(our_slopes.mean())}
+    control_fit = {"loss": math.exp(heights.mean()), "exponent": float(slope)}
+    found = {"parameters": math.exp(middle), "ratio": None, "interval": None, "fit": fit, "control_fit": control_fit}
+    seeds = len(slopes)
     if seeds < 2 or slope >= 0:
         return found
     (of_gap, shared), (_, of_slope) = np.cov(gaps, slopes) * t_quantile(CONFIDENCE, seeds - 1) ** 2 / seeds
-    a, b, c = slope**2 - of_slope, gap * slope - shared, gap**2 - of_gap
+    # The ends of the interval are the roots of a·x² − 2b·x + c.
+    a = slope**2 - of_slope
+    b = gap * slope - shared
+    c = gap**2 - of_gap
     if a <= 0:
         return found
-    low, high = ((b + sign * math.sqrt(max(b * b - a * c, 0))) / a for sign in (-1, 1))
+    root = math.sqrt(max(b * b - a * c, 0))
+    low, high = (b - root) / a, (b + root) / a
     if max(-low, high) > math.log(1000):
         return found
     return found | {"ratio": math.exp(gap / slope), "interval": [math.exp(low), math.exp(high)]}

@@ -1,5 +1,6 @@
 """The tokenizer of a pretraining: the user's, the config's, or a small one that is made from the data."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +16,8 @@ from diffattn.weights.model import config_from_dict
 from diffattn.weights.side_files import has_vocabulary, load_tokenizer, vocabulary_files
 from diffattn_settings.commands import Pretrain
 
-DEFAULT_VOCABULARY, _FEWEST, _MOST = 8192, 257, 1 << 20  # the fewest are the bytes and the end of a text
+DEFAULT_VOCABULARY = 8192
+_FEWEST, _MOST = 257, 1 << 20  # the fewest are the bytes and the end of a text
 SAMPLE_CHARS = 10_000_000
 _END = "<|endoftext|>"
 
@@ -26,7 +28,7 @@ def given_tokenizer(options: Pretrain, first: Size) -> Any | None:
     if location is None or not has_vocabulary(location):
         if options.tokenizer is not None:
             raise CheckpointError(f"{options.tokenizer} has no tokenizer files. Give the folder that holds them.")
-        if not _FEWEST <= (DEFAULT_VOCABULARY if options.vocab_size is None else options.vocab_size) <= _MOST:
+        if options.vocab_size is not None and not _FEWEST <= options.vocab_size <= _MOST:
             raise SettingsError(f"--vocab-size must be from {_FEWEST} to {_MOST:,}.")
         return None
     if options.vocab_size is not None:
@@ -37,39 +39,41 @@ def given_tokenizer(options: Pretrain, first: Size) -> Any | None:
 
 def trained_tokenizer(sources: Iterable[Iterator[Record]], chars: int, vocab_size: int, prompt: str) -> Any:
     """Byte-level BPE, from the first `chars` characters of each source. It can encode any text."""
-
-    def lines() -> Iterator[str]:
-        for records in sources:
-            left = chars
-            for record in records:
-                record = as_chat(record, prompt) if isinstance(record, Question) else record
-                text = record.text if isinstance(record, Text) else "\n".join(t["content"] for t in record.messages)
-                yield from text[:left].splitlines(keepends=True)
-                if (left := left - len(text)) <= 0:
-                    break
+    lines: list[str] = []  # read before the training, so that a fault in the data is raised here
+    for records in sources:
+        left = chars
+        for record in records:
+            record = as_chat(record, prompt) if isinstance(record, Question) else record
+            text = record.text if isinstance(record, Text) else "\n".join(turn["content"] for turn in record.messages)
+            lines += text[:left].splitlines(keepends=True)
+            left -= len(text)
+            if left <= 0:
+                break
 
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[_END], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(list(lines()), trainer)  # a list, so that a fault in the data is raised here
+    tokenizer.train_from_iterator(lines, trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)
 
 
 def vocabulary_settings(tokenizer: Any | None, options: Pretrain, size: Size) -> dict[str, Any]:
     """What a config needs to fit the tokenizer. Rows are added up to a multiple of 64, which suits a GPU."""
-    tokens = options.vocab_size or DEFAULT_VOCABULARY if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
+    if tokenizer is None:
+        tokens = options.vocab_size or DEFAULT_VOCABULARY
+        bos = eos = 0
+    else:
+        tokens = max(tokenizer.get_vocab().values()) + 1
+        eos = tokenizer.eos_token_id
+        bos = eos if tokenizer.bos_token_id is None else tokenizer.bos_token_id  # some families' configs need one
     is_own = options.tokenizer is None and size.location and has_vocabulary(size.location)
     if is_own and size.plain["vocab_size"] >= tokens:
         return {}
-    ids = {
-        f"{role}_token_id": 0 if tokenizer is None else getattr(tokenizer, f"{role}_token_id")
-        for role in ("bos", "eos")
-    }
-    if ids["bos_token_id"] is None:  # some families' configs need one
-        ids["bos_token_id"] = ids["eos_token_id"]
-    ids["pad_token_id"] = None  # its row would not be trained, and many tokenizers pad with the end of a text
-    rows = [key for key in size.plain if key.startswith("vocab_size")]
-    return dict.fromkeys(["vocab_size", *rows], -(-tokens // 64) * 64) | ids
+    keys = ["vocab_size", *(key for key in size.plain if key.startswith("vocab_size"))]
+    rows = dict.fromkeys(keys, math.ceil(tokens / 64) * 64)
+    # A padding token's row would not be trained, and many tokenizers pad with the end of a text.
+    return rows | {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": None}
