@@ -37,6 +37,31 @@ def test_only_the_families_description_knows_their_layout():
     assert layout.search((ROOT / "diffattn/modeling_diff/diff_families.py").read_text())
 
 
+LAYERS = "modeling_diff errors version core devices weights runs data hub_configs conversion finetuning evaluation"
+LAYERS = [*LAYERS.split(), "experiments", "serving"]
+
+
+def test_imports_point_up_the_layout():
+    imports = {
+        (name.split("/")[1].removesuffix(".py"), module)
+        for name, text in SOURCES.items()
+        if name.startswith("diffattn/") and name != "diffattn/__init__.py"
+        for module in re.findall(r"^ *from diffattn\.([\w.]+) import", text, re.MULTILINE)
+    }
+    assert ("experiments", "runs.store") in imports
+    assert [pair for pair in imports if LAYERS.index(pair[1].split(".")[0]) > LAYERS.index(pair[0])] == []
+    stages = {"conversion", "finetuning", "evaluation"}
+    across = {(own, module) for own, module in imports if own in stages and module.split(".")[0] in stages - {own}}
+    assert {(own, module.rpartition(".")[0]) for own, module in across} == {("evaluation", "conversion.collapsing")}
+
+
+def test_only_the_migration_knows_earlier_formats_and_the_product_mocks_nothing():
+    product = {name: text for name, text in SOURCES.items() if name.startswith("diffattn")}
+    knowing = {name for name, text in product.items() if re.search(r"format[ _][12]\b", text, re.IGNORECASE)}
+    assert knowing == {"diffattn/runs/migration.py", "diffattn/runs/old_results.py"}
+    assert [name for name, text in product.items() if "unittest" in text] == []
+
+
 def test_only_one_module_uses_private_names_of_the_libraries():
     trees = {name: list(ast.walk(ast.parse(text))) for name, text in SOURCES.items() if name.startswith("diffattn")}
     ours = {"_model_classes"} | {

@@ -1,1 +1,1 @@
-"""The pretraining study of docs/pretraining-study.md, and the speed and memory of `pretrain`."""
+"""The pretraining study of docs/findings.md, and the speed and memory of `pretrain`."""

@@ -1,1 +1,1 @@
-"""Does a retrofit beat plain fine-tuning on questions among distractors? See docs/study.md."""
+"""Does a retrofit beat plain fine-tuning on questions among distractors? See docs/findings.md."""

@@ -2,7 +2,7 @@
 
     python -m benchmarks.study OUT --data FOLDER [--model HUB_ID] [--tokens N]
 
-FOLDER holds nq-train.jsonl, nq-test.jsonl, wikitext2-valid.txt and wikitext2-test.txt; docs/study.md says where
+FOLDER holds nq-train.jsonl, nq-test.jsonl, wikitext2-valid.txt and wikitext2-test.txt; docs/findings.md says where
 they come from. Run the same command again to go on after an interruption.
 """
 
@@ -56,7 +56,7 @@ def store_examples(study: Study, options: argparse.Namespace, stage: str) -> Non
         ("nq-train.jsonl", "wikitext2-valid.txt") if stage == "screen" else ("nq-test.jsonl", "wikitext2-test.txt")
     ):
         if not (options.data / name).is_file():
-            raise diffattn.DataError(f"{options.data} has no {name}. See docs/study.md.")
+            raise diffattn.DataError(f"{options.data} has no {name}. See docs/findings.md.")
     built: dict[str, list[Any]]
     if stage == "screen":
         asked, rest = split_by_title(read_rows(options.data / "nq-train.jsonl"), options.development)

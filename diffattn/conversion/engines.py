@@ -1,6 +1,6 @@
 """What serving engines make of a fold, whose `head_dim` is no longer hidden_size / heads.
 
-From the loaders of vLLM 0.22 to 0.35 and llama.cpp b9222. docs/export.md has the table.
+From the loaders of vLLM 0.22 to 0.35 and llama.cpp b9222. docs/export.md lists the findings.
 """
 
 import math

@@ -73,7 +73,7 @@ class _Results:
     def is_finite(self, name: str) -> bool:
         model = (self.content["models"] | self.content["collapsed"])[name]
         means = self.content["means"][name]
-        return model.get("finite", True) and all(means[key] is not None for key in self._scores(name))
+        return model["finite"] and all(means[key] is not None for key in self._scores(name))
 
     def main_comparison(self) -> _Comparison | None:
         """The first of those that say most about what the second map adds."""

@@ -23,7 +23,7 @@ from diffattn.evaluation.scores import Scores
 from diffattn.evaluation.tasks.qa import QA
 from diffattn.runs.fingerprints import Inputs, with_tokenizer
 from diffattn.runs.output import Output
-from diffattn.runs.state import ITSELF, read_state
+from diffattn.runs.state import ITSELF, checkpoint_folders, read_state
 from diffattn.runs.store import Run, Step
 from diffattn.weights.inference import precision_of
 from diffattn.weights.json_files import write_object
@@ -60,7 +60,8 @@ def evaluate(options: Evaluate) -> EvaluationResult:
     plan = plan_evaluation(models, options)
     plan.settings.reading.check_all_was_used()
     output = Output.at(options.out, options.overwrite, command="evaluate")
-    if (output.path / CONFIG_FILE).exists() or output.holds not in (None, "evaluate"):
+    holds_model = (output.path / CONFIG_FILE).exists() or checkpoint_folders(output.path)
+    if holds_model or output.holds not in (None, "evaluate"):
         raise OutputError(f"{output.path} holds a model or its training run. Give the report a folder of its own.")
     if not any(task.name == "qa" for task in plan.tasks) and "qa" not in plan.overlap:
         for name in ("distractors", "prompt"):

@@ -70,12 +70,12 @@ def sync(path: Path) -> None:
 
 
 def replace_object(path: Path, value: dict[str, Any], scratch: Path) -> None:
-    """Write a JSON file in one step. `scratch` is on the same disk."""
+    """Write a JSON file in one step, if `scratch` is on the same disk."""
     fresh = scratch / f"{uuid4().hex}-{path.name}"
     write_object(fresh, value)
     sync(fresh)
     path.parent.mkdir(parents=True, exist_ok=True)
-    fresh.replace(path)
+    shutil.move(fresh, path)
 
 
 def link(old: Path, new: Path) -> None:

@@ -119,7 +119,7 @@ class Output:
 
     def announce_discard(self) -> None:
         if is_unfinished(self.path):
-            logger.warning("The unfinished run of `%s` in %s is discarded.", self.holds, self.path)
+            logger.warning("The unfinished run in %s is discarded.", self.path)
 
     def adopt_replacement(self) -> None:
         """A command that makes one model leaves alone the models of a `retrofit` or `pretrain` in its folder."""

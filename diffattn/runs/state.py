@@ -69,8 +69,8 @@ def precious_work(run: Path) -> list[str]:
 
 
 def is_unfinished(run: Path) -> bool:
-    steps = list(steps_of(run))
-    return bool(steps) and not is_finished(run / steps[-1])
+    *_, last = steps_of(run) or [ITSELF]
+    return os.path.isfile(run / RUN_FILE) and not is_finished(run / last)
 
 
 def checkpoint_folders(step: Path) -> list[Path]:

@@ -162,13 +162,13 @@ class Run:
             )
 
     def _discard(self, outdated: Collection[str], steps: Sequence[Step]) -> None:
-        command = read_state(self.root).get("command")
-        if outdated:
-            logger.warning("The unfinished run of `%s` in %s is discarded.", command, self.root)
+        is_other_command = read_state(self.root).get("command") != self.output.command
+        if outdated or (is_other_command and has_work(self.root)):
+            logger.warning("The unfinished run in %s is discarded.", self.root)
         dropped = steps_of(self.root).keys() - {step.name for step in steps}
         for name in {*outdated, *dropped}:
             self.remove(Step(name))
-        if command != self.output.command:
+        if is_other_command:
             self.output.remove(self.root, progress_files(self.root))
 
     def _remove_if_unused(self) -> None:

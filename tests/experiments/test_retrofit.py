@@ -282,3 +282,12 @@ def test_out_of_memory_before_any_checkpoint_it_goes_on_with_another_recipe(zoo,
     assert "Converted" not in cli(*arguments, "--seq-len", 180)
     assert last_step(out / "control")["recipe"]["seq_len"] == 180
     assert "`seq_len` was 180" in cli_error(*arguments)
+
+
+def test_a_report_or_a_page_never_replaces_an_unfinished_step(zoo, out, monkeypatch):
+    at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGINT))
+    cli_error("retrofit", zoo.smallest(), out, *FLAGS)
+    before = listing(out)
+    for command in (["evaluate", "--tasks", "outliers"], ["view", "--text", "One two."]):
+        assert "a folder of its own" in cli_error(*command, zoo.smallest(), "--out", out / "model", "--overwrite")
+    assert listing(out) == before

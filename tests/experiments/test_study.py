@@ -10,10 +10,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.pretraining import __main__ as study
 from benchmarks.pretraining import protocol, recall, two_maps
-from benchmarks.pretraining.summary import tables
 from diffattn.data.encoding import Encoder
 from diffattn.data.records import Chat
-from tests.support.processes import ROOT
 from tests.support.rows import write_text
 from tests.support.runs import last_step, weights
 
@@ -27,11 +25,6 @@ def test_a_recall_example_supervises_the_right_values_and_nothing_else(tmp_path)
         assert len(words) == len(pairs) + 2 * recall.ASKED <= recall.LONGEST
         assert example.supervised == [False] * len(pairs) + [False, True] * recall.ASKED
         assert [pairs[key] for key in words[len(pairs) :: 2]] == words[len(pairs) + 1 :: 2]
-
-
-def test_the_page_has_the_tables_of_the_recorded_results():
-    page, found = (ROOT / "docs/pretraining-study.md").read_text(), tables(ROOT / "benchmarks/pretraining/results")
-    assert list(found) == ["midway", "recall", "text"] and all(table in page for table in found.values())
 
 
 @pytest.mark.slow

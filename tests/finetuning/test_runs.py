@@ -202,7 +202,7 @@ def test_a_users_files_in_training_checkpoints_outlive_rotation_and_a_new_start(
     for name in mine:
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(b"mine")
-    assert "unfinished run of `finetune`" in cli(*arguments(out, *LONGER, "--seed", 1, "--overwrite"))
+    assert "unfinished run in" in cli(*arguments(out, *LONGER, "--seed", 1, "--overwrite"))
     assert mine.items() <= listing(out).items()
     assert list(listing(out / "checkpoints/checkpoint-2")) == ["b.txt"] and saved_steps(out) == [2, 10, 12, 99]
     assert "discarded" not in cli(*arguments(out, "--overwrite"))
@@ -222,7 +222,7 @@ def test_another_command_says_that_it_discards_an_unfinished_run(zoo, arguments,
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
     cli_error(*arguments(out))
     assert "--overwrite" in cli_error("convert", zoo.source("llama"), out)
-    assert "unfinished run of `finetune`" in cli("convert", zoo.source("llama"), out, "--overwrite")
+    assert "unfinished run in" in cli("convert", zoo.source("llama"), out, "--overwrite")
     assert listing(out) == listing(zoo.converted())
     assert "already exists" in cli_error(*arguments(out))
 

@@ -135,14 +135,14 @@ def test_a_migration_that_is_killed_at_any_point_can_be_done_again(name, monkeyp
         with Output.at(folder, overwrite=True).locked():
             return listing(Path(folder))
 
-    def replace(path, target, real=Path.replace):
+    def move(path, target, real=shutil.move):
         if next(calls) == point:
             raise KeyboardInterrupt
         return real(path, target)
 
     expected = migrated(shutil.copytree(f"{name}-unfinished", "whole"))
     assert expected != listing(Path(f"{name}-unfinished"))
-    monkeypatch.setattr(Path, "replace", replace)
+    monkeypatch.setattr(shutil, "move", move)
     for point in range(8):
         calls = count()
         with suppress(KeyboardInterrupt):

@@ -17,6 +17,7 @@ from diffattn.errors import CheckpointError, DataError, OutputError, SettingsErr
 from diffattn.evaluation.maps.page import BYTES_FOR_A_WEIGHT, PAGE_FILE, packed_model, render_page
 from diffattn.evaluation.maps.reading import Maps, attention_maps, places
 from diffattn.runs.output import Output
+from diffattn.runs.state import RUN_FILE
 from diffattn.weights.inference import load_for_scoring, scoring_dtype
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import free_memory
@@ -51,7 +52,7 @@ def view(options: View) -> ViewResult:
     ids, tokens = _tokens(models, _text(options.text, options.encoding), options.chat)
     queries = _queries(options.queries, len(ids), sum(map(_maps_in, models)))
     output = Output.at(options.out, options.overwrite)
-    if output.holds or set(read_record(output.path).get("files", [])) - {PAGE_FILE}:
+    if (output.path / RUN_FILE).exists() or set(read_record(output.path).get("files", [])) - {PAGE_FILE}:
         raise OutputError(f"{output.path} holds a model or a report. Give the page a folder of its own.")
     dtype = scoring_dtype(models)
     with output.locked(), output.writing({}) as folder:
