@@ -4,7 +4,6 @@ Transformers' `DynamicLayer` joins its tensors anew at every token, which costs 
 the start of larger ones, which have room for the next tokens.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,12 +11,6 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 _SPARE_TOKENS = 256
-
-
-@dataclass
-class _Room:
-    whole: tuple[Tensor, Tensor]
-    given: tuple[Tensor, Tensor]  # their filled parts, as the layer last got them
 
 
 def appended(cache: Any, layer_idx: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -29,16 +22,22 @@ def appended(cache: Any, layer_idx: int, k: Tensor, v: Tensor) -> tuple[Tensor, 
     layer: Any = cache.layers[layer_idx]
     if type(layer) is not DynamicLayer or layer.keys is None or layer.keys.ndim != 4 or layer.keys.dtype != k.dtype:
         return None
-    held = (layer.keys, layer.values)
-    room: Any = getattr(layer, "diffattn_room", None)
-    length = held[0].shape[2]
-    # After cropping, reordering or a shallow copy, someone else may still read what lies beyond the filled part.
-    is_ours = room is not None and room.given[0] is held[0] and room.given[1] is held[1]
-    if not is_ours or length == room.whole[0].shape[2] or room.whole[0].is_inference() != k.is_inference():
-        keys, values = (x.new_empty(*x.shape[:2], length + _SPARE_TOKENS, x.shape[3]) for x in held)
-        keys[:, :, :length], values[:, :, :length] = held
-        room = layer.diffattn_room = _Room((keys, values), held)
-    keys, values = room.whole
-    keys[:, :, length : length + 1], values[:, :, length : length + 1] = k, v
-    layer.keys, layer.values = room.given = keys[:, :, : length + 1], values[:, :, : length + 1]
-    return room.given
+    layer.keys = _grown(layer.keys, k)
+    layer.values = _grown(layer.values, v)
+    return layer.keys, layer.values
+
+
+def _grown(held: Tensor, token: Tensor) -> Tensor:
+    """The right to fill the room goes with the tensor that was handed out last, and is used only once.
+
+    So a copy of the cache never writes over its original, and the room is freed with the tensors that lie in it.
+    """
+    batch, heads, length, size = held.shape
+    room = vars(held).pop("diffattn_room", None)
+    if room is None or room.shape[2] == length or room.is_inference() != token.is_inference():
+        room = held.new_empty(batch, heads, length + _SPARE_TOKENS, size)
+        room[:, :, :length] = held
+    room[:, :, length : length + 1] = token
+    grown = room[:, :, : length + 1]
+    vars(grown)["diffattn_room"] = room
+    return grown
