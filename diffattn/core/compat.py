@@ -4,19 +4,17 @@ Each name is looked up through `private`, so a release that drops one causes an 
 override would silently stop being called. The model code cannot import this file, and guards its own few cases.
 """
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, partialmethod
 from importlib import import_module, metadata
 from inspect import signature
 from threading import get_ident
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from accelerate.utils import compare_versions
+from accelerate.utils import compare_versions, patch_environment
 from transformers import LlamaModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -38,6 +36,19 @@ def private(owner: Any, name: str) -> Any:
             f"diffattn relies on `{name}`, which it cannot find in {versions}. "
             "Upgrade diffattn, or install the versions in its requirements/pinned.txt."
         ) from error
+
+
+@contextmanager
+def _replaced(owner: Any, **changes: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in changes if name in attributes}
+    attributes.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes.keys() - before.keys():
+            del attributes[name]
+        attributes.update(before)
 
 
 def register_with_peft(model_type: str, source_type: str, lora_targets: list[str]) -> None:
@@ -70,14 +81,11 @@ def unsharded() -> Iterator[None]:
 
     Otherwise ZeRO-3 would make all ranks do so together, and under FSDP only the first would read the weights.
     """
-    module, name = import_module("transformers.integrations.deepspeed"), "_hf_deepspeed_config_weak_ref"
-    active = private(module, name)
-    setattr(module, name, None)
-    try:
-        with patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-            yield
-    finally:
-        setattr(module, name, active)
+    module = import_module("transformers.integrations.deepspeed")
+    private(module, "_hf_deepspeed_config_weak_ref")
+    without_zero3 = _replaced(module, _hf_deepspeed_config_weak_ref=None)
+    with without_zero3, patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+        yield
 
 
 @contextmanager
@@ -106,8 +114,8 @@ def sharing_buffers() -> Iterator[None]:
     if compare_versions("accelerate", ">=", "1.16"):
         yield
         return
-    module, name = "accelerate.utils.fsdp_utils", "fsdp2_load_full_state_dict"
-    with patch(f"{module}.{name}", partial(load, private(module, name))):
+    module = import_module("accelerate.utils.fsdp_utils")
+    with _replaced(module, fsdp2_load_full_state_dict=partial(load, private(module, "fsdp2_load_full_state_dict"))):
         yield
 
 
@@ -126,7 +134,8 @@ def _kept_in_fp32(model: Any) -> dict[str, torch.dtype]:
 
 def dtypes_on_loading(model: Any, names: Sequence[str]) -> list[torch.dtype]:
     """What `from_pretrained` makes of a file's floating-point tensors, if it is asked for the dtype of `model`."""
-    state, kept = model.state_dict(), [pattern.replace("*", ".*") for pattern in _kept_in_fp32(model)]
+    state = model.state_dict()
+    kept = [pattern.replace("*", ".*") for pattern in _kept_in_fp32(model)]
 
     def dtype_of(name: str) -> torch.dtype:
         if any(re.search(pattern, name) for pattern in kept):
@@ -138,7 +147,8 @@ def dtypes_on_loading(model: Any, names: Sequence[str]) -> list[torch.dtype]:
 
 def renamed(model: Any, names: Iterable[str]) -> list[str]:
     """The names that `from_pretrained` would give to a file's tensors, before it fuses any."""
-    loader, state = "transformers.core_model_loading", model.state_dict()
+    loader = "transformers.core_model_loading"
+    state = model.state_dict()
     rules = private("transformers.conversion_mapping", "get_model_conversion_mapping")(model)
     rules = [rule for rule in rules if isinstance(rule, private(loader, "WeightRenaming"))]
     rename = private(loader, "rename_source_key")
@@ -176,7 +186,8 @@ def attention_backend(model: Any) -> str:
 @contextmanager
 def using_backend(model: Any, name: str) -> Iterator[None]:
     """Only this thread gets the backend. Unlike `set_attn_implementation`, this cannot decline with a warning."""
-    config, thread = model.config.get_text_config(), get_ident()
+    config = model.config.get_text_config()
+    thread = get_ident()
     usual = type(config)
     own = private(usual, "_attn_implementation")
     chosen = property(lambda self: name if get_ident() == thread else own.fget(self), own.fset)
@@ -190,7 +201,8 @@ def using_backend(model: Any, name: str) -> Iterator[None]:
 @contextmanager
 def routed(attention: Any, change: Any) -> Iterator[None]:
     """Pass what the backend returns to a stock attention module through `change`."""
-    usual, eager = attention.config, import_module(type(attention).__module__).eager_attention_forward
+    usual = attention.config
+    eager = import_module(type(attention).__module__).eager_attention_forward
 
     def attend(*args: Any, **options: Any) -> Any:
         backend = ALL_ATTENTION_FUNCTIONS.get_interface(private(usual, "_attn_implementation"), eager)
@@ -198,7 +210,7 @@ def routed(attention: Any, change: Any) -> Iterator[None]:
         return change(output), maps
 
     inner = vars(attention).get("attend")  # of an enclosing block
-    with patch.dict(vars(attention), config=View(usual, {"_attn_implementation": BACKEND}), attend=attend):
+    with _replaced(attention, config=View(usual, {"_attn_implementation": BACKEND}), attend=attend):
         yield
 
 
@@ -223,7 +235,26 @@ def route_uploads(model_class: Any, upload: Any) -> None:
     def commit(model: Any, *args: Any, **kwargs: Any) -> Any:
         return upload(super(model_class, model)._upload_modified_files, model, *args, **kwargs)
 
-    model_class.push_to_hub, model_class._upload_modified_files = push_to_hub, commit
+    model_class.push_to_hub = push_to_hub
+    model_class._upload_modified_files = commit
+
+
+def redirect_server(folder: str) -> None:
+    """Make Transformers' server load from `folder`, while its clients go on using the name that it was given."""
+    module = import_module("transformers.cli.serving.model_manager")
+    if hasattr(module, "ModelLoader"):
+        loader = module.ModelLoader
+        methods = ["load_config", "load_processor", "_load_model"]
+    else:  # in older versions the manager loads, and wants a revision even for a folder
+        loader = private(module, "ModelManager")
+        methods = ["_load_processor", "_load_model"]
+        folder += "@main"
+
+    def load(self: Any, usual: Any, name: str, *args: Any, **options: Any) -> Any:
+        return usual(self, folder, *args, **options)
+
+    for method in methods:
+        setattr(loader, method, partialmethod(load, private(loader, method)))
 
 
 class TrainerHooks:

@@ -67,11 +67,16 @@ def overflows_fp16(config: Any) -> bool:
 
 def finish_logits(config: Any, logits: Tensor) -> Tensor:
     """Apply what the family does to the output of its head."""
-    if (rule := description_of(config).logits) is None or (value := getattr(config.get_text_config(), rule[1])) is None:
+    rule = description_of(config).logits
+    if rule is None:
         return logits
-    if rule[0] == "cap":
+    operation, field = rule
+    value = getattr(config.get_text_config(), field)
+    if value is None:
+        return logits
+    if operation == "cap":
         return value * (logits / value).tanh()
-    return logits * value if rule[0] == "*" else logits / value
+    return logits * value if operation == "*" else logits / value
 
 
 class Layout:
@@ -139,16 +144,19 @@ class Layout:
 
     def last_on_queries(self, layer: int) -> str:
         """The last module that the queries pass through: their norm, or else their projection."""
-        norm = next((name for name in _QUERY_NORMS if getattr(self.module(layer), name, None) is not None), None)
-        return f"{self.attention(layer)}.{norm or self.heads(layer).queries}"
+        for name in _QUERY_NORMS:
+            if getattr(self.module(layer), name, None) is not None:
+                return f"{self.attention(layer)}.{name}"
+        return f"{self.attention(layer)}.{self.heads(layer).queries}"
 
     def cached(self, layer: int) -> tuple[int, int]:
         """How many numbers a plain layer adds to the cache for each token, as keys and as values."""
-        module, heads = self.module(layer), self.heads(layer)
+        module = self.module(layer)
         if getattr(module, "is_kv_shared_layer", False):
             return 0, 0
         if hasattr(module, "expand_kv"):  # latent attention caches what it makes them from
             return module.kv_lora_rank, module.qk_rope_head_dim
+        heads = self.heads(layer)
         return heads.groups * heads.size, heads.groups * heads.value_size
 
     def with_true_mlp_width(self, raw: dict[str, Any]) -> dict[str, Any]:
@@ -160,10 +168,12 @@ class Layout:
 
     def within_layer(self, name: str) -> str | None:
         """What follows the layer's number in a name, or `None` for a name outside the layers."""
-        return (name.startswith(self.stack + ".") and name[len(self.stack) + 1 :].partition(".")[2]) or None
+        if not name.startswith(self.stack + "."):
+            return None
+        return name.removeprefix(self.stack + ".").partition(".")[2] or None
 
     def layer_of(self, name: str) -> int | None:
-        return int(name[len(self.stack) :].split(".")[1]) if self.within_layer(name) else None
+        return int(name.removeprefix(self.stack + ".").partition(".")[0]) if self.within_layer(name) else None
 
     def in_attention(self, name: str) -> bool:
         return name.startswith(tuple(attention + "." for attention in self._attention.values()))
@@ -177,7 +187,8 @@ class Layout:
 
     def unbuilt_attention(self, names: Iterable[str]) -> list[str]:
         """Attention modules that the files hold and Transformers does not build, as for multi-token prediction."""
-        ending, built = f".{self.family.output}.weight", self.model.state_dict()
+        ending = f".{self.family.output}.weight"
+        built = self.model.state_dict()
         return [name.removesuffix(ending) for name in names if name.endswith(ending) and name not in built]
 
     def module_names(self, stored: Sequence[str]) -> dict[str, str]:
@@ -187,12 +198,20 @@ class Layout:
         """
         names = {}
         for name, renamed in zip(stored, compat.renamed(self.model, stored), strict=True):
-            if (layer := self.layer_of(renamed)) is not None:
+            layer = self.layer_of(renamed)
+            if layer is not None:
                 renamed = f"{self.stack}.{layer}." + f".{name}".partition(f".{layer}.")[2]
             names[name] = renamed
         return names
 
+    def as_stored(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Some of the model's tensors in the shapes that its files have, so with fused experts split."""
+        stored = compat.as_stored(self.model, state)
+        return {name: stored[old] for old, name in self.module_names(list(stored)).items()}
+
     def with_tied_head(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """A tied checkpoint may store the matrix under either name."""
         stored = tensors.get(self.embedding, tensors.get(self.head))
-        return {self.embedding: stored, self.head: stored} | tensors if self.tied and stored is not None else tensors
+        if stored is None or not self.tied:
+            return tensors
+        return {self.embedding: stored, self.head: stored} | tensors

@@ -22,7 +22,7 @@ from diffattn.weights.json_files import read_object
 from diffattn.weights.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, TRAINER_STATE
 from diffattn.weights.record import read_record
 from diffattn.weights.tensors import Tensors, total_bytes
-from diffattn.weights.trained import merged_tensors, trained_tensors
+from diffattn.weights.trained import merge_checkpoint, trained_tensors
 from diffattn.weights.training_log import LOG_FILE, read_lambdas
 
 
@@ -51,7 +51,7 @@ def write_result(job: Job, saved: Path, run: Run, step: Step) -> None:
             "The last step left the held-out loss not finite. Start again with --overwrite and a lower --lr."
         )
     trained = trained_tensors(saved, recipe)
-    tensors = merged_tensors(start, trained, recipe)
+    tensors = merge_checkpoint(start, saved, recipe)
     record = new_record(start, "finetune", _details(job, trained))
     require_space(run.root, total_bytes(tensors))
     with run.writing(step, record) as folder:

@@ -14,28 +14,24 @@ from diffattn.finetuning.matching import Match
 from diffattn.finetuning.recipe import Recipe
 from diffattn.modeling_diff.diff_heads import features
 from diffattn.modeling_diff.diff_mix import MIX_NAME, is_added
-from diffattn.weights.loading import four_bit_options, keep_4bit_layout, unpacking_options
 from diffattn.weights.model import Checkpoint
-from diffattn.weights.skeleton import no_progress_bars
 from diffattn.weights.temperature import add_temperatures
 from diffattn.weights.trained import is_small
 
 
 def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, base_name: str) -> Any:
-    dtype = recipe.dtype
-    options = four_bit_options(dtype) | {"device_map": {"": device}} if recipe.load_in_4bit else {}
+    placement = {"device_map": {"": device}} if recipe.load_in_4bit else {}
     try:
-        with no_progress_bars():
-            model = checkpoint.from_pretrained(
-                dtype=dtype,
-                attn_implementation=recipe.attn_implementation,
-                **(options or unpacking_options(checkpoint.config)),
-            )
+        model = checkpoint.from_pretrained(
+            dtype=recipe.dtype,
+            attn_implementation=recipe.attn_implementation,
+            four_bit=recipe.load_in_4bit,
+            **placement,
+        )
     except (ImportError, ValueError) as error:
-        if not (options or recipe.attn_implementation):
+        if not (recipe.load_in_4bit or recipe.attn_implementation):
             raise
         raise SettingsError(f"The model does not load with this recipe: {' '.join(str(error).split())}") from error
-    keep_4bit_layout(model)
     if is_deepspeed_zero3_enabled():
         _restore_buffers(model, checkpoint)
     model.name_or_path = base_name  # PEFT records this as the adapter's base
@@ -62,7 +58,7 @@ def make_trainable(
     if recipe.trains == "temperature":
         add_temperatures(model, checkpoint.layout)
     is_trained: Any = {
-        "second-map": match.twinned.__contains__ if match else is_added,
+        "second-map": (lambda name: name in match.twinned) if match else is_added,
         "attention": checkpoint.layout.in_attention,
         "full": checkpoint.layout.in_language_model,
         "temperature": is_small,
@@ -80,9 +76,8 @@ def _lora_targets(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, int]:
     """The modules that get an adapter, and the parameters that each has for one rank."""
     layout = checkpoint.layout
     # Experts are fused into tensors that are not linear layers, and PEFT would take `up_proj` to mean them.
-    is_target = (
-        layout.in_attention if recipe.lora_targets == "attention" or checkpoint.has_experts else layout.within_layer
-    )
+    only_attention = recipe.lora_targets == "attention" or checkpoint.has_experts
+    is_target = layout.in_attention if only_attention else layout.within_layer
     return {
         name: sum(features(module))
         for name, module in layout.model.named_modules()
@@ -92,24 +87,29 @@ def _lora_targets(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, int]:
 
 def count_lora(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> int:
     """What PEFT will train. Letting it build the adapters to count them would take seconds for a large model."""
-    config, skeleton = lora_config(checkpoint, recipe, match), checkpoint.layout.model
-    adapters = sum(n * config.rank_pattern.get(name, config.r) for name, n in _lora_targets(checkpoint, recipe).items())
-    mixes = sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
-    return adapters + mixes
+    config = lora_config(checkpoint, recipe, match)
+    per_rank = _lora_targets(checkpoint, recipe)
+    adapters = sum(count * config.rank_pattern.get(name, config.r) for name, count in per_rank.items())
+    return adapters + _count_mixes(checkpoint)
+
+
+def _count_mixes(checkpoint: Checkpoint) -> int:
+    return sum(parameter.numel() for name, parameter in checkpoint.layout.model.named_parameters() if is_small(name))
 
 
 def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
-    skeleton, layout, per_rank = checkpoint.layout.model, checkpoint.layout, _lora_targets(checkpoint, recipe)
+    layout = checkpoint.layout
+    per_rank = _lora_targets(checkpoint, recipe)
     rank = recipe.lora_rank
     raised: list[str] = []
     if match is not None:
-        budget = match.parameters - sum(p.numel() for name, p in skeleton.named_parameters() if is_small(name))
+        budget = match.parameters - _count_mixes(checkpoint)
         by_kind = sorted(per_rank, key=lambda name: str(layout.within_layer(name)))  # each kind across all depths
         rank, raised = _ranks_for(budget, {name: per_rank[name] for name in by_kind})
     return LoraConfig(
         task_type="CAUSAL_LM",
-        target_modules=_target_names(skeleton, per_rank),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in skeleton.modules()),
+        target_modules=_target_names(layout.model, per_rank),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layout.model.modules()),
         modules_to_save=[MIX_NAME] if checkpoint.is_differential else None,
         r=rank,
         lora_alpha=recipe.lora_scale * rank,

@@ -1,15 +1,14 @@
 """A model that is made from another one, and is in no file. Its tensors are computed as they are read."""
 
 import copy
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from threading import get_ident
 from typing import Any
-from unittest.mock import patch
 
 import torch
+from accelerate.utils import patch_environment
 from transformers import GenerationConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
@@ -38,17 +37,16 @@ class Computed(Checkpoint):
     def side_paths(self) -> dict[str, Path]:
         return self.base.side_paths
 
-    def from_pretrained(self, **options: Any) -> Any:
+    def _load(self, **options: Any) -> Any:
         config = copy.deepcopy(self.config)
         vars(config).pop("quantization_config", None)  # MXFP4, which is unpacked here
-        if "quantization_config" in vars(self.config):
-            del options["quantization_config"]
         state = {name: _Slice(tensor, get_ident()) for name, tensor in unpacked(self.tensors).items()}
         if is_deepspeed_zero3_enabled():  # its loader takes only real tensors
             state = {name: tensor[...] for name, tensor in state.items()}  # type: ignore[misc]
-        if (generation := self.side_paths.get(GENERATION_FILE)) and generation.is_file():
+        generation = self.side_paths.get(GENERATION_FILE)
+        if generation and generation.is_file():
             options["generation_config"] = GenerationConfig.from_pretrained(generation.parent)
-        with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+        with patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"):
             return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
 
 

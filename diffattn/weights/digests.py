@@ -5,7 +5,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from diffattn.weights.tensors import LazyTensor, StoredTensor, Tensors, total_bytes
@@ -41,11 +40,7 @@ def sample_digest(tensors: Tensors) -> str:
 
 
 def _digest(tensor: LazyTensor) -> str:
-    if not isinstance(tensor, StoredTensor):
-        return hashlib.sha256(tensor.load().contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
     digest = hashlib.sha256()
-    with tensor.file.open() as stream:
-        stream.seek(tensor.offset)
-        for start in range(0, tensor.nbytes, _CHUNK_BYTES):
-            digest.update(stream.read(min(_CHUNK_BYTES, tensor.nbytes - start)))
+    for chunk in tensor.chunks(_CHUNK_BYTES):
+        digest.update(chunk)
     return digest.hexdigest()

@@ -14,18 +14,13 @@ from torch.nn.functional import cross_entropy
 from diffattn.core.compat import dtypes_on_loading, supports_sdpa, unsharded
 from diffattn.devices.hardware import DTYPES, Hardware
 from diffattn.devices.packed_attention import PACKED
-from diffattn.errors import CheckpointError, SettingsError
+from diffattn.errors import SettingsError
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 from diffattn.weights.loaded import Loaded
-from diffattn.weights.loading import (
-    default_attention,
-    four_bit_options,
-    keep_4bit_layout,
-    unpacking_options,
-)
+from diffattn.weights.loading import default_attention
 from diffattn.weights.model import Checkpoint
-from diffattn.weights.skeleton import build_skeleton, no_progress_bars
+from diffattn.weights.skeleton import build_skeleton
 from diffattn.weights.tensors import dtype_name
 
 logger = logging.getLogger(__name__)
@@ -36,15 +31,17 @@ def scoring_dtype(models: Sequence[Checkpoint]) -> torch.dtype:
 
     On a GPU without bf16, fp16 takes its place if the family allows, since fp32 would double the memory.
     """
-    if held := next((model for model in models if isinstance(model, Loaded)), None):
-        return held.dtype  # it is used as it is, and the others must compute like it
-    hardware, (first, *others) = Hardware.detect(), {model.dtype for model in models}
-    if others or first.itemsize > 2:
+    for model in models:
+        if isinstance(model, Loaded):
+            return model.dtype  # it is used as it is, and the others must compute like it
+    own = models[0].dtype
+    if own.itemsize > 2 or any(model.dtype != own for model in models):
         return torch.float32
+    hardware = Hardware.detect()
     if hardware.on_cpu:
-        return first if first == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
-    if first == torch.float16:
-        return first
+        return own if own == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    if own == torch.float16:
+        return own
     return max((DTYPES[hardware.precision(model.config)] for model in models), key=lambda kind: kind.itemsize)
 
 
@@ -59,7 +56,8 @@ def needs_rounding(model: Checkpoint, dtype: torch.dtype) -> bool:
 def precision_of(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) -> str:
     """Say in words in which precision `load_for_scoring` runs the model."""
     if isinstance(model, Loaded):
-        return f"{dtype_name(model.dtype)}{' with quantized weights' * getattr(model.model, 'is_quantized', False)}"
+        own = dtype_name(model.dtype)
+        return f"{own} with quantized weights" if getattr(model.model, "is_quantized", False) else own
     weights = "4-bit" if four_bit else dtype_name(min(dtype, model.dtype, key=lambda kind: kind.itemsize))
     return weights if weights == dtype_name(dtype) else f"{weights} weights with {dtype_name(dtype)} arithmetic"
 
@@ -68,9 +66,10 @@ def scoring_backend(model: Checkpoint, dtype: torch.dtype) -> str | None:
     """What a user would get, except where `sdpa` would need quadratic memory for grouped heads."""
     hardware = Hardware.detect()
     lacks_flash = hardware.type == "cuda" and not (hardware.has_flash and dtype.itemsize == 2)
-    return default_attention(model.config) or (
-        PACKED if lacks_flash and model.family in FAMILIES and supports_sdpa(model.layout.model) else None
-    )
+    usual = default_attention(model.config)
+    if usual is None and lacks_flash and model.family in FAMILIES and supports_sdpa(model.layout.model):
+        return PACKED
+    return usual
 
 
 def on_own_device(sharing_memory: int = 1) -> dict[str, Any]:
@@ -86,18 +85,14 @@ def load_for_scoring(
     checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool = False, scratch: Path | None = None, **placement: Any
 ) -> Any:
     """Load a model, offloading to memory or `scratch` what does not fit. `placement` goes to `from_pretrained`."""
-    if torch.accelerator.is_available() and not Hardware.detect().on_cpu:
-        offload = scratch and scratch / f"offload-{os.environ.get('RANK', 0)}"
+    on_cpu = Hardware.detect().on_cpu
+    if torch.accelerator.is_available() and not on_cpu:
+        offload = scratch / f"offload-{os.environ.get('RANK', 0)}" if scratch else None
         placement = {"device_map": "auto", "offload_folder": offload} | placement
+    backend = scoring_backend(checkpoint, dtype)
     try:
-        with unsharded(), no_progress_bars():
-            model, report = checkpoint.from_pretrained(
-                dtype=dtype,
-                attn_implementation=scoring_backend(checkpoint, dtype),
-                output_loading_info=True,
-                **placement,
-                **(four_bit_options(dtype) if four_bit else unpacking_options(checkpoint.config)),
-            )
+        with unsharded():
+            model = checkpoint.from_pretrained(dtype=dtype, attn_implementation=backend, four_bit=four_bit, **placement)
     except ValueError as error:
         if not (four_bit and "dispatched on the CPU or the disk" in str(error)):
             raise
@@ -106,14 +101,12 @@ def load_for_scoring(
             "Leave out --load-in-4bit, which is slow but works, or use more GPUs."
         ) from error
     places = list(getattr(model, "hf_device_map", {}).values())
-    if offloaded := places.count("disk") + places.count("cpu") * (not Hardware.detect().on_cpu):
+    offloaded = [place for place in places if place == "disk" or (place == "cpu" and not on_cpu)]
+    if offloaded:
         logger.warning(
-            "%s does not fit in memory in %s. %d of its %d parts are offloaded, which makes scoring much slower.",
-            *(checkpoint.name, dtype_name(dtype), offloaded, len(places)),
+            f"{checkpoint.name} does not fit in memory in {dtype_name(dtype)}. "
+            f"{len(offloaded)} of its {len(places)} parts are offloaded, which makes scoring much slower."
         )
-    if report["missing_keys"]:
-        raise CheckpointError(f"{checkpoint.name} lacks {min(report['missing_keys'])}, which would be random.")
-    keep_4bit_layout(model)
     if not four_bit and needs_rounding(checkpoint, dtype):
         _round_to_own_dtype(model, checkpoint, dtype)
     return model

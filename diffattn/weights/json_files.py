@@ -6,6 +6,7 @@ from typing import Any
 
 from diffattn.core.limits import TOO_DEEP, check_nesting
 from diffattn.errors import CheckpointError
+from diffattn.weights.tensors import reading
 
 # safetensors' own limit for a header. The index of a model with 40,000 tensors takes 4 MB.
 MAX_JSON_BYTES = 100_000_000
@@ -24,12 +25,11 @@ def parse_object(content: bytes, name: str) -> dict[str, Any]:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    try:
-        if (size := path.stat().st_size) > MAX_JSON_BYTES:
+    with reading(path):
+        size = path.stat().st_size
+        if size > MAX_JSON_BYTES:
             raise CheckpointError(f"{path} has {size:,} bytes, and the limit for such a file is {MAX_JSON_BYTES:,}.")
         return parse_object(path.read_bytes(), str(path))
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def refuse_deep_nesting(path: Path) -> None:

@@ -79,5 +79,6 @@ class Loaded(Checkpoint):
         if not tensor.is_meta:
             return tensor.cpu()
         owner, _, key = name.rpartition(".")
-        with align_module_device(module := self.model.get_submodule(owner), "cpu"):  # it is offloaded
+        module = self.model.get_submodule(owner)
+        with align_module_device(module, "cpu"):  # it is offloaded
             return getattr(module, key).detach()

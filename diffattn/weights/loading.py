@@ -5,12 +5,11 @@ from importlib import metadata
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig, Mxfp4Config
+from transformers import BitsAndBytesConfig
 from transformers.utils import is_bitsandbytes_available
 
 from diffattn.errors import SettingsError
 from diffattn.version import __version__
-from diffattn.weights.mxfp4 import has_mxfp4
 
 
 def default_attention(config: Any) -> str | None:
@@ -21,11 +20,6 @@ def default_attention(config: Any) -> str | None:
 def require_bitsandbytes() -> None:
     if not is_bitsandbytes_available():
         raise SettingsError("4-bit weights need bitsandbytes: `pip install bitsandbytes`.")
-
-
-def unpacking_options(config: Any) -> dict[str, Any]:
-    """Experts in MXFP4 are loaded as plain matrices, since their kernels have no backward pass."""
-    return {"quantization_config": Mxfp4Config(dequantize=True)} if has_mxfp4(vars(config)) else {}
 
 
 def four_bit_options(dtype: torch.dtype) -> dict[str, Any]:

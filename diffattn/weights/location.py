@@ -12,13 +12,14 @@ from huggingface_hub import HfFileSystem, errors, hf_hub_download, list_repo_fil
 from huggingface_hub.utils import validate_repo_id
 
 from diffattn.errors import CheckpointError
-from diffattn.weights.tensors import WeightFile
+from diffattn.weights.tensors import WeightFile, reading
 
 CONFIG_FILE = "config.json"
 ADAPTER_FOLDER = "adapter"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TRAINER_STATE = "trainer_state.json"  # a training checkpoint counts as whole while it has this file
+_GGUF = "{} is in GGUF format, which cannot be converted. Give the original Transformers checkpoint."
 
 
 @dataclass(frozen=True)
@@ -38,25 +39,28 @@ class Location:
         return self.name if self.commit else None
 
     def fetch(self, names: list[str]) -> None:
-        absent = [escape(name) for name in names if not (self.folder / name).exists()]
+        """Download those of the files that the repo has, unless they are in the cache."""
+        absent = [escape(name) for name in names if name in self.files and not os.path.exists(self.folder / name)]
         if self.commit and absent:
             with _hub_errors(self.name):
                 snapshot_download(self.name, revision=self.commit, allow_patterns=absent)
 
     def weight_file(self, name: str) -> WeightFile:
         path = self.folder / name
-        if path.is_file():
+        if os.path.isfile(path):
             return WeightFile.at(path)
         if not self.commit or name not in self.files:
             raise CheckpointError(f"{name} is missing from {self.name}. Copy or download the model again.")
-        hub, remote = HfFileSystem(), f"{self.name}@{self.commit}/{name}"
+        hub = HfFileSystem()
+        remote = f"{self.name}@{self.commit}/{name}"
         with _hub_errors(self.name):
             return WeightFile(f"{self.name}/{name}", hub.size(remote), partial(hub.open, remote, block_size=1 << 16))
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Location:
     """Find `model`. A Hub id is resolved to a commit here, once, and everything else is read from that commit."""
-    name, path = os.fspath(model), Path(model).expanduser()
+    name = os.fspath(model)
+    path = Path(model).expanduser()
     if os.path.isdir(path):
         if revision is not None:
             raise CheckpointError(f"--revision applies to Hub repos, and {name} is a folder. Leave it out.")
@@ -64,9 +68,6 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
     if os.path.exists(path):
         raise CheckpointError(_GGUF.format(name) if name.endswith(".gguf") else f"{name} is a file. Give its folder.")
     return _locate_on_hub(name, revision)
-
-
-_GGUF = "{} is in GGUF format, which cannot be converted. Give the original Transformers checkpoint."
 
 
 def require_config(name: str, files: frozenset[str]) -> None:
@@ -78,12 +79,10 @@ def require_config(name: str, files: frozenset[str]) -> None:
 
 
 def _files_in(folder: Path) -> frozenset[str]:
-    try:
+    with reading(folder):
         paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {folder}: {error.strerror}.") from error
-    # A dangling link counts, so that it is reported and not passed over.
-    return frozenset(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
+        # A dangling link counts, so that it is reported and not passed over.
+        return frozenset(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
 
 
 def is_repo_id(name: object) -> bool:
@@ -102,7 +101,8 @@ def _locate_on_hub(name: str, revision: str | None) -> Location:
             folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision)).parent
         except errors.RemoteEntryNotFoundError:
             files = frozenset(list_repo_files(name, revision=revision))
-            if not (others := sorted(files & {ADAPTER_CONFIG_FILE, "tokenizer_config.json"})):
+            others = sorted(files & {ADAPTER_CONFIG_FILE, "tokenizer_config.json"})
+            if not others:
                 require_config(name, files)
             folder = Path(hf_hub_download(name, others[0], revision=revision)).parent
     try:

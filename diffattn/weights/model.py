@@ -1,35 +1,34 @@
 """A checkpoint: its config, its tensors and where they came from, checked against each other."""
 
-import copy
+import errno
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, Mxfp4Config
 
 from diffattn.core.compat import dtypes_on_loading
-from diffattn.core.families import DIFFLLAMA, Layout, auto_class, description_of, is_head
+from diffattn.core.families import DIFFLLAMA, Layout, auto_class, description_of
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, source_type
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
 from diffattn.weights.digests import sample_digest, weights_digest
-from diffattn.weights.json_files import read_object
-from diffattn.weights.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location, locate, require_config
+from diffattn.weights.loading import four_bit_options, keep_4bit_layout
+from diffattn.weights.location import CONFIG_FILE, Location
 from diffattn.weights.mxfp4 import has_mxfp4, unpacked
-from diffattn.weights.reading import read_tensors, weight_layout
+from diffattn.weights.reading import read_tensors
 from diffattn.weights.record import CARD_FILE, RECORD_FILE, read_record
 from diffattn.weights.side_files import load_tokenizer, side_files
-from diffattn.weights.skeleton import build_skeleton, load_into
+from diffattn.weights.skeleton import build_skeleton, load_into, no_progress_bars
 from diffattn.weights.tensors import Tensors, dtype_name
 
 _WEIGHT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_QUANTIZED = "{} is quantized ({}). Give the unquantized model; the result can be quantized afterwards."
+QUANTIZED = "{} is quantized ({}). Give the unquantized model; the result can be quantized afterwards."
 
 
 @dataclass
@@ -59,7 +58,26 @@ class Checkpoint:
     def side_paths(self) -> dict[str, Path]:
         return {name: self.location.folder / name for name in side_files(self.location)}
 
-    def from_pretrained(self, **options: Any) -> Any:
+    def from_pretrained(self, four_bit: bool = False, **options: Any) -> Any:
+        """Load the whole model, to score or to train it. `options` are those of Transformers' `from_pretrained`."""
+        self.stored_tensors()  # this names a damaged file, which Transformers would not
+        if four_bit:
+            options |= four_bit_options(options["dtype"])
+        try:
+            with no_progress_bars():
+                model, report = self._load(output_loading_info=True, **options)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # from offloading, which writes
+                raise
+            raise CheckpointError(f"Cannot read {self.name}: {error}") from error
+        if report["missing_keys"]:
+            raise CheckpointError(f"{self.name} lacks {min(report['missing_keys'])}, which would be random.")
+        keep_4bit_layout(model)
+        return model
+
+    def _load(self, **options: Any) -> Any:
+        if has_mxfp4(self.raw_config):  # the kernels for MXFP4 have no backward pass
+            options.setdefault("quantization_config", Mxfp4Config(dequantize=True))
         return auto_class(self.config).from_pretrained(self.location.folder, trust_remote_code=False, **options)
 
     @property
@@ -129,61 +147,63 @@ class Checkpoint:
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        self.location.fetch([RECORD_FILE] if RECORD_FILE in self.location.files else [])
+        self.location.fetch([RECORD_FILE])
         return read_record(self.location.folder)
 
     @property
     def last_finetune(self) -> dict[str, Any] | None:
         """The latest step of its history that trained it: a `finetune`, or the `merge` of an adapter."""
-        steps = reversed(self.record.get("steps", []))
-        return next((step for step in steps if step["command"] in ("finetune", "merge")), None)
+        trainings = [step for step in self.record.get("steps", []) if step["command"] in ("finetune", "merge")]
+        return trainings[-1] if trainings else None
 
     @cached_property
     def tokenizer(self) -> Any | None:
-        self.location.fetch(side_files(self.location) + ([CARD_FILE] if CARD_FILE in self.location.files else []))
+        self.location.fetch([*side_files(self.location), CARD_FILE])
         return load_tokenizer(self.location, self.config)
 
     @cached_property
     def tensors(self) -> Tensors:
         """By the names of the model's modules."""
-        tensors = {name: self._stored[stored] for stored, name in self._module_names.items()}
+        tensors = {name: self.in_files[stored] for stored, name in self._module_names.items()}
         self._check_tensors(unpacked(tensors))
         return tensors
 
     @cached_property
-    def _stored(self) -> Tensors:
+    def in_files(self) -> Tensors:
+        """All that its files hold, by the names that they use."""
         return read_tensors(self.location, self.raw_config.get("transformers_weights"), self.download)
 
     @cached_property
     def _module_names(self) -> dict[str, str]:
         depth = self.text_config.num_hidden_layers
-        if not any(f".{depth - 1}." in name for name in self._stored):  # before a model of that depth is built
+        if not any(f".{depth - 1}." in name for name in self.in_files):  # before a model of that depth is built
             raise self._mismatch(f"`num_hidden_layers` is {depth}, and there are no tensors for the last layer")
         # Old files also hold RoPE's frequencies, which are unused.
-        return self.layout.module_names([name for name in self._stored if not name.endswith("rotary_emb.inv_freq")])
+        return self.layout.module_names([name for name in self.in_files if not name.endswith("rotary_emb.inv_freq")])
 
     def as_in_files(self, tensors: Tensors) -> Tensors:
         """Name the tensors of a model that is made from this one as this one's files do, for other tools' sake."""
         stored = {name: old for old, name in self._module_names.items()}
         if all(name.endswith(f".{old}") for name, old in stored.items()):  # a bare backbone, as GPT-2's files are
             return tensors
-        stack = self.layout.stack
-        stacks = (
-            old.removesuffix(name[len(stack) :]) for name, old in stored.items() if self.layout.within_layer(name)
-        )
-        old_stack = next(stacks, stack)
-        return {
-            old_stack + name[len(stack) :] if self.layout.within_layer(name) else stored.get(name, name): tensor
-            for name, tensor in tensors.items()
-        }
+        stack = old_stack = self.layout.stack
+        for name, old in stored.items():
+            if self.layout.within_layer(name):
+                old_stack = old.removesuffix(name.removeprefix(stack))
+                break
+
+        def old_name(name: str) -> str:
+            return old_stack + name.removeprefix(stack) if self.layout.within_layer(name) else stored.get(name, name)
+
+        return {old_name(name): tensor for name, tensor in tensors.items()}
 
     @property
     def has_known_layout(self) -> bool:
-        return self.family in (*FAMILIES, DIFFLLAMA) and not _is_quantized(self.raw_config)
+        return self.family in (*FAMILIES, DIFFLLAMA) and not is_quantized(self.raw_config)
 
     def stored_tensors(self) -> Tensors:
         """The same as `tensors` for a known family. For any other, it is whatever the model's files hold."""
-        return self.tensors if self.has_known_layout else self._stored
+        return self.tensors if self.has_known_layout else self.in_files
 
     def tensors_as_loaded(self, dtype: torch.dtype) -> Tensors:
         """As `from_pretrained` gives them for `dtype`. It keeps a few in fp32, such as the biases of a router."""
@@ -204,7 +224,7 @@ class Checkpoint:
     def _check_tensors(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
             if tensor.dtype not in _WEIGHT_DTYPES and name.endswith(("weight", "_proj", "_blocks")):
-                raise CheckpointError(_QUANTIZED.format(self.name, f"{name} is {tensor.dtype}"))
+                raise CheckpointError(QUANTIZED.format(self.name, f"{name} is {tensor.dtype}"))
         layout = self.layout
         if layout.head not in tensors and not layout.tied:
             raise self._mismatch(f"{layout.head} is missing, and `tie_word_embeddings` is false")
@@ -214,71 +234,15 @@ class Checkpoint:
         # They may still fit, as the loader fuses experts and ignores what a model has no place for.
         blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         report = load_into(build_skeleton(self.config), blanks, device="meta")
-        for name, found, expected in sorted(report.mismatched_keys):
+        if report.mismatched_keys:
+            name, found, expected = min(report.mismatched_keys)
             raise self._mismatch(f"{name} has shape {list(found)}, not {list(expected)}")
-        for name in sorted([*report.missing_keys, *report.conversion_errors]):
-            raise self._mismatch(f"{name} is missing or incomplete")
+        missing = [*report.missing_keys, *report.conversion_errors]
+        if missing:
+            raise self._mismatch(f"{min(missing)} is missing or incomplete")
 
     def _mismatch(self, reason: str) -> CheckpointError:
         return CheckpointError(f"The weights of {self.name} do not fit its {CONFIG_FILE}: {reason}.")
-
-
-def open_checkpoint(
-    model: str | os.PathLike[str], revision: str | None = None, *, download: bool = True, any_family: bool = False
-) -> Checkpoint:
-    """Open a Hub id or a folder. None of its code is run. `any_family` admits all that Transformers can load."""
-    return read_checkpoint(locate(model, revision), download, any_family)
-
-
-def read_checkpoint(location: Location, download: bool, any_family: bool) -> Checkpoint:
-    require_config(location.name, location.files)
-    raw = read_object(location.folder / CONFIG_FILE)
-    if ADAPTER_CONFIG_FILE in location.files:
-        raise CheckpointError(
-            f"{location.name} holds an adapter beside a model, and it may or may not be merged into it already. "
-            "Move one of them to a folder of its own."
-        )
-    if not any_family and _is_quantized(raw):
-        raise CheckpointError(_QUANTIZED.format(location.name, "its config says so"))
-
-    config = require_supported(raw, location.name, any_family)
-    for name in config.architectures or []:
-        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration")):
-            raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
-    model = Checkpoint(location, raw, config, download)
-    if _has_own_head(model):
-        return _Untied(location, untied(raw), config_from_dict(untied(raw)), download, stated_config=raw)
-    return model
-
-
-@dataclass(kw_only=True)
-class _Untied(Checkpoint):
-    """Its config says that the head is tied, but its files hold a head of its own, which Transformers then keeps."""
-
-    stated_config: dict[str, Any]
-
-    def from_pretrained(self, **options: Any) -> Any:
-        return super().from_pretrained(config=copy.deepcopy(self.config), **options)
-
-    @cached_property
-    def digest(self) -> str:
-        return weights_digest(self.stated_config, self.stored_tensors())
-
-
-def _has_own_head(model: Checkpoint) -> bool:
-    is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (model.config, model.text_config))
-    if not (is_tied and model.has_known_layout):
-        return False
-    _, _, index = weight_layout(model.location, model.raw_config.get("transformers_weights"))
-    if not any(map(is_head, index or model._stored)):  # with an index, no shard is fetched for this
-        return False
-    if model.location.commit and not model.download:
-        return False  # only the sizes are wanted
-    if not model.layout.tied:  # a wrapper can overrule its language model's config
-        return False
-    tensors = model.layout.with_tied_head(model.tensors)
-    embedding, head = (tensors[name].load() for name in (model.layout.embedding, model.layout.head))
-    return not torch.equal(embedding.to(model.dtype), head.to(model.dtype))
 
 
 def with_text_setting(raw: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
@@ -307,14 +271,15 @@ def require_supported(raw: dict[str, Any], name: str, any_family: bool = False) 
         )
     try:
         config = config_from_dict(raw)
-        any_family or description_of(config)  # which refuses a wrapper of an unknown model
+        if not any_family:
+            description_of(config)  # this refuses a wrapper of an unknown model
     except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
         reason = " ".join(str(error).split())
         raise CheckpointError(f"The {CONFIG_FILE} of {name} is invalid: {reason}") from error
     return config
 
 
-def _is_quantized(raw: dict[str, Any]) -> bool:
+def is_quantized(raw: dict[str, Any]) -> bool:
     return bool(raw.get("quantization_config") or raw.get("quantization")) and not has_mxfp4(raw)
 
 

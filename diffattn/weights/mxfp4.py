@@ -8,7 +8,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from diffattn.weights.tensors import ComputedTensor, LazyTensor, Tensors
 
-_BLOCKS, _SCALES = "_blocks", "_scales"
+_BLOCKS = "_blocks"
+_SCALES = "_scales"
 
 
 def has_mxfp4(raw_config: dict[str, Any]) -> bool:
@@ -21,7 +22,8 @@ def unpacked(tensors: Tensors) -> Tensors:
     tensors = dict(tensors)
     for name in [name.removesuffix(_BLOCKS) for name in tensors if name.endswith(_BLOCKS)]:
         if name + _SCALES in tensors and len(tensors[name + _BLOCKS].shape) == 4:
-            blocks, scales = tensors.pop(name + _BLOCKS), tensors.pop(name + _SCALES)
+            blocks = tensors.pop(name + _BLOCKS)
+            scales = tensors.pop(name + _SCALES)
             experts, outputs, groups, width = blocks.shape  # a byte holds two numbers
             shape = (experts, 2 * groups * width, outputs)
             tensors[name] = ComputedTensor(torch.bfloat16, shape, partial(_unpack, blocks, scales))

@@ -1,5 +1,6 @@
 """Opens whatever a command is given as a model: a checkpoint, an adapter, or a checkpoint of a training run."""
 
+import copy
 import logging
 import os
 from collections.abc import Sequence
@@ -11,17 +12,28 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from diffattn.core.families import is_head
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.weights.adapters import merge_adapter
 from diffattn.weights.computed import Computed
+from diffattn.weights.digests import weights_digest
 from diffattn.weights.json_files import read_object
 from diffattn.weights.loaded import Loaded
-from diffattn.weights.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, CONFIG_FILE, TRAINER_STATE, Location, locate
-from diffattn.weights.model import Checkpoint, config_from_dict, read_checkpoint
+from diffattn.weights.location import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FOLDER,
+    CONFIG_FILE,
+    TRAINER_STATE,
+    Location,
+    locate,
+    require_config,
+)
+from diffattn.weights.model import QUANTIZED, Checkpoint, config_from_dict, is_quantized, require_supported, untied
+from diffattn.weights.reading import weight_layout
 from diffattn.weights.record import RECORD_FILE, read_record
 from diffattn.weights.side_files import GENERATION_FILE, has_vocabulary, load_tokenizer, vocabulary_files
-from diffattn.weights.trained import merged_tensors, trained_tensors
+from diffattn.weights.trained import merge_checkpoint
 from diffattn_settings.recipe import RecipeSettings
 
 logger = logging.getLogger(__name__)
@@ -44,7 +56,7 @@ class Merged(Computed):
     @cached_property
     def tokenizer(self) -> Any | None:
         """An adapter that was saved with a tokenizer may have added tokens or changed the chat template."""
-        inherited = self.base.tokenizer  # which also fetches the base's other files
+        inherited = self.base.tokenizer  # this also fetches the base's other files
         if not has_vocabulary(self.trained):
             return inherited
         self.trained.fetch(sorted(vocabulary_files(self.trained.files)))
@@ -62,10 +74,27 @@ class Merged(Computed):
         return kept | {name: self.trained.folder / name for name in vocabulary_files(self.trained.files)}
 
 
+@dataclass(kw_only=True)
+class _Untied(Checkpoint):
+    """Its config says that the head is tied, but its files hold a head of its own, which Transformers then keeps."""
+
+    stated_config: dict[str, Any]
+
+    def _load(self, **options: Any) -> Any:
+        return super()._load(config=copy.deepcopy(self.config), **options)
+
+    @cached_property
+    def digest(self) -> str:
+        return weights_digest(self.stated_config, self.stored_tensors())
+
+
 def open_model(
     model: Any, revision: str | None = None, *, download: bool = True, any_family: bool = False
 ) -> Checkpoint:
-    """Like `open_checkpoint`, but an adapter or a training checkpoint is merged into its base."""
+    """Open a Hub id or a folder. An adapter or a training checkpoint is merged into its base.
+
+    None of the model's code is run. `any_family` admits all that Transformers can load.
+    """
     if not isinstance(model, str | os.PathLike):
         raise CheckpointError(
             f"This command takes a folder or a Hub id, not a {type(model).__name__}. Save the model with "
@@ -81,14 +110,14 @@ def listed(models: Any) -> list[Any]:
 def open_several(given: Sequence[Any], tokenizer: Any = None) -> list[Checkpoint]:
     """Open causal models of any family, loaded ones too. One that is named twice is opened once."""
     distinct: dict[Any, Any] = {}
-    for model in (model for model in given if model is not None):
-        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        distinct.setdefault(os.path.realpath(name) if name and os.path.exists(name) else name or id(model), model)
+    for model in given:
+        if model is not None:
+            distinct.setdefault(_identity(model), model)
     if not distinct:
         raise SettingsError("Give at least one model.")
     models = [
-        open_model(model, any_family=True) if isinstance(key, str) else Loaded.of(model).with_files()
-        for key, model in distinct.items()
+        open_model(model, any_family=True) if isinstance(model, str | os.PathLike) else Loaded.of(model).with_files()
+        for model in distinct.values()
     ]
     for model in models:
         if tokenizer is not None and (isinstance(model, Loaded) or model.tokenizer is None):
@@ -101,6 +130,12 @@ def open_several(given: Sequence[Any], tokenizer: Any = None) -> list[Checkpoint
     return models
 
 
+def _identity(model: Any) -> str | int:
+    if not isinstance(model, str | os.PathLike):
+        return id(model)
+    return os.path.realpath(model) if os.path.exists(model) else os.fspath(model)
+
+
 def short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
     """Name each folder by the shortest end of its path that is unique, since results get shared."""
 
@@ -111,20 +146,65 @@ def short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
 
     parts = [path_of(model, number) for number, model in enumerate(checkpoints, 1)]
     for depth in range(1, max(map(len, parts)) + 1):
-        if len(set(names := ["/".join(path[-depth:]) for path in parts])) == len(parts):
+        names = ["/".join(path[-depth:]) for path in parts]
+        if len(set(names)) == len(names):
             return names
     raise SettingsError("One model is named twice, as a folder and as its adapter/. Leave one out.")
 
 
 def _open(location: Location, download: bool, any_family: bool, above: list[Path]) -> Checkpoint:
+    """`above` are the folders of the adapters whose base is being opened."""
     folder = location.folder.resolve()
     if CONFIG_FILE in location.files or not {ADAPTER_CONFIG_FILE, TRAINER_STATE} & location.files:
-        return read_checkpoint(location, download, any_family)
+        return _open_whole(location, download, any_family)
     if folder.name == ADAPTER_FOLDER and _is_merged_into_parent(folder):
-        return read_checkpoint(locate(folder.parent), download, any_family)
+        return _open_whole(locate(folder.parent), download, any_family)
+    return _open_merged(location, above)
+
+
+def _open_whole(location: Location, download: bool, any_family: bool) -> Checkpoint:
+    require_config(location.name, location.files)
+    raw = read_object(location.folder / CONFIG_FILE)
+    if ADAPTER_CONFIG_FILE in location.files:
+        raise CheckpointError(
+            f"{location.name} holds an adapter beside a model, and it may or may not be merged into it already. "
+            "Move one of them to a folder of its own."
+        )
+    if not any_family and is_quantized(raw):
+        raise CheckpointError(QUANTIZED.format(location.name, "its config says so"))
+
+    config = require_supported(raw, location.name, any_family)
+    for name in config.architectures or []:
+        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration")):
+            raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
+    model = Checkpoint(location, raw, config, download)
+    if _has_own_head(model):
+        return _Untied(location, untied(raw), config_from_dict(untied(raw)), download, stated_config=raw)
+    return model
+
+
+def _has_own_head(model: Checkpoint) -> bool:
+    is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (model.config, model.text_config))
+    if not (is_tied and model.has_known_layout):
+        return False
+    _, _, index = weight_layout(model.location, model.raw_config.get("transformers_weights"))
+    if not any(map(is_head, index or model.in_files)):  # with an index, no shard is fetched for this
+        return False
+    if model.location.commit and not model.download:
+        return False  # only the sizes are wanted
+    layout = model.layout
+    if not layout.tied:  # a wrapper can overrule its language model's config
+        return False
+    tensors = layout.with_tied_head(model.tensors)
+    embedding = tensors[layout.embedding].to(model.dtype)
+    head = tensors[layout.head].to(model.dtype)
+    return not torch.equal(embedding.load(), head.load())
+
+
+def _open_merged(location: Location, above: list[Path]) -> Merged:
+    folder = location.folder.resolve()
     if folder in above:
         raise CheckpointError(f"{location.name} names itself as its base.")
-
     note = read_record(folder)
     name, revision, place = _base_of(location, note)
     try:
@@ -138,10 +218,13 @@ def _open(location: Location, download: bool, any_family: bool, above: list[Path
         raw, tensors = merge_adapter(base, location)
     else:
         recipe = RecipeSettings(**{key: note["recipe"].get(key) for key in ("trains", "precision", "token_rows")})
-        raw, tensors = base.raw_config, merged_tensors(base, trained_tensors(folder, recipe), recipe)
+        raw = base.raw_config
+        tensors = merge_checkpoint(base, folder, recipe)
     merged = Merged(base.location, raw, config_from_dict(raw), base=base, trained=location)
     merged.tensors = tensors
-    step = {"command": "merge", "repo_id": location.repo_id} | ({"recipe": note["recipe"]} if "recipe" in note else {})
+    step = {"command": "merge", "repo_id": location.repo_id}
+    if "recipe" in note:
+        step["recipe"] = note["recipe"]
     merged.record = {"source": base.source, "steps": [*base.record.get("steps", []), step]}
     logger.info("%s is merged into its base, %s.", location.name, base.name)
     return merged
@@ -155,16 +238,19 @@ def _is_merged_into_parent(folder: Path) -> bool:
 
 def _base_of(location: Location, note: dict[str, Any]) -> tuple[str, str | None, str]:
     """The base's name and revision, and where the user can correct them."""
-    key, file = (
-        ("base_model_name_or_path", ADAPTER_CONFIG_FILE)
-        if ADAPTER_CONFIG_FILE in location.files
-        else ("base", RECORD_FILE)
-    )
-    settings = note if file == RECORD_FILE else read_object(location.folder / file)
-    if file == RECORD_FILE and not {"trains", "precision"} <= set(note.get("recipe") or ()):
+    if ADAPTER_CONFIG_FILE in location.files:
+        file = ADAPTER_CONFIG_FILE
+        key = "base_model_name_or_path"
+        settings = read_object(location.folder / file)
+    elif {"trains", "precision"} <= set(note.get("recipe") or ()):
+        file = RECORD_FILE
+        key = "base"
+        settings = note
+    else:
         raise CheckpointError(
             f"{location.name} does not say which model it was trained on. Finish its run, and give the result."
         )
-    if not (isinstance(name := settings.get(key), str) and name):
+    name = settings.get(key)
+    if not (isinstance(name, str) and name):
         raise CheckpointError(f"{location.name} does not name its base. Set `{key}` in its {file}.")
     return name, settings.get("revision"), f"`{key}` in its {file}"

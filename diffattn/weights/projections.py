@@ -24,11 +24,11 @@ def first_group(tensors: Tensors, layout: Layout, layer: int) -> Tensors:
     for name in _within(tensors, layout, layer, heads.queries):
         fused = found.pop(f"{heads.queries}.{name}")
         dim = len(fused.shape) - 1 if by_column else 0
-        parts = heads.cut(torch.arange(fused.shape[dim]))[: 1 if heads.family.fused == "gated" else 3]
-        found |= {
-            f"{p}.{name}": _select(fused, dim, part.flatten())
-            for p, part in zip(layout.projections, parts, strict=False)
-        }
+        parts = heads.cut(torch.arange(fused.shape[dim]))
+        if heads.family.fused == "gated":
+            parts = parts[:1]  # the gate has no twin
+        for projection, part in zip(layout.projections, parts, strict=False):
+            found[f"{projection}.{name}"] = _select(fused, dim, part.flatten())
     return found
 
 
@@ -36,7 +36,7 @@ def _select(tensor: LazyTensor, dim: int, indices: torch.Tensor) -> LazyTensor:
     if dim == 0 and indices[-1] - indices[0] + 1 == len(indices):
         return tensor.rows(int(indices[0]), int(indices[-1]) + 1)
     shape = (*tensor.shape[:dim], len(indices), *tensor.shape[dim + 1 :])
-    return ComputedTensor(tensor.dtype, shape, lambda: tensor.load()[(slice(None),) * dim + (indices,)])
+    return ComputedTensor(tensor.dtype, shape, lambda: tensor.load().index_select(dim, indices))
 
 
 def second_group(model: Checkpoint, layer: int) -> Tensors:
@@ -48,9 +48,11 @@ def new_tensors(tensors: Tensors, layout: Layout, *layers: int) -> Tensors:
     """What conversion adds to those layers of a plain model. `layout` is that of the converted model."""
     added: Tensors = {}
     for layer in layers:
-        attention, first = layout.attention(layer), first_group(tensors, layout, layer)
+        attention = layout.attention(layer)
+        first = first_group(tensors, layout, layer)
         added |= {f"{attention}.{TWIN_NAME}.{name}": first[name] for name in layout.module(layer).twin.state_dict()}
-        (mix := _new_mix(layout, layer)).reset(retrofit=True)
+        mix = _new_mix(layout, layer)
+        mix.reset(retrofit=True)
         added |= {f"{attention}.{MIX_NAME}.{name}": ComputedTensor.holding(t) for name, t in mix.state_dict().items()}
     return added
 
@@ -61,6 +63,7 @@ def _new_mix(layout: Layout, layer: int) -> Mix:
 
 
 def load_mix(model: Checkpoint, layer: int) -> Mix:
-    mix, stored = _new_mix(model.layout, layer), _within(model.tensors, model.layout, layer, MIX_NAME)
+    mix = _new_mix(model.layout, layer)
+    stored = _within(model.tensors, model.layout, layer, MIX_NAME)
     mix.load_state_dict({name: stored[name].load() for name in mix.state_dict()})
     return mix.requires_grad_(False)

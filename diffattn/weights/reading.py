@@ -12,7 +12,7 @@ import torch
 from diffattn.errors import CheckpointError
 from diffattn.weights.json_files import MAX_JSON_BYTES, parse_object, read_object
 from diffattn.weights.location import Location
-from diffattn.weights.tensors import DTYPES, ComputedTensor, StoredTensor, Tensors, WeightFile
+from diffattn.weights.tensors import DTYPES, ComputedTensor, StoredTensor, Tensors, WeightFile, reading
 
 # In the order in which Transformers looks for them.
 WEIGHT_ENTRIES = (
@@ -26,14 +26,19 @@ _CURE = "Copy or download it again."
 
 def weight_layout(location: Location, entry: str | None) -> tuple[str, list[str], dict[str, str]]:
     """The file that `from_pretrained` would open first, the shards, and the index. A config may name the `entry`."""
-    entry = _inside(entry, "config.json") if entry else next((e for e in WEIGHT_ENTRIES if e in location.files), None)
-    if entry is None:
-        raise CheckpointError(f"{location.name} has no weights: none of {', '.join(WEIGHT_ENTRIES)} is there.")
+    entry = _inside(entry, "config.json") if entry else _usual_entry(location)
     if not entry.endswith(".index.json"):
         return entry, [entry], {}
     location.fetch([entry])
     weight_map = _read_index(location.folder / entry)
     return entry, sorted(set(weight_map.values())), weight_map
+
+
+def _usual_entry(location: Location) -> str:
+    for entry in WEIGHT_ENTRIES:
+        if entry in location.files:
+            return entry
+    raise CheckpointError(f"{location.name} has no weights: none of {', '.join(WEIGHT_ENTRIES)} is there.")
 
 
 def read_tensors(location: Location, entry: str | None = None, download: bool = True) -> Tensors:
@@ -45,16 +50,15 @@ def read_tensors(location: Location, entry: str | None = None, download: bool = 
     for shard in shards:
         # Like Transformers, take all that a listed shard holds, and let a later shard win.
         tensors |= read_file(location.weight_file(shard))
-    if lost := next((name for name in weight_map if name not in tensors), None):
-        raise CheckpointError(f"{entry} puts {lost} in {weight_map[lost]}, which does not hold it. {_CURE}")
+    for name, shard in weight_map.items():
+        if name not in tensors:
+            raise CheckpointError(f"{entry} puts {name} in {shard}, which does not hold it. {_CURE}")
     return tensors
 
 
 def read_file(file: WeightFile) -> Tensors:
-    try:
+    with reading(file.name):
         return _read_safetensors(file) if file.name.endswith(".safetensors") else _read_pickle(file)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {file.name}: {error.strerror or error}.") from error
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -114,16 +118,16 @@ def _read_safetensors(file: WeightFile) -> Tensors:
 
 
 def _read_pickle(file: WeightFile) -> Tensors:
-    try:
-        with file.open() as stream:
+    with file.open() as stream:
+        try:
             state = torch.load(stream, map_location="meta", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise CheckpointError(
-            f"{file.name} is damaged, or holds more than tensors and could run code when loaded. "
-            "Download it again, or use a safetensors copy."
-        ) from error
-    except Exception as error:  # a damaged archive can raise almost anything
-        raise CheckpointError(f"{file.name} is damaged. {_CURE}") from error
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(
+                f"{file.name} is damaged, or holds more than tensors and could run code when loaded. "
+                "Download it again, or use a safetensors copy."
+            ) from error
+        except Exception as error:  # a damaged archive can raise almost anything
+            raise CheckpointError(f"{file.name} is damaged. {_CURE}") from error
     if not isinstance(state, dict) or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in state.items()):
         raise CheckpointError(f"{file.name} is not a plain state dict. Save the model with `save_pretrained`.")
     return {k: ComputedTensor(v.dtype, tuple(v.shape), partial(_unpickle, file, k)) for k, v in state.items()}
@@ -132,9 +136,12 @@ def _read_pickle(file: WeightFile) -> Tensors:
 def _unpickle(file: WeightFile, name: str) -> torch.Tensor:
     if file.path is None:
         raise CheckpointError(f"Single tensors cannot be read from {file.name}. Download the model first.")
-    if zipfile.is_zipfile(file.path):  # mapped afresh each time, so that no pages stay resident
-        return torch.load(file.path, map_location="cpu", weights_only=True, mmap=True)[name].clone()
-    return _whole_shard(file.path, file.path.stat().st_mtime_ns)[name]
+    try:
+        if zipfile.is_zipfile(file.path):  # it is mapped afresh each time, so that no pages stay resident
+            return torch.load(file.path, map_location="cpu", weights_only=True, mmap=True)[name].clone()
+        return _whole_shard(file.path, file.path.stat().st_mtime_ns)[name]
+    except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise CheckpointError(f"Cannot read {name} from {file.name}. {_CURE}") from error
 
 
 @lru_cache(maxsize=1)

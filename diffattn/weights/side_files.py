@@ -1,7 +1,6 @@
 """Everything in a model folder that is neither weights nor config: tokenizer, templates, licence."""
 
 import copy
-import shutil
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
@@ -13,23 +12,26 @@ from diffattn.errors import CheckpointError
 from diffattn.weights.json_files import read_object, refuse_deep_nesting, write_object
 from diffattn.weights.licence_files import is_licence
 from diffattn.weights.location import Location
+from diffattn.weights.tensors import reading
 
 # Hashes of a fine-tuned model's training data. They stay with its descendants, and are never uploaded.
 TRAINED_ON_FILE = "trained_on.hashes"
-GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
-_VOCABULARIES = (
-    *("tokenizer.json", "tokenizer.model", "tokenizer.model.v[0-9]*"),
-    *("vocab.json", "vocab.txt", "tekken.json", "*.tiktoken"),
-)
-_OWN = (
-    *_VOCABULARIES,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *(TEMPLATE_FILE, "chat_template.json", "additional_chat_templates/*.jinja"),
-)
-_TOKENIZER = (
-    *_OWN,
-    *(GENERATION_FILE, "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-)
+GENERATION_FILE = "generation_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+_VOCABULARIES = {
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer.model.v[0-9]*",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+    "*.tiktoken",
+}
+_TOKENS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}
+_TEMPLATES = {TEMPLATE_FILE, "chat_template.json", "additional_chat_templates/*.jinja"}
+_PROCESSORS = {"processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"}
+_OWN = _VOCABULARIES | _TOKENS | _TEMPLATES
+_TOKENIZER = _OWN | _PROCESSORS | {GENERATION_FILE}
 
 
 def side_files(location: Location) -> list[str]:
@@ -51,7 +53,7 @@ def has_vocabulary(location: Location) -> bool:
     return any(_matches(name, _VOCABULARIES) for name in location.files)
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+def _matches(name: str, patterns: set[str]) -> bool:
     return any(fnmatch(name.lower(), pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 
 
@@ -79,8 +81,10 @@ def copy_side_files(paths: dict[str, Path], tokenizer: Any | None, folder: Path)
     for name, path in paths.items():
         if not path.is_file():
             raise CheckpointError(f"{path} is a broken link. Copy or download the model again.")
+        with reading(path):
+            content = path.read_bytes()
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / name)
+        (folder / name).write_bytes(content)
     if tokenizer is not None:
         _pin_tokenizer_class(type(tokenizer).__name__, folder / "tokenizer_config.json")
 

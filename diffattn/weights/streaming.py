@@ -33,32 +33,33 @@ def streamed(
     config: Any, tensors: Tensors, activity: str, dtype: torch.dtype = torch.float32, device: Any = "cpu"
 ) -> Iterator[Layout]:
     """A model for one call, with one layer in memory at a time. Its own `forward` runs, with its masks and RoPE."""
-    layout = Layout(model := build_skeleton(config, dtype))
-    tensors, layers, parts = layout.with_tied_head(unpacked(tensors)), layout.layers, layout.parts
+    model = build_skeleton(config, dtype)
+    layout = Layout(model)
+    tensors = layout.with_tied_head(unpacked(tensors))
+    layers = layout.layers
     embedding = layout.embedding.removesuffix(".weight")
     progress = tqdm(total=len(layers), desc=activity, unit="layer", disable=None, leave=False)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
 
-    def load(part: str, module: torch.nn.Module, args: Any) -> None:
-        if any(tensor.is_meta for tensor in module.state_dict().values()):
+    def load(part: str, *_: Any) -> None:
+        if any(tensor.is_meta for tensor in model.get_submodule(part).state_dict().values()):
             state = {name: tensor.load() for name, tensor in tensors.items() if name.startswith(part + ".")}
             load_into(model, state, str(device))
 
-    def drop(part: str, module: torch.nn.Module, args: Any, output: Any) -> None:
-        progress.update(part in layers)
-        module.to("meta")
+    def drop(part: str, *_: Any) -> None:
+        if part in layers:
+            progress.update()
+        model.get_submodule(part).to("meta")
         _return_freed_memory()
 
-    for part in parts:
+    for part in layout.parts:
         model.get_submodule(part).register_forward_pre_hook(partial(load, part))
         if part != embedding:
             model.get_submodule(part).register_forward_hook(partial(drop, part))
     # Some families read the embedding outside its call, so it is there from the start until the first layer.
-    load(embedding, table := model.get_submodule(embedding), None)
-    model.get_submodule(layers[0]).register_forward_pre_hook(
-        lambda *_: drop(embedding, table, None, None), prepend=True
-    )
+    load(embedding)
+    model.get_submodule(layers[0]).register_forward_pre_hook(partial(drop, embedding), prepend=True)
     with progress:
         yield layout
 
@@ -70,7 +71,8 @@ def run_streamed(
     states: list[torch.Tensor] = []
 
     def note(module: torch.nn.Module, args: Any, output: Any) -> None:
-        states.append((output[0] if isinstance(output, tuple) else output)[0, -1].float().clone())
+        hidden = output[0] if isinstance(output, tuple) else output
+        states.append(hidden[0, -1].float().clone())
 
     with streamed(config, tensors, "Verifying", dtype) as layout:
         for layer in layout.layers:

@@ -19,8 +19,12 @@ TEMPERATURE_NAME = "head_temperature"
 
 def can_hold_temperatures(layout: Layout) -> bool:
     """A query norm without weights would undo any scale before it."""
-    modules = (layout.model.get_submodule(layout.last_on_queries(layer)) for layer in layout.attending)
+    modules = (_scaled_module(layout, layer) for layer in layout.attending)
     return all(isinstance(getattr(module, "weight", None), nn.Parameter) for module in modules)
+
+
+def _scaled_module(layout: Layout, layer: int) -> Any:
+    return layout.model.get_submodule(layout.last_on_queries(layer))
 
 
 def _is_norm(layout: Layout, layer: int) -> bool:
@@ -29,13 +33,13 @@ def _is_norm(layout: Layout, layer: int) -> bool:
 
 def _owners(layout: Layout, layer: int) -> Tensor:
     """For each output of the last module on the queries, the number of its scale. Keys, values and gates get −1."""
-    module, heads = layout.model.get_submodule(layout.last_on_queries(layer)), layout.heads(layer)
+    module = _scaled_module(layout, layer)
+    heads = layout.heads(layer)
     if _is_norm(layout, layer):
         return (torch.arange(module.weight.numel()) // heads.size).view(module.weight.shape)
     owners = torch.full((features(module)[1],), -1)
-    (heads.cut(owners)[0] if heads.family.fused else owners.view(heads.count, -1)).copy_(
-        torch.arange(heads.count)[:, None]
-    )
+    queries = heads.cut(owners)[0] if heads.family.fused else owners.view(heads.count, -1)
+    queries.copy_(torch.arange(heads.count)[:, None])
     return owners
 
 
@@ -65,7 +69,8 @@ def add_temperatures(model: Any, layout: Layout) -> None:
 
 def merge_temperatures(base: Tensors, trained: Tensors, layout: Layout) -> Tensors:
     def scaled(tensor: LazyTensor, layer: int, is_weight: bool) -> Tensor:
-        module, values = layout.model.get_submodule(layout.last_on_queries(layer)), tensor.load().float()
+        module = _scaled_module(layout, layer)
+        values = tensor.load().float()
         log_scale = trained[f"{layout.attention(layer)}.{TEMPERATURE_NAME}.log_scale"].load().float()
         factors = _factors(log_scale, _owners(layout, layer))
         if is_weight and _is_norm(layout, layer) and _adds_one(module):
@@ -83,8 +88,5 @@ def merge_temperatures(base: Tensors, trained: Tensors, layout: Layout) -> Tenso
 def _adds_one(norm: Any) -> bool:
     """Whether the norm multiplies by 1 + weight, as Gemma's does."""
     zeros = {name: torch.zeros(parameter.shape) for name, parameter in norm.named_parameters()}
-    return bool(
-        torch.func.functional_call(
-            norm, zeros, torch.arange(1.0, 1 + norm.weight.numel()).view(norm.weight.shape)
-        ).any()
-    )
+    sample = torch.arange(1.0, 1 + norm.weight.numel()).view(norm.weight.shape)
+    return bool(torch.func.functional_call(norm, zeros, sample).any())

@@ -1,7 +1,8 @@
 """Tensors whose shape is known and whose values are read only when needed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +19,7 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -26,6 +28,15 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Weights are often read while an output is written, where a bare `OSError` would be blamed on the output."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {name}: {error.strerror or error}.") from error
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,8 @@ class WeightFile:
 
     @classmethod
     def at(cls, path: Path) -> "WeightFile":
-        return cls(str(path), path.stat().st_size, lambda: path.open("rb"), path)
+        with reading(path):
+            return cls(str(path), path.stat().st_size, lambda: path.open("rb"), path)
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,10 @@ class LazyTensor:
 
     def load(self) -> torch.Tensor:
         raise NotImplementedError
+
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        """Its bytes, as a safetensors file has them. Only a stored tensor gains from being read `size` at a time."""
+        yield self.load().contiguous().view(-1).view(torch.uint8).numpy().data
 
     def rows(self, start: int, stop: int) -> "LazyTensor":
         return ComputedTensor(self.dtype, (stop - start, *self.shape[1:]), lambda: self.load()[start:stop])
@@ -69,13 +85,20 @@ class StoredTensor(LazyTensor):
     offset: int
 
     def load(self) -> torch.Tensor:
-        # Read, not mapped: mapped pages would stay resident, and memory would grow with every layer.
-        raw = torch.empty(self.nbytes, dtype=torch.uint8)
-        with self.file.open() as stream:
-            stream.seek(self.offset)
-            if stream.readinto(raw.numpy().data) != self.nbytes:  # type: ignore[attr-defined]
-                raise CheckpointError(f"{self.file.name} was cut short while it was being read.")
-        return raw.view(self.dtype).reshape(self.shape)
+        return self._read(0, self.nbytes).view(self.dtype).reshape(self.shape)
+
+    def chunks(self, size: int, skip: int = 0) -> Iterator[memoryview]:
+        for start in range(skip, self.nbytes, size):
+            yield self._read(start, min(size, self.nbytes - start)).numpy().data
+
+    def _read(self, start: int, count: int) -> torch.Tensor:
+        # The pages of a mapped file would stay resident, and memory would grow with every layer.
+        raw = torch.empty(count, dtype=torch.uint8)
+        with reading(self.file.name), self.file.open() as stream:
+            stream.seek(self.offset + start)
+            if stream.readinto(raw.numpy().data) != count:  # type: ignore[attr-defined]
+                raise CheckpointError(f"Cannot read {self.file.name}: it was cut short while it was being read.")
+        return raw
 
     def rows(self, start: int, stop: int) -> LazyTensor:
         row_bytes = self.nbytes // self.shape[0]

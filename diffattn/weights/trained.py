@@ -1,23 +1,20 @@
-"""The fine-tuned model's tensors, from the starting model's and a training checkpoint, one tensor at a time."""
+"""The fine-tuned model's tensors, from the starting model's and a training checkpoint, a few at a time."""
 
 from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
-from diffattn.core.compat import as_stored
 from diffattn.core.families import Layout
 from diffattn.modeling_diff.diff_mix import MIX_NAME
-from diffattn.weights.location import ADAPTER_WEIGHTS
+from diffattn.weights.adapters import ADAPTER_PREFIX, merge_into
+from diffattn.weights.location import ADAPTER_WEIGHTS, locate
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.reading import read_file
-from diffattn.weights.skeleton import build_skeleton
 from diffattn.weights.temperature import TEMPERATURE_NAME, merge_temperatures
 from diffattn.weights.tensors import ComputedTensor, LazyTensor, Tensors, WeightFile
 from diffattn_settings.recipe import RecipeSettings
 
-_ADAPTER_PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds the rows themselves
 
 
@@ -28,7 +25,8 @@ def is_small(name: str) -> bool:
 
 def rows_name(table: str, recipe: RecipeSettings) -> str:
     """The name under which a checkpoint holds the trained rows of the embedding or the head."""
-    return (_ADAPTER_PREFIX if recipe.trains == "lora" else "") + table.removesuffix(".weight") + _ROWS
+    name = table.removesuffix(".weight") + _ROWS
+    return ADAPTER_PREFIX + name if recipe.trains == "lora" else name
 
 
 def trained_file(recipe: RecipeSettings) -> str:
@@ -39,15 +37,17 @@ def trained_tensors(saved: Path, recipe: RecipeSettings) -> Tensors:
     return read_file(WeightFile.at(saved / trained_file(recipe)))
 
 
-def merged_tensors(start: Checkpoint, trained: Tensors, recipe: RecipeSettings) -> Tensors:
+def merge_checkpoint(start: Checkpoint, folder: Path, recipe: RecipeSettings) -> Tensors:
     """Changed tensors are stored in the precision of the run, or in their own if that is higher.
 
     A QLoRA adapter is merged into the unquantized weights, as those are what `start` holds.
     """
-    base, layout = dict(start.tensors), start.layout
+    base = dict(start.tensors)
+    layout = start.layout
+    trained = trained_tensors(folder, recipe)
     others = {name: tensor for name, tensor in trained.items() if not name.endswith(_ROWS)}
     if recipe.trains == "lora":
-        changed = _with_lora(base, others, recipe, layout)
+        changed = _with_adapter(start, folder, others)
     elif recipe.trains == "temperature":
         changed = merge_temperatures(base, others, layout)
     else:
@@ -65,19 +65,12 @@ def merged_tensors(start: Checkpoint, trained: Tensors, recipe: RecipeSettings) 
     return base | {name: tensor.to(stored(name)) for name, tensor in changed.items()}
 
 
-def _with_lora(base: Tensors, adapter: Tensors, recipe: RecipeSettings, layout: Layout) -> Tensors:
-    def merge(name: str, a: LazyTensor, b: LazyTensor) -> torch.Tensor:
-        left, right = b.load().float(), a.load().float()
-        if isinstance(layout.model.get_submodule(name.removesuffix(".weight")), Conv1D):
-            left, right = right.T, left.T
-        return torch.addmm(base[name].load().float(), left, right, alpha=recipe.lora_scale)
-
-    adapter = {name.removeprefix(_ADAPTER_PREFIX): tensor for name, tensor in adapter.items()}
-    changed = {name: tensor for name, tensor in adapter.items() if ".lora_" not in name}
-    for name in (name.replace(".lora_A.", ".") for name in adapter if ".lora_A." in name):
-        a, b = (adapter[name.removesuffix("weight") + f"lora_{part}.weight"] for part in "AB")
-        changed[name] = ComputedTensor(torch.float32, base[name].shape, partial(merge, name, a, b))
-    return changed
+def _with_adapter(start: Checkpoint, folder: Path, adapter: Tensors) -> Tensors:
+    """Only the adapted weights are merged, so that the others are copied bit for bit. The mixes are saved whole."""
+    adapter = {name.removeprefix(ADAPTER_PREFIX): tensor for name, tensor in adapter.items()}
+    names = [name.replace(".lora_A.", ".") for name in adapter if ".lora_A." in name]
+    merged = merge_into({name: start.tensors[name] for name in names}, start.raw_config, start, locate(folder))
+    return merged | {name: tensor for name, tensor in adapter.items() if ".lora_" not in name}
 
 
 def _with_rows(base: Tensors, trained: Tensors, recipe: RecipeSettings, layout: Layout) -> Tensors:
@@ -86,7 +79,8 @@ def _with_rows(base: Tensors, trained: Tensors, recipe: RecipeSettings, layout: 
 
     changed: Tensors = {}
     for name in (layout.embedding, layout.head):
-        if rows := trained.get(rows_name(name, recipe)):
+        rows = trained.get(rows_name(name, recipe))
+        if rows is not None:
             table = layout.with_tied_head(base)[name]
             changed[name] = ComputedTensor(torch.float32, table.shape, partial(merge, table, rows))
     return changed
@@ -96,21 +90,16 @@ def _as_stored(trained: Tensors, base: Tensors, layout: Layout) -> Tensors:
     """Split the experts, which are trained fused, into the tensors that the starting model stores."""
     renamed = [name for name in trained if name not in base and name != layout.embedding]
     changed = {name: tensor for name, tensor in trained.items() if name not in renamed}
-    if not renamed:
-        return changed
-    skeleton = build_skeleton(layout.model.config)
-
-    def split(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-        stored = as_stored(skeleton, {name: tensor})
-        return {name: stored[old] for old, name in layout.module_names(list(stored)).items()}
 
     @lru_cache(maxsize=3)  # a layer's experts are written together
     def parts(name: str) -> dict[str, torch.Tensor]:
-        return split(name, trained[name].load())
+        return layout.as_stored({name: trained[name].load()})
+
+    def compute(name: str, part: str) -> torch.Tensor:
+        return parts(name)[part]
 
     for name in renamed:
-        shapes = split(name, torch.empty(trained[name].shape, device="meta"))
-        for part, tensor in shapes.items():
-            compute = partial(lambda name, part: parts(name)[part], name, part)
-            changed[part] = ComputedTensor(trained[name].dtype, tuple(tensor.shape), compute)
+        blanks = layout.as_stored({name: torch.empty(trained[name].shape, device="meta")})
+        for part, blank in blanks.items():
+            changed[part] = ComputedTensor(trained[name].dtype, tuple(blank.shape), partial(compute, name, part))
     return changed

@@ -3,13 +3,13 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from tqdm.auto import tqdm
 
-from diffattn.errors import CheckpointError
 from diffattn.weights.json_files import write_object
 from diffattn.weights.tensors import DTYPES, LazyTensor, StoredTensor, Tensors, total_bytes
 
@@ -19,36 +19,29 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def write_tensors(tensors: Tensors, folder: Path) -> None:
-    shards = _shard(tensors)
-    names = [f"model-{i + 1:05d}-of-{len(shards):05d}.safetensors" for i in range(len(shards))]
-    if len(shards) == 1:
-        names = ["model.safetensors"]
+    split = split_state_dict_into_shards_factory(
+        {name: tensors[name] for name in sorted(tensors, key=_in_order_of_layers)},
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=MAX_SHARD_BYTES,
+    )
     size = total_bytes(tensors)
     with tqdm(total=size, desc="Writing", unit="B", unit_scale=True, disable=None, leave=False) as progress:
-        for name, shard in zip(names, shards, strict=True):
-            with (folder / name).open("wb") as stream:
+        for file, names in split.filename_to_tensors.items():
+            # Wide dtypes go first, which keeps every tensor aligned.
+            shard = {name: tensors[name] for name in sorted(names, key=lambda name: -tensors[name].dtype.itemsize)}
+            with (folder / file).open("wb") as stream:
                 stream.write(_header(shard))
                 for tensor in shard.values():
                     _write_values(tensor, stream)
                     progress.update(tensor.nbytes)
-    if len(shards) > 1:
-        weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-        write_object(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map}
-        )
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_object(folder / "model.safetensors.index.json", index)
 
 
-def _shard(tensors: Tensors) -> list[Tensors]:
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for name in sorted(tensors, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name)):
-        if shards[-1] and filled + tensors[name].nbytes > MAX_SHARD_BYTES:
-            shards.append([])
-            filled = 0
-        shards[-1].append(name)
-        filled += tensors[name].nbytes
-    # Wide dtypes first, which keeps every tensor aligned.
-    return [{n: tensors[n] for n in sorted(names, key=lambda n: -tensors[n].dtype.itemsize)} for names in shards]
+def _in_order_of_layers(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 def _header(shard: Tensors) -> bytes:
@@ -64,26 +57,21 @@ def _header(shard: Tensors) -> bytes:
 
 
 def _write_values(tensor: LazyTensor, target: BinaryIO) -> None:
-    if not isinstance(tensor, StoredTensor):
-        target.write(tensor.load().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return
-    target.flush()
-    position, end = tensor.offset, tensor.offset + tensor.nbytes
-    with tensor.file.open() as source:
-        while position < end:
-            copied = _copy(source, target, position, min(end - position, _CHUNK_BYTES))
-            if not copied:
-                raise CheckpointError(f"{tensor.file.name} was cut short while it was being read.")
-            position += copied
+    if isinstance(tensor, StoredTensor):
+        copied = _copy_in_kernel(tensor, target)
+        target.writelines(tensor.chunks(_CHUNK_BYTES, skip=copied))
+    else:
+        target.writelines(tensor.chunks(_CHUNK_BYTES))
 
 
-def _copy(source: BinaryIO, target: BinaryIO, position: int, count: int) -> int:
-    try:
-        if copied := os.copy_file_range(source.fileno(), target.fileno(), count, position):
-            return copied
-    except (AttributeError, OSError):
-        pass  # not Linux, or two file systems; a real fault such as a full disk comes up again below
-    source.seek(position)
-    copied = target.write(source.read(count))
+def _copy_in_kernel(tensor: StoredTensor, target: BinaryIO) -> int:
+    """Returns the bytes copied. It needs Linux and one file system. A real fault comes up again in the plain copy."""
     target.flush()
+    copied = 0
+    with suppress(AttributeError, OSError), tensor.file.open() as source:
+        while copied < tensor.nbytes:
+            count = os.copy_file_range(source.fileno(), target.fileno(), tensor.nbytes - copied, tensor.offset + copied)
+            if not count:
+                break
+            copied += count
     return copied

@@ -7,7 +7,7 @@ import datasets
 import pytest
 import sentencepiece
 import torch
-from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, PrefixTuningConfig, get_peft_model
+from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, PeftModel, PrefixTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -77,6 +77,19 @@ def test_an_adapter_brings_its_tokens_and_its_chat_template(zoo, tmp_path, out):
     written = AutoTokenizer.from_pretrained(out)
     assert (len(written), written.chat_template) == (len(tokenizer), tokenizer.chat_template)
     assert expected.shape[-1] > tiny.VOCABULARY and (out / "generation_config.json").exists()
+
+
+@pytest.mark.slow
+def test_tensors_that_the_class_ignores_pass_through_a_merge(zoo, tmp_path, out):
+    start = shutil.copytree(zoo.source("gpt2"), tmp_path / "start")
+    masks = {"transformer.h.0.attn.bias": torch.ones(1, 1, 8, 8).tril()}
+    tiny.edit_weights(start, lambda tensors: tensors.update(masks))
+    diffattn.finetune(start, out, data=ROWS, **SHORT)
+    expected = logits(PeftModel.from_pretrained(load(start), out / "adapter"))
+    assert_differs(expected, logits(load(start)))
+    for model in (open_model(out), open_model(out / "checkpoints/checkpoint-2")):
+        assert_same(logits(model.from_pretrained()), expected)
+        assert all(torch.equal(model.tensors[name].load(), mask) for name, mask in masks.items())
 
 
 @pytest.mark.slow
