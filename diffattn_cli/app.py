@@ -1,10 +1,8 @@
 """The two programs: `diffattn`, and `convert-to-diff`, which is `diffattn convert`."""
 
 import runpy
-import sys
 from importlib import metadata
 from typing import Annotated
-from unittest import mock
 
 import typer
 
@@ -33,8 +31,8 @@ app.command()(command(commands.Inspect, show_summary))
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def serve(context: typer.Context) -> None:
     """Start Transformers' OpenAI-compatible server on a model. It takes the flags of `transformers serve`."""
-    with library(), mock.patch.object(sys, "argv", ["", *context.args]):
-        runpy.run_module("diffattn.serving.server", run_name="__main__", alter_sys=True)
+    with library():
+        runpy.run_module("diffattn.serving.server", {"ARGUMENTS": context.args}, run_name="__main__", alter_sys=True)
 
 
 app.command()(families)

@@ -6,21 +6,34 @@ make the classes known as it is imported.
 
 import inspect
 import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import transformers
 import typer
+from accelerate.utils import patch_environment
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.utils.import_utils import is_serve_available
 
 import diffattn
+from diffattn.core.compat import redirect_server
+from diffattn.errors import OutputError, SettingsError
+from diffattn.hub_configs.model_folder import write_model
 from diffattn.modeling_diff.diff_config import architecture_alias
 from diffattn.modeling_diff.modeling_diff import CLASSES
-from diffattn.weights.opening import open_model
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.opening import Merged, open_model
 
 logger = logging.getLogger("diffattn")
 
-
+# The environment variable that tells the server's other processes where the model's files are.
+_FOLDER = "DIFFATTN_SERVED_FOLDER"
 _LAZY_MODULE: Any = type(transformers)
 
 
@@ -34,30 +47,66 @@ _LAZY_MODULE.__getattr__ = _look_up
 for _name, (_family, _) in CLASSES.items():  # by this table it tells whether a model takes images
     if _name.endswith("ForConditionalGeneration"):
         MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.update({name: name for name in (_name, architecture_alias(_name))})
+if _FOLDER in os.environ:
+    redirect_server(os.environ[_FOLDER])
 
 
-def main() -> None:
-    if not is_serve_available():
-        raise diffattn.SettingsError('The server needs more packages: pip install "transformers[serving]"')
+def _open(name: str) -> Checkpoint:
+    if "@" in name and not os.path.exists(name):
+        repo, _, revision = name.rpartition("@")
+        return open_model(repo, revision, any_family=True)
+    return open_model(name, any_family=True)
+
+
+@contextmanager
+def _whole_model(model: Checkpoint) -> Iterator[Path]:
+    """A folder that Transformers can load. A merged model is in no file, so it is written to a temporary one."""
+    if not isinstance(model, Merged):
+        yield model.location.folder
+        return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # the default would leave the folder behind
+    with tempfile.TemporaryDirectory(prefix="diffattn-") as folder:
+        try:
+            write_model(Path(folder), model, model.raw_config, model.tensors, model.record)
+        except OSError as error:
+            raise OutputError(
+                f"Cannot write the merged model to {folder}: {error.strerror}. "
+                "Free some space there, or set TMPDIR to a folder on another disk."
+            ) from error
+        yield Path(folder)
+
+
+def serve(force_model: str | None, **options: Any) -> None:
     from transformers.cli.serve import Serve
 
-    def serve(force_model: str | None, **options: Any) -> None:
-        if force_model is None:
-            raise diffattn.SettingsError("Name the model to serve, as in `diffattn serve run/model`.")
-        name, at, revision = force_model.rpartition("@")
-        model = open_model(*((name, revision) if at else (force_model,)), download=False, any_family=True)
-        if options["continuous_batching"] and (
-            model.is_diffllama or (model.variant and model.config.variant.splits_keys)
-        ):
-            logger.warning("Continuous batching is off, because its paged cache cannot hold two sets of keys.")
-            options["continuous_batching"] = False
+    if force_model is None:
+        raise SettingsError("Name the model to serve, as in `diffattn serve run/model`.")
+    model = _open(force_model)
+    model.stored_tensors()  # the server would end in a traceback on a damaged file
+    splits_keys = model.is_diffllama or (model.is_differential and model.config.variant.splits_keys)
+    if options["continuous_batching"] and splits_keys:
+        logger.warning("Continuous batching is off, because its paged cache cannot hold two sets of keys.")
+        options["continuous_batching"] = False
+    if model.location.repo_id and not isinstance(model, Merged):  # the server fetches the other files that it needs
+        Serve(force_model, **options)
+        return
+    with _whole_model(model) as folder, patch_environment(**{_FOLDER: folder}):
+        redirect_server(str(folder))
         Serve(force_model, **options)
 
-    vars(serve)["__signature__"], serve.__doc__ = inspect.signature(Serve), Serve.__doc__
+
+def main(arguments: list[str] | None) -> None:
+    if not is_serve_available():
+        raise SettingsError('The server needs more packages: pip install "transformers[serving]"')
+    from transformers.cli.serve import Serve
+
+    vars(serve)["__signature__"] = inspect.signature(Serve)
     serve.__annotations__ = Serve.__init__.__annotations__
-    (app := typer.Typer(add_completion=False, pretty_exceptions_enable=False)).command()(serve)
-    app(prog_name="diffattn serve")
+    serve.__doc__ = Serve.__doc__
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(serve)
+    app(arguments, prog_name="diffattn serve")
 
 
 if __name__ == "__main__":
-    main()
+    main(globals().get("ARGUMENTS"))  # `diffattn serve` sets them

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+import diffattn
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn_cli.app import app
 from tests.support import tiny
@@ -26,18 +28,20 @@ CHATS = [
 ]
 
 
-def _serve(arguments):
+def _serve(arguments, temporary):
+    if temporary:
+        tempfile.tempdir = str(temporary)
     os.setsid()
     multiprocessing.current_process().daemon = False
     app(arguments)
 
 
 @contextmanager
-def client_of(folder, *flags):
+def client_of(folder, *flags, temporary=None):
     openai = pytest.importorskip("openai")
     context, port = multiprocessing.get_context("forkserver"), free_port()
     context.set_forkserver_preload(["tests.support.preloaded"])
-    server = context.Process(target=_serve, args=(["serve", str(folder), "--port", str(port), *flags],))
+    server = context.Process(target=_serve, args=(["serve", str(folder), "--port", str(port), *flags], temporary))
     server.start()
     try:
         while server.is_alive():
@@ -45,6 +49,9 @@ def client_of(folder, *flags):
                 break
             time.sleep(0.1)
         yield openai.OpenAI(base_url=f"http://localhost:{port}/v1", api_key="none", max_retries=0, timeout=100)
+        if temporary:  # it gets the chance to clean up
+            server.terminate()
+            server.join(60)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
@@ -85,6 +92,30 @@ def test_plain_streamed_and_four_at_once(zoo, variant, flags):
             "".join(c.choices[0].delta.content or "" for c in ask(chat, stream=True) if c.choices) for chat in CHATS
         ]
     assert readable(at_once) == readable(streamed) == readable(greedy(folder)) != readable(greedy(zoo.source("llama")))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "part"),
+    [
+        ("lora", "checkpoints/checkpoint-2"),
+        pytest.param("lora", "adapter", marks=pytest.mark.sweep),
+        pytest.param("second-map", "checkpoints/checkpoint-2", marks=pytest.mark.sweep),
+    ],
+)
+def test_an_adapter_or_a_checkpoint_is_served_under_its_own_name(zoo, tmp_path, out, recipe, part):
+    start = zoo.perturbed("llama", "v2")
+    rows = [{"prompt": f"{n}?", "completion": f"{n}!"} for n in range(9)]
+    settings = {"max_steps": 2, "seq_len": 48, "batch_size": 1, "held_out_examples": 0, "lr": 0.05}
+    diffattn.finetune(start, out, data=rows, recipe=recipe, **settings)
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    name = str(out / part)
+    with client_of(name, temporary=temporary) as client:
+        replies = [client.chat.completions.create(model=name, messages=c, max_tokens=8, temperature=0) for c in CHATS]
+        assert bool(list(temporary.glob("diffattn-*"))) == (part != "adapter")
+    texts = [reply.choices[0].message.content for reply in replies]
+    assert readable(texts) == readable(greedy(out)) != readable(greedy(start))
+    assert not list(temporary.glob("diffattn-*"))
 
 
 def test_a_missing_model_is_one_message(tmp_path):
