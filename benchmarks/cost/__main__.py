@@ -27,7 +27,8 @@ DECODING_ROUNDS = 10  # for each round of the others, as its timings are short
 
 
 def measure(arms: dict[str, Arm], workload: str, length: int, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    work, peaks = {}, {}
+    work = {}
+    peaks = {}
 
     def start(model: Any) -> Work:
         item = WORKLOADS[workload](model, length)
@@ -36,7 +37,8 @@ def measure(arms: dict[str, Arm], workload: str, length: int, options: argparse.
 
     for name, arm in arms.items():
         work[name], peaks[name] = with_peak(partial(start, arm.build(options.backend)), options.device)
-    runs, rounds = {name: item.run for name, item in work.items()}, max(options.rounds, 1)
+    runs = {name: item.run for name, item in work.items()}
+    rounds = max(options.rounds, 1)
     if workload.endswith("decode"):
         interleaved(runs, 2, options.device)  # CUDA graphs are recorded on later calls
         rounds *= DECODING_ROUNDS
@@ -44,9 +46,16 @@ def measure(arms: dict[str, Arm], workload: str, length: int, options: argparse.
     for name, arm in arms.items():
         low, ratio, high = np.percentile(np.divide(seconds[name], seconds[arm.baseline]), [25, 50, 75])
         yield {
-            **{"workload": workload, "length": length, "arm": name, "over": arm.baseline, "seconds": seconds[name]},
-            **{"ratio": ratio, "quartiles": [low, high], "floor": work[name].least / work[arm.baseline].least},
-            **{"peak_bytes": peaks[name], "cache_bytes": work[name].cache_bytes},
+            "workload": workload,
+            "length": length,
+            "arm": name,
+            "over": arm.baseline,
+            "seconds": seconds[name],
+            "ratio": ratio,
+            "quartiles": [low, high],
+            "floor": work[name].least / work[arm.baseline].least,
+            "peak_bytes": peaks[name],
+            "cache_bytes": work[name].cache_bytes,
         }
 
 
@@ -83,14 +92,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64  # all arms compile the same `forward`
     torch.compiler.set_stance(force_backend=options.compiler)
-    dtype, rows, too_large = getattr(torch, options.dtype), [], []
+    dtype = getattr(torch, options.dtype)
+    rows = []
+    too_large = []
     results = {"device": device_name(options.device), "dtype": options.dtype, "backend": options.backend}
     for model in options.models:
         print(model, *results.values(), sep=", ", flush=True)
         shape, _, depth = model.partition(":")
         with tempfile.TemporaryDirectory() as scratch:
-            random = shape in SHAPES and random_source(shape, int(depth or 0), Path(scratch), dtype, options.device)
-            arms = load_arms(random or model, options.arms, dtype, options.device)
+            source = model
+            if shape in SHAPES:
+                source = random_source(shape, int(depth or 0), Path(scratch), dtype, options.device)
+            arms = load_arms(source, options.arms, dtype, options.device)
         for length, workload in product(options.lengths, options.workloads):
             try:
                 for row in measure(arms, workload, length, options):

@@ -92,12 +92,12 @@ def _diffllama_arms(source: Checkpoint, state: dict[str, Tensor]) -> dict[str, A
     def arm(model_type: str) -> Arm:
         changed = config_from_dict(raw | {"model_type": model_type, "head_dim": source.layout.heads(0).size})
         like = state[source.layout.embedding]
-        tensors = {
-            name: state[name]
-            if name in state and state[name].shape == p.shape
-            else like.new_empty(p.shape).normal_(0, 0.02)
-            for name, p in build_skeleton(changed).state_dict().items()
-        }
+        tensors = {}
+        for name, blank in build_skeleton(changed).state_dict().items():
+            fits = name in state and state[name].shape == blank.shape
+            tensors[name] = state[name] if fits else like.new_empty(blank.shape).normal_(0, 0.02)
         return Arm(changed, tensors, baseline)
 
-    return ({} if baseline == "source" else {baseline: arm("llama")}) | {"diffllama": arm("diffllama")}
+    if baseline == "source":
+        return {"diffllama": arm("diffllama")}
+    return {baseline: arm("llama"), "diffllama": arm("diffllama")}

@@ -49,7 +49,7 @@ def interleaved(runs: dict[str, Callable[[], Any]], rounds: int, device: torch.d
     gc.disable()
     try:
         for number in range(rounds):
-            for name in list(runs)[:: -1 if number % 2 else 1]:
+            for name in reversed(runs) if number % 2 else runs:
                 seconds[name].append(seconds_of(runs[name], device))
     finally:
         gc.enable()

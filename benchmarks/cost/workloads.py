@@ -31,7 +31,8 @@ def _linear_weights(module: Any) -> list[torch.Tensor]:
 
 def _flops(model: Any, length: int) -> tuple[int, int, int]:
     """For one token of a forward pass: in the layers' products, in causal attention, and in the head."""
-    config, head = model.config, model.get_output_embeddings().weight.numel()
+    config = model.config
+    head = model.get_output_embeddings().weight.numel()
     twice = sum(isinstance(module, DiffAttention | DiffLlamaAttention) for module in model.modules())
     heads = (config.num_hidden_layers + twice) * config.num_attention_heads
     products = 2 * (sum(weight.numel() for weight in _linear_weights(model)) - head)
@@ -44,7 +45,8 @@ def _tokens(model: Any, length: int) -> torch.Tensor:
 
 
 def prefill(model: Any, length: int) -> Work:
-    ids, (products, attention, head) = _tokens(model, length), _flops(model, length)
+    ids = _tokens(model, length)
+    products, attention, head = _flops(model, length)
     run = torch.no_grad()(lambda: model(ids, use_cache=True, logits_to_keep=1))
     return Work(run, (products + attention) * length + head)
 
@@ -52,7 +54,8 @@ def prefill(model: Any, length: int) -> Work:
 @torch.no_grad()
 def _fill(cache: Any, model: Any, length: int) -> int:
     """With noise, which is read as fast as a prompt's keys and values. Returns the bytes."""
-    sample, total = DynamicCache(), 0
+    sample = DynamicCache()
+    total = 0
     model(_tokens(model, 1), **{CACHE_ARGUMENT: sample})
     for index, layer in enumerate(sample.layers):
         pair = [t.new_empty(*t.shape[:2], length, t.shape[3]).normal_() for t in (layer.keys, layer.values)]
@@ -61,7 +64,8 @@ def _fill(cache: Any, model: Any, length: int) -> int:
 
 
 def _decoding(model: Any, step: Any, cache: Any, length: int, rewind: Callable[[], Any]) -> Work:
-    cache_bytes, token = _fill(cache, model, length - DECODED), _tokens(model, 1)
+    cache_bytes = _fill(cache, model, length - DECODED)
+    token = _tokens(model, 1)
     positions = torch.arange(length - DECODED, length, device=model.device).view(-1, 1, 1)
 
     @torch.no_grad()
@@ -87,7 +91,8 @@ def compiled_decode(model: Any, length: int) -> Work:
 
 def train(model: Any, length: int) -> Work:
     """A step of the `lora` recipe without gradient checkpointing, every token supervised."""
-    ids, (products, attention, head) = _tokens(model, length), _flops(model, length)
+    ids = _tokens(model, length)
+    products, attention, head = _flops(model, length)
     batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length, device=ids.device)[None]}
     mixes = [MIX_NAME] if hasattr(model.config, "diff_variant") else None
     model.enable_input_require_grads()  # the first of a few layers then works like any layer of a deep model

@@ -27,9 +27,12 @@ class Hardware:
 
     @classmethod
     def detect(cls) -> "Hardware":
-        sharding = next((name for name in ("FSDP", "DeepSpeed") if _asked(name)), None)
-        stage = _zero_stage() if sharding == "DeepSpeed" else 3 if sharding else 0
-        return cls(*_device(), int(os.environ.get("WORLD_SIZE", "1")), sharding, stage)
+        ranks = int(os.environ.get("WORLD_SIZE", "1"))
+        if _asked("FSDP"):
+            return cls(*_device(), ranks, sharding="FSDP", stage=3)
+        if _asked("DeepSpeed"):
+            return cls(*_device(), ranks, sharding="DeepSpeed", stage=_zero_stage())
+        return cls(*_device(), ranks)
 
     @property
     def on_cpu(self) -> bool:
@@ -52,7 +55,8 @@ def _asked(name: str) -> bool:
 
 
 def _zero_stage() -> int:
-    if (file := os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")) != "none":
+    file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+    if file != "none":
         return int(HfDeepSpeedConfig(file).get_value("zero_optimization.stage", 0))
     return int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2"))
 

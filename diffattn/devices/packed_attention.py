@@ -30,20 +30,25 @@ class Examples:
 
     def __init__(self, starts: Tensor, window: int | None, dense: Callable[[], Tensor]) -> None:
         """`starts` [B, T] marks each example's first token."""
-        groups, self.window, self.dense = defaultdict(list), window, dense
+        self.window = window
+        self.dense = dense
+        groups = defaultdict(list)
         for start, end in pairwise([*starts.flatten().nonzero()[:, 0].tolist(), starts.numel()]):
             groups[(end - start - 1).bit_length()].append((start, end - 1))
         self.shapes: list[tuple[int, int]] = []  # of each group: its examples, and the length of the longest
-        places, real = [], []
+        places = []
+        real = []
         for spans in groups.values():
             first, last = torch.tensor(spans).T[..., None]
             wanted = first + torch.arange(int((last - first).max()) + 1)
             self.shapes.append((len(wanted), wanted.shape[1]))
             places.append(wanted.minimum(last).flatten())
             real.append((wanted <= last).flatten())
-        gathered, kept = torch.cat(places), torch.cat(real).nonzero()[:, 0]
+        gathered = torch.cat(places)
+        kept = torch.cat(real).nonzero()[:, 0]
+        self.gathered = gathered.to(starts.device)
+        self.restored = kept[gathered[kept].argsort()].to(starts.device)
         self.are_rows = not starts[:, 1:].any()  # nothing is packed, so nothing need be moved
-        self.gathered, self.restored = gathered.to(starts.device), kept[gathered[kept].argsort()].to(starts.device)
 
     def __getitem__(self, index: Any) -> Tensor:
         """Gemma 4 cuts its mask down to the queries whose logits are wanted."""
@@ -70,31 +75,33 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Exa
 
     Anything but whole, causal, unpadded rows gets `sdpa`'s mask.
     """
-    may_see, device = options.get("mask_function", causal_mask_function), options.get("device", "cpu")
     usual = partial(sdpa_mask, batch_size=batch_size, q_length=q_length, kv_length=kv_length, **options)
-    if 1 < q_length == kv_length and options.get("attention_mask") is None and not options.get("use_vmap"):
-        rows, later = torch.arange(batch_size, device=device)[:, None], torch.arange(1, q_length, device=device)[None]
-        if not may_see(rows, 0, later - 1, later).any():
-            starts = ~may_see(rows, 0, later, later - 1).expand(batch_size, -1)
-            return Examples(
-                torch.nn.functional.pad(starts, (1, 0), value=True),
-                options.get("local_size"),
-                partial(usual, allow_is_causal_skip=False),
-            )
-    return usual()
+    if not 1 < q_length == kv_length or options.get("attention_mask") is not None or options.get("use_vmap"):
+        return usual()
+    may_see = options.get("mask_function", causal_mask_function)
+    device = options.get("device", "cpu")
+    rows = torch.arange(batch_size, device=device)[:, None]
+    later = torch.arange(1, q_length, device=device)[None]
+    if may_see(rows, 0, later - 1, later).any():
+        return usual()
+    starts = ~may_see(rows, 0, later, later - 1).expand(batch_size, -1)
+    starts = torch.nn.functional.pad(starts, (1, 0), value=True)
+    return Examples(starts, options.get("local_size"), partial(usual, allow_is_causal_skip=False))
 
 
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    if not isinstance(examples := attention_mask, Examples):
+    if not isinstance(attention_mask, Examples):
         return sdpa_attention_forward(module, q, k, v, attention_mask, **options)
     if options.get("softcap"):
         raise ValueError(f"{PACKED} cannot apply a soft cap. Use `eager`.")
+    examples = attention_mask
     settings = {"dropout_p": options.get("dropout", 0.0), "scale": options.get("scaling")}
     groups = zip(*map(examples.apart, (q, k, v)), strict=True)
     with sdpa_kernel(_KERNELS):
-        return examples.together([_causal(q, k, v, examples.window, settings) for q, k, v in groups], len(q)), None
+        outputs = [_causal(q, k, v, examples.window, settings) for q, k, v in groups]
+    return examples.together(outputs, len(q)), None
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, settings: dict[str, Any]) -> Tensor:
@@ -105,9 +112,11 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, settings: dict[
     if window is None or not slides:
         return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=heads > k.shape[1], **settings)
     # One window of queries at a time, over the two windows of keys that they can see.
-    band, blocks = q.new_ones(window, 2 * window, dtype=torch.bool).tril(window).triu(1), []
+    band = q.new_ones(window, 2 * window, dtype=torch.bool).tril(window).triu(1)
+    blocks = []
     for start, block in zip(range(0, length, window), q.split(window, dim=2), strict=True):
-        keys, size = slice(max(start - window, 0), start + window), block.shape[2]
+        keys = slice(max(start - window, 0), start + window)
+        size = block.shape[2]
         mask = band[:size, 0 if start else window : window + size]
         blocks.append(scaled_dot_product_attention(block, k[:, :, keys], v[:, :, keys], mask, **settings))
     return torch.cat(blocks, dim=2)

@@ -26,7 +26,8 @@ class Ranks:
 
     @classmethod
     def join(cls) -> "Ranks":
-        if (hardware := Hardware.detect()).ranks == 1:
+        hardware = Hardware.detect()
+        if hardware.ranks == 1:
             return cls()
         state = PartialState(cpu=hardware.on_cpu, timeout=PATIENCE)
         return cls(state.num_processes, state.process_index)
@@ -41,8 +42,9 @@ class Ranks:
             own = None, error
         outcomes: list[Any] = [None] * self.count
         torch.distributed.all_gather_object(outcomes, own)
-        if failure := next((error for _, error in outcomes if error), None):
-            raise failure
+        for _, failure in outcomes:
+            if failure:
+                raise failure
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:

@@ -44,10 +44,11 @@ class Twin(nn.Module):
         super().__init__()
         for name, (first_name, outputs) in twins.items():
             first = getattr(attention, first_name)
-            inputs, bias = features(first)[0], first.bias is not None
-            self.add_module(
-                name, Conv1D(outputs, inputs) if isinstance(first, Conv1D) else nn.Linear(inputs, outputs, bias)
-            )
+            inputs, _ = features(first)
+            if isinstance(first, Conv1D):
+                self.add_module(name, Conv1D(outputs, inputs))
+            else:
+                self.add_module(name, nn.Linear(inputs, outputs, bias=first.bias is not None))
 
 
 class DiffAttention(nn.Module):
@@ -60,7 +61,8 @@ class DiffAttention(nn.Module):
     layer_idx: int
 
     def add_second_group(self, heads: Heads, config: Any) -> None:
-        self.heads, self.splits_keys = heads, config.variant.splits_keys
+        self.heads = heads
+        self.splits_keys = config.variant.splits_keys
         self.twin: Any = Twin(self, heads.twins(self.splits_keys))
         self.diff_mix = config.variant.mix(heads, self.layer_idx, config.lambda_init_of(self.layer_idx))
 
@@ -72,25 +74,29 @@ class DiffAttention(nn.Module):
         joins = self.splits_keys or self.heads.family.fused == "heads"
         for name, value in list(kwargs.items()):  # the families have three names for the cache
             if isinstance(value, Cache):
-                kwargs[name], joins = View(value, {"update": partial(self._update_cache, value)}), False
+                kwargs[name] = View(value, {"update": partial(self._update_cache, value)})
+                joins = False  # the keys are joined on their way into the cache
         wants_map = self.heads.family.always_maps or kwargs.get("output_attentions", self.config.output_attentions)
         attend = partial(self.attend, x, joins, wants_map)
         return self.stock.forward(View(self, {"attend": attend, **self._doubled()}), *args, **kwargs)
 
     def _doubled(self) -> dict[str, Any]:
         """The attributes with which the family's `forward` makes both groups."""
-        heads, family = self.heads, self.heads.family
+        heads = self.heads
+        family = heads.family
         config: dict[str, Any] = {"_attn_implementation": BACKEND}
         changes: dict[str, Any] = {heads.queries: self._fused if family.fused else partial(self._both, heads.queries)}
         if self.splits_keys and family.fused in (None, "gated"):
             changes["k_proj"] = partial(self._both, "k_proj")
         if family.wide_norm:
-            for name in ("q_norm", "k_norm") if self.splits_keys else ("q_norm",):
-                changes[name] = partial(self._norm_each, name)
+            changes["q_norm"] = partial(self._norm_each, "q_norm")
+            if self.splits_keys:
+                changes["k_norm"] = partial(self._norm_each, "k_norm")
         if family.fused == "blocks":  # Phi-3 finds the blocks by the numbers of heads, and GPT-2 by their widths
-            counts = (2 * heads.count, (1 + self.splits_keys) * heads.groups, heads.groups)
-            config["num_attention_heads"], changes["num_key_value_heads"] = counts[0], counts[1]
-            changes["split_size"] = [count * heads.size for count in counts]
+            key_heads = 2 * heads.groups if self.splits_keys else heads.groups
+            config["num_attention_heads"] = 2 * heads.count
+            changes["num_key_value_heads"] = key_heads
+            changes["split_size"] = [count * heads.size for count in (2 * heads.count, key_heads, heads.groups)]
         if family.fused == "gated":
             changes[family.output] = self._output_of_one_copy
         return {"config": View(self.config, config), **changes}
@@ -100,19 +106,21 @@ class DiffAttention(nn.Module):
 
     def _both(self, name: str, x: Tensor) -> Tensor:
         """One projection of both groups, [B, T, 2n·d]."""
-        both = self._split(getattr(self, name)(x)), self._split(getattr(self.twin, name)(x))
-        return torch.cat(both, dim=-1).flatten(2)
+        first = self._split(getattr(self, name)(x))
+        second = self._split(getattr(self.twin, name)(x))
+        return torch.cat((first, second), dim=-1).flatten(2)
 
     def _fused(self, x: Tensor) -> Tensor:
         """The fused projection of both groups. Where it goes head by head, a part without a twin is repeated."""
-        parts, in_blocks = self.heads.cut(getattr(self, self.heads.queries)(x)), self.heads.family.fused == "blocks"
+        parts = self.heads.cut(getattr(self, self.heads.queries)(x))
         twins = [self._split(self.twin.q_proj(x))]
         if self.splits_keys and len(parts) == 3:
             twins.append(self._split(self.twin.k_proj(x)))
-        if in_blocks:
+        without_twins = parts[len(twins) :]
+        if self.heads.family.fused == "blocks":
             both = [torch.cat((parts[i], twin), dim=-1) for i, twin in enumerate(twins)]
-            return torch.cat([part.flatten(2) for part in (*both, *parts[len(twins) :])], dim=-1)
-        return torch.cat((*parts, *twins, *parts[len(twins) :]), dim=-1).flatten(2)
+            return torch.cat([part.flatten(2) for part in (*both, *without_twins)], dim=-1)
+        return torch.cat((*parts, *twins, *without_twins), dim=-1).flatten(2)
 
     def _norm_each(self, name: str, x: Tensor) -> Tensor:
         """Apply a norm that expects the source's heads to each group by itself."""
@@ -127,7 +135,8 @@ class DiffAttention(nn.Module):
     def _join(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """K1‖K2 [B, G, T, 2d] side by side, so that any cache holds both keys and only one V."""
         if self.heads.family.fused == "heads":
-            k, v = k if self.splits_keys else k[:, ::2], v[:, ::2]
+            k = k if self.splits_keys else k[:, ::2]
+            v = v[:, ::2]
         if self.splits_keys:
             k = k.transpose(1, 2).reshape(k.shape[0], k.shape[2], -1, 2 * self.heads.size).transpose(1, 2)
         return k, v
@@ -140,12 +149,17 @@ class DiffAttention(nn.Module):
         self, x: Tensor, joins: bool, wants_map: bool, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **options: Any
     ) -> tuple[Tensor, Tensor | None]:
         """The mixed heads [B, T, H, d], from Q [B, 2H, T, d]. With an eager backend, also their signed maps."""
-        k, v = self._join(k, v) if joins else (k, v)
-        (o1, a1), (o2, a2) = self._attend_twice(q, k, v, mask[0] if mask else options.pop("attention_mask"), options)
-        heads, signed_map = self.diff_mix(x, o1, o2), None
+        if joins:
+            k, v = self._join(k, v)
+        attention_mask = mask[0] if mask else options.pop("attention_mask")
+        (o1, a1), (o2, a2) = self._attend_twice(q, k, v, attention_mask, options)
+        heads = self.diff_mix(x, o1, o2)
+        if self.heads.family.fused == "gated":
+            heads = heads.repeat_interleave(2, dim=2)
+        signed_map = None
         if wants_map and a1 is not None and a2 is not None:
             signed_map = self.diff_mix(x, a1.transpose(1, 2), a2.transpose(1, 2), maps=True).transpose(1, 2)
-        return heads.repeat_interleave(2, dim=2) if self.heads.family.fused == "gated" else heads, signed_map
+        return heads, signed_map
 
     def _attend_twice(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
@@ -160,8 +174,11 @@ class DiffAttention(nn.Module):
             if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:
                 mask = mask.repeat_interleave(2, dim=1)
             output, maps = self._call_backend(q, k, v, mask, options)
-            return list(zip(_untwin(output, 2), (None, None) if maps is None else _untwin(maps, 1), strict=True))
-        (q1, q2), (k1, k2) = _untwin(q, 1), k.chunk(2, dim=-1) if self.splits_keys else (k, k)
+            o1, o2 = _untwin(output, 2)
+            a1, a2 = (None, None) if maps is None else _untwin(maps, 1)
+            return [(o1, a1), (o2, a2)]
+        q1, q2 = _untwin(q, 1)
+        k1, k2 = k.chunk(2, dim=-1) if self.splits_keys else (k, k)
         if options.get("dropout"):
             return self._attend_with_shared_dropout(q1, q2, k1, k2, v, mask, options)
         return [self._call_backend(q1, k1, v, mask, options), self._call_backend(q2, k2, v, mask, options)]
@@ -182,10 +199,13 @@ class DiffAttention(nn.Module):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
         name = self.config._attn_implementation
-        backend, (batch, heads, length, size) = ALL_ATTENTION_FUNCTIONS.get_interface(name, self.eager), q.shape
+        backend = ALL_ATTENTION_FUNCTIONS.get_interface(name, self.eager)
+        batch, heads, length, size = q.shape
         # One token's heads can go in as the rows of their KV head, so that the cache is read once and never repeated.
-        if stacks := length == 1 and name == "sdpa" and _may_stack(q, mask):
-            q, options = q.reshape(batch, k.shape[1], -1, size), options | {"is_causal": False}
+        stacks = length == 1 and name == "sdpa" and _may_stack(q, mask)
+        if stacks:
+            q = q.reshape(batch, k.shape[1], -1, size)
+            options = options | {"is_causal": False}
         elif name == "sdpa" and mask is None and needs_repeated_heads(v):
             k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
         module = View(self, {"num_key_value_groups": q.shape[1] // k.shape[1]})
@@ -231,8 +251,10 @@ def _one_token(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Te
     """
     batch, groups, _, width = k.shape
     pairs = q.reshape(batch, groups, -1, 2, 1, width // 2)
-    rows = (pairs * (torch.eye(2)[..., None] * (scale or (width // 2) ** -0.5))).view(batch, groups, -1, width)
-    return ((k @ rows.mT).mT.softmax(-1) @ v).view(batch, 1, -1, 2, v.shape[-1]).unbind(3)
+    scale = scale or (width // 2) ** -0.5
+    rows = (pairs * (scale * torch.eye(2)[..., None])).view(batch, groups, -1, width)
+    maps = (k @ rows.mT).mT.softmax(-1)
+    return (maps @ v).view(batch, 1, -1, 2, v.shape[-1]).unbind(3)
 
 
 def _untwin(heads: Tensor, dim: int) -> tuple[Tensor, ...]:

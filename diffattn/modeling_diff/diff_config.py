@@ -97,7 +97,8 @@ class DiffConfig(ConfigBase):
             )
 
         text = self.get_text_config()
-        layers, depth = self.diff_layers, text.num_hidden_layers
+        layers = self.diff_layers
+        depth = text.num_hidden_layers
         if layers is not None and not (
             isinstance(layers, list | tuple)
             and all(type(i) is int and 0 <= i < depth for i in layers)
@@ -111,7 +112,8 @@ class DiffConfig(ConfigBase):
         if not (start is None or start == "paper" or (isinstance(start, float) and 0 < start < 1)):
             raise ValueError(f"`diff_lambda_init` must be 'paper' or a number strictly between 0 and 1, not {start!r}.")
 
-        heads, kv_heads = text.num_attention_heads, vars(text).get("num_key_value_heads")
+        heads = text.num_attention_heads
+        kv_heads = vars(text).get("num_key_value_heads")
         if kv_heads is not None and (kv_heads < 1 or heads % kv_heads):
             raise ValueError(f"`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads}).")
 

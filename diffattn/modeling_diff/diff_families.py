@@ -22,7 +22,8 @@ class Family:
     images: bool = False  # it wraps a language model, and may take that model's line
 
 
-_LLAMA, _FIXED = Family(), Family(folds=False)
+_LLAMA = Family()
+_FIXED = Family(folds=False)
 _WIDE = Family(wide_norm=True, folds=False)
 _GRANITE = Family(logits=("/", "logits_scaling"))
 _COHERE = Family(logits=("*", "logit_scale"))
@@ -128,10 +129,12 @@ def source_type(config: Any) -> str:
 
 def family_of(config: Any) -> Family:
     """A wrapper can hold a language model of another type, and then has that type's attention."""
-    name, text_name = source_type(config), source_type(config.get_text_config())
+    name = source_type(config)
+    text_name = source_type(config.get_text_config())
     if text_name in (name, f"{name}_text"):
         return FAMILIES[name]
     if text_name not in FAMILIES:
         raise ValueError(f"The language model in this {name} is a {text_name}, which is not supported.")
-    own, text = FAMILIES[name], FAMILIES[text_name]
+    own = FAMILIES[name]
+    text = FAMILIES[text_name]
     return replace(text, images=True, logits=own.logits, packs=own.packs and text.packs)

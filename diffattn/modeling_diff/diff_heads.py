@@ -10,11 +10,9 @@ from .diff_families import Family, family_of
 
 def features(projection: Any) -> tuple[int, int]:
     """The inputs and outputs of a linear layer, or of GPT-2's `Conv1D`."""
-    return (
-        (projection.nx, projection.nf)
-        if hasattr(projection, "nf")
-        else (projection.in_features, projection.out_features)
-    )
+    if hasattr(projection, "nf"):
+        return projection.nx, projection.nf
+    return projection.in_features, projection.out_features
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,14 @@ class Heads:
 
     @classmethod
     def of(cls, attention: Any, family: Family) -> "Heads":
-        size = next(
-            getattr(attention, name) for name in ("qk_head_dim", "head_dim", "head_size") if hasattr(attention, name)
-        )
-        value_size, config = getattr(attention, "v_head_dim", size), attention.config
+        size = getattr(attention, "qk_head_dim", None) or getattr(attention, "head_dim", None) or attention.head_size
+        value_size = getattr(attention, "v_head_dim", size)
         count = features(getattr(attention, family.output))[0] // value_size
         groups = count // getattr(attention, "num_key_value_groups", 1)
         # Latent attention has a plain `q_proj` where it does not compress its queries.
         queries = "q_proj" if getattr(attention, family.queries) is None else family.queries
-        return cls(
-            family, queries, count, groups, size, value_size, config.hidden_size, getattr(config, "rms_norm_eps", 1e-5)
-        )
+        eps = getattr(attention.config, "rms_norm_eps", 1e-5)
+        return cls(family, queries, count, groups, size, value_size, attention.config.hidden_size, eps)
 
     def twins(self, splits_keys: bool) -> dict[str, tuple[str, int]]:
         """For each projection of the second group, the module that holds the first, and its number of outputs."""
@@ -61,7 +56,8 @@ class Heads:
 
 def attention_modules(model: Any, family: Family | None = None) -> dict[str, Any]:
     """Those of the language model, by name. A vision tower has another config, and a recurrent layer no queries."""
-    queries, text = (family or family_of(model.config)).queries, type(model.config.get_text_config())
+    queries = (family or family_of(model.config)).queries
+    text = type(model.config.get_text_config())
     return {
         name: module
         for name, module in model.named_modules()

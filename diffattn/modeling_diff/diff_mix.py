@@ -14,7 +14,9 @@ from transformers import initialization as init
 
 from .diff_heads import Heads
 
-MIX_NAME, TWIN_NAME, BLEND_NAME = "diff_mix", "twin", "norm_blend"
+MIX_NAME = "diff_mix"
+TWIN_NAME = "twin"
+BLEND_NAME = "norm_blend"
 # The `paper` variant's λ is unbounded, and g = λ / (1 − λ) has a pole at 1.
 MAX_LAMBDA_FOR_G = 0.99
 
@@ -46,7 +48,8 @@ class Mix(nn.Module):
 
     def __init__(self, heads: Heads, layer_idx: int, lambda_init: float) -> None:
         super().__init__()
-        self.layer_idx, self.lambda_init = layer_idx, lambda_init
+        self.layer_idx = layer_idx
+        self.lambda_init = lambda_init
 
     def reset(self, retrofit: bool) -> None:
         """Set the starting values: for a conversion, or for training from scratch."""

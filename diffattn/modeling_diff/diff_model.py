@@ -46,13 +46,13 @@ class DiffPreTrained(ModelBase):
         """Cut the second group like the first, so that a head and its twin share a rank."""
         if prefix + heads.queries not in self.tp_plan:
             return {}
-        if self.tp_plan[prefix + heads.queries] != "colwise":
-            # The family gathers all heads on every rank (a fused QKV, a norm over all heads).
-            style, mix_plan = "colwise_gather_output", {}
-        else:
-            style, mix_plan = "colwise", self.config.variant.mix.tp_plan
+        # Some families gather all heads on every rank, for a fused QKV or a norm over all heads.
+        gathers = self.tp_plan[prefix + heads.queries] != "colwise"
+        style = "colwise_gather_output" if gathers else "colwise"
         plan = {f"{prefix}{TWIN_NAME}.{name}": style for name in heads.twins(self.config.variant.splits_keys)}
-        return plan | {prefix + MIX_NAME + name: style for name, style in mix_plan.items()}
+        if not gathers:
+            plan |= {prefix + MIX_NAME + name: style for name, style in self.config.variant.mix.tp_plan.items()}
+        return plan
 
     def initialize_weights(self) -> None:
         if self.config.get_text_config() is not self.config:  # a wrapper's language model knows nothing of `Mix`

@@ -60,20 +60,19 @@ def config_class(source_type: str) -> Any:
 @cache
 def model_classes(source_type: str) -> dict[str, Any]:
     """A family's model classes by Auto class. They are entered in Transformers' tables, beside their source's."""
-    config, (_, *names) = config_class(source_type), stock_names(source_type).items()
-    backbone, by_name = getattr(transformers, names[0][1]), dict[str, Any]()
-    for kind, name in names:
+    config = config_class(source_type)
+    names = stock_names(source_type)
+    del names["AutoConfig"]
+    backbone = getattr(transformers, names["AutoModel"])
+    by_name: dict[str, Any] = {}  # one class can serve two Auto classes
+    for kind, name in names.items():
         if name not in by_name:
-            if stock := getattr(transformers, name, None):
-                bases: tuple[type, ...] = (stock,)
-            else:  # a classifier that the family lacks
-                base = next(cls for cls in backbone.__mro__ if cls.__name__.endswith("PreTrainedModel"))
-                bases = (getattr(modeling_layers, kind.replace("AutoModel", "Generic")), base)
-            by_name[name] = type(_our_name(name), (DiffPreTrained, *bases), {"__module__": __name__})
-            by_name[name].config_class, by_name[name].stock_backbone = config, backbone
+            attributes = {"__module__": __name__, "stock_backbone": backbone}
+            by_name[name] = type(_our_name(name), (DiffPreTrained, *_stock_bases(kind, name, backbone)), attributes)
+            by_name[name].config_class = config
             _copy_weight_rules(name, _our_name(name))
         getattr(transformers, kind).register(config, by_name[name], exist_ok=True)
-    classes = {kind: by_name[name] for kind, name in names}
+    classes = {kind: by_name[name] for kind, name in names.items()}
     # Without this, `Trainer` would not shift the labels under label smoothing.
     auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type] = classes["AutoModelForCausalLM"].__name__
     if _copy_weight_rules(source_type, config.model_type):
@@ -83,8 +82,17 @@ def model_classes(source_type: str) -> dict[str, Any]:
     return classes
 
 
+def _stock_bases(kind: str, name: str, backbone: type) -> tuple[type, ...]:
+    """A classifier that the family lacks is made from Transformers' generic one."""
+    if hasattr(transformers, name):
+        return (getattr(transformers, name),)
+    base = next(cls for cls in backbone.__mro__ if cls.__name__.endswith("PreTrainedModel"))
+    return getattr(modeling_layers, kind.replace("AutoModel", "Generic")), base
+
+
 def _copy_weight_rules(source: str, ours: str) -> bool:
     """Tensors are renamed and experts are fused on loading, by rules that go by `model_type` or by class name."""
-    if (rules := conversion_mapping.get_checkpoint_conversion_mapping(source)) is not None:
+    rules = conversion_mapping.get_checkpoint_conversion_mapping(source)
+    if rules is not None:
         conversion_mapping.register_checkpoint_conversion_mapping(ours, rules, overwrite=True)
     return rules is not None
