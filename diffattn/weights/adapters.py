@@ -1,7 +1,7 @@
 """Merges any PEFT adapter. PEFT does the arithmetic, on a model that holds only a few layers' weights at a time."""
 
 import warnings
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from diffattn.weights.tensors import ComputedTensor, Tensors, total_bytes
 ADAPTER_PREFIX = "base_model.model."
 _KINDS = ("LORA", "IA3", "LOHA", "LOKR")
 _OLD_WEIGHTS = "adapter_model.bin"
-_BYTES_AT_ONCE = 1 << 30  # in fp32
+_BYTES_AT_ONCE = 1 << 27  # as stored; a larger layer is taken whole
 
 
 def merge_adapter(base: Checkpoint, adapter: Location) -> tuple[dict[str, Any], Tensors]:
@@ -52,18 +52,16 @@ def merge_into(plain: Tensors, raw_config: dict[str, Any], base: Checkpoint, ada
     trained = {name: tensor.load() for name, tensor in _read_adapter(adapter).items()}
     config = config_from_dict(raw_config)
     layout = base.layout
-    plain = {name: tensor.to(torch.float32) for name, tensor in plain.items()}
     layers_at_once = max(1, _BYTES_AT_ONCE * len(layout.layers) // total_bytes(plain))
 
     def part_of(name: str) -> int | None:
         layer = layout.layer_of(name)
         return None if layer is None else layer // layers_at_once
 
-    @lru_cache(maxsize=2)
     @unsharded()
     def merged(part: int | None) -> dict[str, torch.Tensor]:
         model = build_skeleton(config)
-        loaded = {name: tensor.load().clone() for name, tensor in plain.items() if part_of(name) == part}
+        loaded = {name: plain[name].load().to(torch.float32, copy=True) for name in plain if part_of(name) == part}
         load_into(model, loaded)
         try:
             state = _merged_by_peft(model, settings, trained).state_dict()
@@ -75,8 +73,13 @@ def merge_into(plain: Tensors, raw_config: dict[str, Any], base: Checkpoint, ada
         # Files may hold tensors that the model has no place for, such as GPT-2's masks.
         return {name: state.get(name, tensor) for name, tensor in loaded.items()}
 
+    held: dict[str, torch.Tensor] = {}
+
     def compute(name: str) -> torch.Tensor:
-        return merged(part_of(name))[name]
+        if name not in held:
+            held.clear()  # first, so that only one part is ever in memory
+            held.update(merged(part_of(name)))
+        return held[name]
 
     return {name: ComputedTensor(torch.float32, tensor.shape, partial(compute, name)) for name, tensor in plain.items()}
 
