@@ -1,7 +1,7 @@
 """Transformers' own server, with diffattn's classes known to it.
 
 The server starts processes of its own, and each imports the main module again. So this must be that module, and must
-make the classes known as it is imported.
+prepare Transformers as they import it.
 """
 
 import inspect
@@ -34,21 +34,23 @@ logger = logging.getLogger("diffattn")
 
 # The environment variable that tells the server's other processes where the model's files are.
 _FOLDER = "DIFFATTN_SERVED_FOLDER"
-_LAZY_MODULE: Any = type(transformers)
 
 
-def _look_up(module: Any, name: str, usual: Any = _LAZY_MODULE.__getattr__) -> Any:
-    """The server looks `architectures[0]` up in the `transformers` package."""
-    return getattr(diffattn, name) if name.startswith("DiffAttn") else usual(module, name)
+def _prepare_transformers() -> None:
+    """Make our classes known to the server, and tell it where the model's files are."""
+    lazy_module: Any = type(transformers)
+    usual = lazy_module.__getattr__
 
+    def look_up(module: Any, name: str) -> Any:
+        return getattr(diffattn, name) if name.startswith("DiffAttn") else usual(module, name)
 
-# On the class, because the package replaces its own module object as its parts are imported.
-_LAZY_MODULE.__getattr__ = _look_up
-for _name, (_family, _) in CLASSES.items():  # by this table it tells whether a model takes images
-    if _name.endswith("ForConditionalGeneration"):
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.update({name: name for name in (_name, architecture_alias(_name))})
-if _FOLDER in os.environ:
-    redirect_server(os.environ[_FOLDER])
+    # The server looks `architectures[0]` up in the package, which replaces its own module object as it is imported.
+    lazy_module.__getattr__ = look_up
+    for name in CLASSES:  # by this table it tells whether a model takes images
+        if name.endswith("ForConditionalGeneration"):
+            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.update({key: key for key in (name, architecture_alias(name))})
+    if os.environ.get(_FOLDER):
+        redirect_server(os.environ[_FOLDER])
 
 
 def _open(name: str) -> Checkpoint:
@@ -59,10 +61,11 @@ def _open(name: str) -> Checkpoint:
 
 
 @contextmanager
-def _whole_model(model: Checkpoint) -> Iterator[Path]:
-    """A folder that Transformers can load. A merged model is in no file, so it is written to a temporary one."""
+def _folder_of(model: Checkpoint) -> Iterator[str]:
+    """Where the server is to load from. A merged model is in no file, so it is written to a temporary folder."""
     if not isinstance(model, Merged):
-        yield model.location.folder
+        # A Hub repo keeps its name, by which the server fetches the other files that it needs.
+        yield "" if model.location.repo_id else str(model.location.folder)
         return
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # the default would leave the folder behind
     with tempfile.TemporaryDirectory(prefix="diffattn-") as folder:
@@ -73,7 +76,7 @@ def _whole_model(model: Checkpoint) -> Iterator[Path]:
                 f"Cannot write the merged model to {folder}: {error.strerror}. "
                 "Free some space there, or set TMPDIR to a folder on another disk."
             ) from error
-        yield Path(folder)
+        yield folder
 
 
 def serve(force_model: str | None, **options: Any) -> None:
@@ -87,11 +90,8 @@ def serve(force_model: str | None, **options: Any) -> None:
     if options["continuous_batching"] and splits_keys:
         logger.warning("Continuous batching is off, because its paged cache cannot hold two sets of keys.")
         options["continuous_batching"] = False
-    if model.location.repo_id and not isinstance(model, Merged):  # the server fetches the other files that it needs
-        Serve(force_model, **options)
-        return
-    with _whole_model(model) as folder, patch_environment(**{_FOLDER: folder}):
-        redirect_server(str(folder))
+    with _folder_of(model) as folder, patch_environment(**{_FOLDER: folder}):
+        _prepare_transformers()
         Serve(force_model, **options)
 
 
@@ -110,3 +110,5 @@ def main(arguments: list[str] | None) -> None:
 
 if __name__ == "__main__":
     main(globals().get("ARGUMENTS"))  # `diffattn serve` sets them
+elif __name__ == "__mp_main__":
+    _prepare_transformers()
