@@ -41,7 +41,8 @@ def peak_megabytes() -> float:
 def measure(model: str, kind: str, size: int) -> tuple[float, float]:
     def prepare(size: int) -> tuple[float, float]:
         with tempfile.TemporaryDirectory() as folder:
-            data, started = write_data(kind, size, Path(folder)), time.perf_counter()
+            data = write_data(kind, size, Path(folder))
+            started = time.perf_counter()
             diffattn.finetune(model, Path(folder) / "out", data=data, dry_run=True, held_out_examples=0)
             return time.perf_counter() - started, peak_megabytes()
 

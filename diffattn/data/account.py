@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 logger = logging.getLogger(__name__)
 
-_MOST_NOTES, _MOST_NAMED = 200, 50
+_MOST_NOTES = 200
+_MOST_NAMED = 50
 _OTHERS = "still other fields are not used"
 
 
@@ -28,7 +29,8 @@ class Account:
 
     def enter(self, where: str) -> None:
         """Begin a row. Each note counts once for it."""
-        self.where, self._noted = where, set[str]()
+        self.where = where
+        self._noted: set[str] = set()
 
     def note(self, what: str, minor: bool = False) -> None:
         if what not in self._noted:

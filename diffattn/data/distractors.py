@@ -35,7 +35,9 @@ class DistractorPool:
             self._offered += 1
             if len(self._passages) < POOL_SIZE:
                 self._passages.append(passage)
-            elif (slot := self._random.randrange(self._offered)) < POOL_SIZE:
+                continue
+            slot = self._random.randrange(self._offered)
+            if slot < POOL_SIZE:
                 self._passages[slot] = passage
 
     def hardest(self, row: Question, count: int) -> list[Passage]:
@@ -54,8 +56,9 @@ class DistractorPool:
             if len(holders) <= max(20, size // 20):  # common words tell nothing, and cost the most
                 scores.update(dict.fromkeys(holders, math.log(1 + size / max(len(holders), 1))))
         chosen: list[Passage] = []
+        closest = [number for number, _ in scores.most_common()]
         rest = range(size if own_pages else min(size, 100 + 4 * count))
-        for number in dict.fromkeys([*(n for n, _ in scores.most_common()), *rest]):
+        for number in dict.fromkeys([*closest, *rest]):
             if len(chosen) == count:
                 break
             other = self._passages[number]

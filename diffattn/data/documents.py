@@ -38,22 +38,26 @@ class Documents:
     def __init__(self, folder: Path, encoding: str | None = None) -> None:
         if not folder.is_dir():
             raise DataError(f"--documents takes a folder of pages, and {folder} is none.")
-        self.folder, self.account, self.named = folder, Account(), False
+        self.folder = folder
+        self.account = Account()
+        self.named = False  # whether any row has named a page
         self._encoding = encoding
         self._text = lru_cache(maxsize=4)(self._read)
         self._pages = [file.relative_to(folder).as_posix() for file in files_under(folder, self.account, ["text"])]
         if not self._pages:
             raise DataError(f"{folder} holds no Markdown or text pages.")
         self._files = {(folder / page).resolve() for page in self._pages}
-        # A whole path outranks the end of one, which outranks a heading.
-        self._by_name: list[dict[str, set[str]]] = [defaultdict(set) for _ in range(3)]
+        by_path, by_end, by_heading = (defaultdict[str, set[str]](set) for _ in range(3))
         for page in self._pages:
             for name in (page, plain_name(Path(page)).with_suffix("").as_posix()):
+                by_path[_key(name)].add(page)
                 parts = [folder.resolve().name, *name.split("/")]
                 for start in range(len(parts)):
-                    self._by_name[start != 1][_key("/".join(parts[start:]))].add(page)
+                    by_end[_key("/".join(parts[start:]))].add(page)
             if heading := _HEADING.search(self._read(page, self.account)):
-                self._by_name[2][_key(heading[1])].add(page)
+                by_heading[_key(heading[1])].add(page)
+        # A whole path outranks the end of one, which outranks a heading.
+        self._by_name = {**by_heading, **by_end, **by_path}
 
     def holds(self, file: Path) -> bool:
         return file.resolve() in self._files
@@ -62,13 +66,15 @@ class Documents:
         return bool(self._matches(name))
 
     def page(self, name: str) -> Passage:
-        if len(found := self._matches(name)) != 1:
+        found = self._matches(name)
+        if len(found) > 1:
+            raise ValueError(f"the page {name!r:.200} may be {' or '.join(found)}")
+        if not found:
             near = difflib.get_close_matches(name[:200], self._pages, n=1)
-            fault = f"may be {' or '.join(found)}" if found else f"is not in {self.folder}"
-            raise ValueError(
-                f"the page {name!r:.200} {fault}" + (f". Did you mean {near[0]}" if near and not found else "")
-            )
-        if not (text := self._text(found[0])):
+            hint = f". Did you mean {near[0]}" if near else ""
+            raise ValueError(f"the page {name!r:.200} is not in {self.folder}{hint}")
+        text = self._text(found[0])
+        if not text:
             raise ValueError(f"the page {found[0]} is empty.")
         self.named = True
         return Passage(text, True, found[0])
@@ -78,11 +84,13 @@ class Documents:
         return (Passage(piece, False, page) for page in self._pages for piece in pieces(self._text(page), chars))
 
     def _matches(self, name: str) -> list[str]:
-        keys = (_key(name), _key(name.partition("#")[0]))  # a link may point to a section
-        return sorted(next((names[key] for key in keys for names in self._by_name if key in names), ()))
+        without_section = name.partition("#")[0]
+        return sorted(self._by_name.get(_key(name)) or self._by_name.get(_key(without_section)) or ())
 
     def _read(self, page: str, account: Account | None = None) -> str:
-        with open_text(path := self.folder / page, self._encoding, account) as stream:
-            if len(text := stream.read(MAX_ROW_CHARS + 1)) > MAX_ROW_CHARS:
-                raise too_large(str(path))
+        path = self.folder / page
+        with open_text(path, self._encoding, account) as stream:
+            text = stream.read(MAX_ROW_CHARS + 1)
+        if len(text) > MAX_ROW_CHARS:
+            raise too_large(str(path))
         return require_text(text, path, 1).strip()

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 from diffattn.data.account import Account
@@ -30,7 +30,8 @@ class Encoder:
             raise CheckpointError(
                 "This model's tokenizer cannot tell where its tokens stand. It needs a tokenizer.json."
             )
-        self.tokenizer, self._rows = tokenizer, rows
+        self.tokenizer = tokenizer
+        self._rows = rows
         self.template = ChatTemplate(tokenizer)
         self.bos: list[int] = [tokenizer.bos_token_id] if starts_with_bos(tokenizer) else []
         self.eos: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -41,7 +42,8 @@ class Encoder:
         return self._embedded(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
     def _embedded(self, ids: list[int]) -> list[int]:
-        if self._rows and (last := max(ids, default=0)) >= self._rows:
+        last = max(ids, default=0)
+        if self._rows and last >= self._rows:
             raise DataError(
                 f"The token {self.tokenizer.convert_ids_to_tokens(last)} has the id {last}, and the model's embedding "
                 f"has only {self._rows} rows. Call `resize_token_embeddings` on the model, and save it again."
@@ -69,7 +71,7 @@ class Encoder:
     def _example(self, lesson: Lesson) -> Example:
         ids: list[int] = []
         supervised: list[bool] = []
-        edges = [0, *(edge for span in lesson.spans.values() for edge in span)]
+        edges = [0, *chain.from_iterable(lesson.spans.values())]
         for number, (start, end) in enumerate(pairwise(edges)):
             piece = self._continuation(lesson.text[max(start - _CONTEXT_CHARS, 0) : start], lesson.text[start:end])
             ids += piece
@@ -84,8 +86,11 @@ class Encoder:
 
         Where one would, a line break stands in for `before`, because some tokenizers put a space before a new text.
         """
-        for context in (before, "\n") if before else ():
-            head, both = self.tokens(context), self.tokens(context + text)
+        if not before:
+            return self.tokens(text)
+        for context in (before, "\n"):
+            head = self.tokens(context)
+            both = self.tokens(context + text)
             if both[: len(head)] == head:
                 return both[len(head) :]
         return self.tokens(text)
@@ -101,9 +106,11 @@ class Encoder:
             excess = len(example.ids) - seq_len
             while excess > 0 and spare:
                 # From either side in turn, so that the gold passage keeps its relative place.
-                excess -= len(self.tokens(kept.pop(spare.pop() if len(kept) % 2 else spare.popleft()).text + "\n\n"))
-            example = next(self.chat(as_chat(replace(row, passages=list(kept.values())), prompt)))
-        return example, replace(row, passages=list(kept.values()))
+                index = spare.pop() if len(kept) % 2 else spare.popleft()
+                excess -= len(self.tokens(kept.pop(index).text + "\n\n"))
+            row = replace(row, passages=list(kept.values()))
+            example = next(self.chat(as_chat(row, prompt)))
+        return example, row
 
     def prompt(self, messages: list[dict[str, Any]]) -> list[int]:
         """The ids from which the model generates the next answer."""

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import fsspec
 
@@ -18,6 +18,8 @@ from diffattn.data.splits import Purpose, files_for
 from diffattn.errors import DataError, SettingsError
 from diffattn.runs.ownership import written_files
 from diffattn.runs.state import is_output
+
+Rows = Iterator[tuple[str, Any]]  # each with its place, for messages
 
 MAX_ROW_CHARS = 16_000_000
 FORMATS = {
@@ -51,12 +53,9 @@ def format_of(path: Path) -> str | None:
 
 
 def data_files(
-    path: Path,
-    purpose: Purpose | None = None,
-    account: Account | None = None,
-    is_page: Callable[[Path], bool] | None = None,
+    path: Path, purpose: Purpose, account: Account | None = None, is_page: Callable[[Path], bool] | None = None
 ) -> list[Path]:
-    """The file itself, or a folder's data files at any depth: with `purpose`, those of the split that serves it.
+    """The file itself, or those data files at any depth of a folder whose split serves `purpose`.
 
     A sheet of questions may lie in one folder with its pages, which `is_page` tells apart.
     """
@@ -67,7 +66,8 @@ def data_files(
                 f"which {', '.join(COMPRESSIONS)} may follow."
             )
         return [path]
-    account, files = account or Account(), []
+    account = account or Account()
+    files = []
     for file in files_under(path, account, FORMATS.values()):
         is_state = file.name == "state.json" and file.with_name("dataset_info.json").exists()
         if is_state or _ABOUT_THE_DATA.fullmatch(file.name) or _OF_SAVE_TO_DISK.fullmatch(file.name):
@@ -76,7 +76,7 @@ def data_files(
             files.append(file)
     if not files:
         raise DataError(f"{path} holds no data files ({', '.join(FORMATS)}).")
-    return files if purpose is None else files_for(purpose, files, path, account)
+    return files_for(purpose, files, path, account)
 
 
 def files_under(folder: Path, account: Account, formats: Collection[str]) -> list[Path]:
@@ -87,7 +87,7 @@ def files_under(folder: Path, account: Account, formats: Collection[str]) -> lis
         for entry in sorted(place.iterdir()):
             name = entry.relative_to(folder).as_posix()
             if entry.name.startswith((".", "__MACOSX", "~$")):
-                if not is_output(entry):  # which is the running command's own scratch folder
+                if not is_output(entry):  # A hidden output is the running command's own scratch folder.
                     account.leave_out(name, "such a name is hidden")
             elif entry in ours or is_output(entry):
                 account.leave_out(name, "an output of diffattn is not read as data")
@@ -134,23 +134,24 @@ def open_text(path: Path, encoding: str | None = None, account: Account | None =
     with open_bytes(path) as stream:
         start = stream.read(4)
         stream.seek(0)
-        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
-        encoding = next(marked, encoding or "utf-8")
+        marked = [name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)]
+        encoding = marked[0] if marked else encoding or "utf-8"
         if account:
             account.encodings.setdefault(encoding.removesuffix("-sig").upper(), []).append(str(path))
         yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
 def require_text(text: str, path: Path, first_line: int) -> str:
-    if found := _NOT_TEXT.search(text):
-        line = first_line + text.count("\n", 0, found.start())
-        if found[0] == "\0":
-            raise DataError(f"{path}, line {line}: a NUL character. Remove it, or if this is UTF-16, save it as UTF-8.")
-        raise DataError(
-            f"{path}, line {line}: this is not UTF-8 text, nor in an encoding that was named. Save the file as UTF-8, "
-            "or name the encoding of your data: --encoding cp1252 for Excel's Western CSV."
-        )
-    return text
+    found = _NOT_TEXT.search(text)
+    if not found:
+        return text
+    line = first_line + text.count("\n", 0, found.start())
+    if found[0] == "\0":
+        raise DataError(f"{path}, line {line}: a NUL character. Remove it, or if this is UTF-16, save it as UTF-8.")
+    raise DataError(
+        f"{path}, line {line}: this is not UTF-8 text, nor in an encoding that was named. Save the file as UTF-8, "
+        "or name the encoding of your data: --encoding cp1252 for Excel's Western CSV."
+    )
 
 
 def too_large(where: str) -> DataError:

@@ -1,5 +1,7 @@
 """Chooses the examples to hold out, by hashes of their content, so that copies land on one side."""
 
+import hashlib
+import json
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -12,12 +14,25 @@ class Keys:
     group: str  # shared by the questions about one passage
     own: str
 
+    @classmethod
+    def of(cls, content: object, group: object = None) -> "Keys":
+        own = _hash(content)
+        return cls(own if group is None else _hash(group), own)
+
+    def are_in(self, chosen: set[str]) -> bool:
+        return self.group in chosen or self.own in chosen
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
 
 class HeldOutChoice:
     """Memory does not grow with the data, since only the smallest keys can be chosen."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._count = most, 0
+        self._most = most
+        self._count = 0
         self._groups: Counter[str] = Counter()
         self._singles: Counter[str] = Counter()
 
@@ -30,7 +45,7 @@ class HeldOutChoice:
                     del counts[large]
 
     def chosen(self) -> set[str]:
-        """Whole groups, unless they are too large for that. An example is held out if either of its keys is here."""
+        """The keys of whole groups, or of single examples if the groups are too large."""
         quota = min(self._most, math.ceil(HELD_OUT_SHARE * self._count))
         groups = _first_keys(self._groups, quota)
         if 2 * sum(self._groups[key] for key in groups) >= quota:
@@ -40,7 +55,8 @@ class HeldOutChoice:
 
 def _first_keys(counts: Counter[str], quota: int) -> set[str]:
     """As many as it takes to hold out `quota` examples, and never over twice that. One is left for training."""
-    chosen, taken = set(), 0
+    chosen = set()
+    taken = 0
     for key in sorted(counts)[:-1]:
         if taken < quota and taken + counts[key] <= 2 * quota:
             chosen.add(key)

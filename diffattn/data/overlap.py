@@ -9,7 +9,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -31,7 +31,8 @@ _SHORT_ROW_CHARS = 256
 _SHARE = 0.2
 # What this many training examples have in common, such as a fixed instruction, says nothing about any one of them.
 _BOILERPLATE = 5
-_HASHES_AT_ONCE, _EXAMPLES_AT_ONCE = 1 << 22, 4096
+_HASHES_AT_ONCE = 1 << 22
+_EXAMPLES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def text_marks(text: str) -> Marks:
         runs ^= runs >> np.uint64(32)
     for width in _DOUBLINGS:
         runs = np.minimum(runs[:-width], runs[width:])
-    whole, kept = _hash(normal), np.unique(runs).tolist()
+    whole = _hash(normal)
+    kept = np.unique(runs).tolist()
     parts = filter(None, map(_normal, text.split("\n\n")))
     paragraphs = [(len(part), _hash(part), _hash("part", part)) for part in parts]
     short_parts = [part for _, _, part in paragraphs] if len(normal) < _SHORT_ROW_CHARS else []
@@ -86,7 +88,9 @@ def text_marks(text: str) -> Marks:
 
 def chat_marks(chat: Chat) -> Marks:
     """A chat was trained on if it equals a training chat, or the start of one."""
-    so_far, answers, taught = 0, [], set(chat.taught)
+    taught = set(chat.taught)
+    so_far = 0
+    answers = []
     for index, turn in enumerate(chat.messages):
         so_far = _hash(so_far, turn["role"], _normal(turn["content"]), turn.get("tool_calls"))
         if index in taught:
@@ -100,12 +104,14 @@ def question_marks(row: Question, prompt: str) -> Marks:
     `row` must have its passages whole, since where they are cut depends on the settings.
     """
     question = _hash(_normal(row.question))
-    own = [_hash(question, _normal(passage.text)) for passage in row.passages if passage.gold]
-    own += [_hash(question, "page", passage.page) for passage in row.passages if passage.gold and passage.page]
+    own = [_hash(question, _normal(passage.text)) for passage in row.gold]
+    own += [_hash(question, "page", passage.page) for passage in row.gold if passage.page]
     own += chat_marks(as_chat(row, prompt)).leaves
-    bare = [{"role": "user", "content": row.question}]
-    closed_book = (Chat([*bare, {"role": "assistant", "content": answer}]) for answer in row.answers)
-    return Marks(own, [*own, *chain.from_iterable(chat_marks(chat).decisive for chat in closed_book)])
+    closed_book = []
+    for answer in row.answers:
+        chat = Chat([{"role": "user", "content": row.question}, {"role": "assistant", "content": answer}])
+        closed_book += chat_marks(chat).decisive
+    return Marks(own, own + closed_book)
 
 
 def has_all_hashes(model: Checkpoint) -> bool:
@@ -115,7 +121,7 @@ def has_all_hashes(model: Checkpoint) -> bool:
 
 
 def knows_its_pages(model: Checkpoint) -> bool:
-    """Earlier releases hashed a question only with the part of its page that training kept."""
+    """Whether each question in the model's history was hashed with its page, and not only with an excerpt."""
     steps = model.record.get("steps", [])
     return all(step.get("pages_hashed") for step in steps if step.get("asked") == "questions")
 
@@ -128,13 +134,14 @@ class TrainedOn:
 
     @classmethod
     def by(cls, models: Iterable[Checkpoint]) -> "TrainedOn":
-        return cls([path for model in models if (path := model.location.folder / TRAINED_ON_FILE).is_file()])
+        paths = [model.location.folder / TRAINED_ON_FILE for model in models]
+        return cls([path for path in paths if path.is_file()])
 
     def __add__(self, other: "TrainedOn") -> "TrainedOn":
         return TrainedOn([*self.files, *other.files])
 
     def save(self, path: Path) -> None:
-        if len(self.files) == 1:  # as for all the models of one pretraining, where it can be gigabytes
+        if len(self.files) == 1:  # All the models of a pretraining share one file, which can be gigabytes.
             return link(self.files[0].resolve(), path)
         with path.open("wb") as target:
             for file in self.files:
@@ -151,7 +158,9 @@ class TrainedOn:
 
     def _among(self, wanted: np.ndarray) -> Counter[int]:
         found: Counter[int] = Counter()
-        for path in self.files if len(wanted) else ():
+        if not len(wanted):
+            return found
+        for path in self.files:
             with path.open("rb") as stream:
                 while len(hashes := np.fromfile(stream, HASH_TYPE, _HASHES_AT_ONCE)):
                     nearest = wanted[np.minimum(wanted.searchsorted(hashes), len(wanted) - 1)]

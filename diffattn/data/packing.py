@@ -12,7 +12,8 @@ from diffattn.data.encoding import Example
 
 IGNORED = -100
 # A token is stored as one integer: its id, and two flags above it.
-_SUPERVISED, _STARTS_EXAMPLE = 1 << 30, 1 << 29
+_SUPERVISED = 1 << 30
+_STARTS_EXAMPLE = 1 << 29
 _OPEN_SEQUENCES = 16
 
 
@@ -23,8 +24,10 @@ class PackWriter:
     """
 
     def __init__(self, path: Path, seq_len: int, pack: bool) -> None:
-        self._seq_len, self._most_open = seq_len, _OPEN_SEQUENCES if pack else 0
-        self._tokens, self._ends = path.open("wb"), path.with_suffix(".ends").open("wb")
+        self._seq_len = seq_len
+        self._most_open = _OPEN_SEQUENCES if pack else 0
+        self._tokens = path.open("wb")
+        self._ends = path.with_suffix(".ends").open("wb")
         self._open: list[np.ndarray] = []
 
     def __enter__(self) -> Self:
@@ -80,7 +83,8 @@ class Packs:
         return np.fromfile(self.path, np.int32, count=end - start, offset=4 * start)
 
     def examples(self) -> Iterator[Example]:
-        for sequence in (self[index] for index in range(len(self))):
+        for index in range(len(self)):
+            sequence = self[index]
             for tokens in np.split(sequence, np.flatnonzero(sequence & _STARTS_EXAMPLE)[1:]):
                 yield Example((tokens & (_STARTS_EXAMPLE - 1)).tolist(), (tokens & _SUPERVISED != 0).tolist())
 
@@ -96,9 +100,11 @@ def collate(sequences: list[Any], flatten: bool = False) -> dict[str, Any]:
     width = max(map(len, rows))
     tokens = np.zeros((len(rows), width + 1), np.int64)
     for padded, row in zip(tokens, rows, strict=True):
-        padded[: len(row)], padded[len(row)] = row, _STARTS_EXAMPLE
+        padded[: len(row)] = row
+        padded[len(row)] = _STARTS_EXAMPLE
     tokens = tokens[:, :width]
-    ids, columns = tokens & (_STARTS_EXAMPLE - 1), np.arange(width)
+    ids = tokens & (_STARTS_EXAMPLE - 1)
+    columns = np.arange(width)
     positions = columns - np.maximum.accumulate(np.where(tokens & _STARTS_EXAMPLE, columns, 0), axis=1)
     labels = np.where(tokens & _SUPERVISED, ids, IGNORED)
     batch: dict[str, Any] = {
@@ -108,6 +114,6 @@ def collate(sequences: list[Any], flatten: bool = False) -> dict[str, Any]:
     }
     if flatten:
         borders = np.append(np.flatnonzero(positions[0] == 0), width).astype(np.int32)
-        batch |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(borders))
-        batch |= dict.fromkeys(("max_length_q", "max_length_k"), int(np.diff(borders).max()))
+        batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(borders)
+        batch["max_length_q"] = batch["max_length_k"] = int(np.diff(borders).max())
     return batch

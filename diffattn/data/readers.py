@@ -1,5 +1,6 @@
 """Streams rows from a file, a folder or a Hub data set. Each comes with its place, for error messages."""
 
+import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,12 +10,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from diffattn.data.account import Account
-from diffattn.data.files import data_files, format_of, lines_of, open_bytes, open_text
+from diffattn.data.files import Rows, data_files, format_of, lines_of, open_bytes, open_text
 from diffattn.data.forms import Reading, records_of
 from diffattn.data.json_rows import json_rows
 from diffattn.data.records import Record
 from diffattn.data.splits import Purpose, split_for
-from diffattn.data.tables import Rows, table_rows, workbook_rows
+from diffattn.data.tables import table_rows, workbook_rows
 from diffattn.errors import DataError
 
 _TEXT_BLOCK_CHARS = 1_000_000
@@ -37,23 +38,12 @@ def as_source(given: Any, name: str) -> str | InMemory:
 
 
 def read_records(
-    source: str | InMemory,
-    purpose: Purpose | None = None,
-    reading: Reading | None = None,
-    account: Account | None = None,
+    source: str | InMemory, purpose: Purpose = "train", reading: Reading | None = None, account: Account | None = None
 ) -> Iterator[tuple[str, Record]]:
     """`source` is a path, or a Hub data set as `owner/name[:config[:split]]`. `purpose` picks the split."""
-    reading, account = reading or Reading(), account or Account()
-    if isinstance(source, InMemory):
-        rows = chain(_memory_rows(source, purpose))
-    elif os.path.exists(path := Path(source).expanduser()):
-        files = data_files(path, purpose, account, reading.documents.holds if reading.documents else None)
-        rows = chain.from_iterable(_file_rows(file, reading, account) for file in files)
-    elif format_of(path) is None and not source.startswith(".") and (hub := _HUB_DATA_SET.fullmatch(source)):
-        rows = chain(_hub_rows(hub[1], hub[2] or None, hub[3], purpose or "train"))
-    else:
-        raise DataError(f"There is no file or folder {source}. Check the path.")
-    for where, row in rows:
+    reading = reading or Reading()
+    account = account or Account()
+    for where, row in _rows(source, purpose, reading, account):
         try:
             for record in records_of(where, row, reading, account):
                 yield account.where, record
@@ -61,10 +51,24 @@ def read_records(
             raise DataError(f"{account.where}: {str(error).removesuffix('.')}.") from None
 
 
-def _memory_rows(source: InMemory, purpose: Purpose | None) -> Rows:
+def _rows(source: str | InMemory, purpose: Purpose, reading: Reading, account: Account) -> Rows:
+    if isinstance(source, InMemory):
+        return _memory_rows(source, purpose)
+    path = Path(source).expanduser()
+    if os.path.exists(path):
+        files = data_files(path, purpose, account, reading.documents.holds if reading.documents else None)
+        return chain.from_iterable(_file_rows(file, reading, account) for file in files)
+    on_hub = _HUB_DATA_SET.fullmatch(source)
+    if not on_hub or format_of(path) or source.startswith("."):
+        raise DataError(f"There is no file or folder {source}. Check the path.")
+    name, config, split = on_hub.groups()
+    return _hub_rows(name, config or None, split, purpose)
+
+
+def _memory_rows(source: InMemory, purpose: Purpose) -> Rows:
     rows = source.rows
     if isinstance(rows, Mapping):
-        rows = rows[split_for(purpose or "train", list(rows), source.name)]
+        rows = rows[split_for(purpose, list(rows), source.name)]
     if hasattr(rows, "iloc") or not isinstance(rows, Iterable):  # a DataFrame would yield the names of its columns
         raise DataError(f"Cannot read rows from a {type(rows).__name__}. Give a Dataset or a list of dicts.")
     rows = rows.with_format(None) if hasattr(rows, "with_format") else rows
@@ -73,7 +77,8 @@ def _memory_rows(source: InMemory, purpose: Purpose | None) -> Rows:
 
 
 def _file_rows(path: Path, reading: Reading, account: Account) -> Rows:
-    if (kind := format_of(path)) in ("parquet", "arrow"):
+    kind = format_of(path)
+    if kind in ("parquet", "arrow"):
         yield from _arrow_rows(path, kind)
     elif kind == "workbook":
         yield from workbook_rows(path, reading, account)
@@ -81,21 +86,23 @@ def _file_rows(path: Path, reading: Reading, account: Account) -> Rows:
         with open_text(path, reading.encoding, account) as stream:
             if kind == "table":
                 yield from table_rows(stream, path, reading, account)
+            elif kind == "json":
+                yield from json_rows(stream, path)
             else:
-                yield from (json_rows if kind == "json" else _text_rows)(stream, path)
+                yield from _text_rows(stream, path)
 
 
 def _text_rows(stream: TextIO, path: Path) -> Rows:
     """Read a text file as one document. A very long one is passed on in blocks of whole lines."""
-    block: list[str] = []
-    size, start = 0, 1
+    block = io.StringIO()
+    start = 1
     for number, line in enumerate(lines_of(stream, path), 1):
-        if size + len(line) > _TEXT_BLOCK_CHARS and block:
-            yield f"{path}, line {start}", "".join(block)
-            block, size, start = [], 0, number
-        block.append(line)
-        size += len(line)
-    yield f"{path}, line {start}", "".join(block).rstrip("\x1a").rstrip().lstrip("\n")
+        if block.tell() and block.tell() + len(line) > _TEXT_BLOCK_CHARS:
+            yield f"{path}, line {start}", block.getvalue()
+            block = io.StringIO()
+            start = number
+        block.write(line)
+    yield f"{path}, line {start}", block.getvalue().rstrip("\x1a").rstrip().lstrip("\n")
 
 
 def _arrow_rows(path: Path, kind: str) -> Rows:

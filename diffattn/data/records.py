@@ -32,7 +32,8 @@ class Chat:
 class Passage:
     text: str
     gold: bool  # needed for the answer, so never dropped
-    page: str | None = field(default=None, repr=False)  # the page of `--documents` that it is from
+    # The page of `--documents` that it is from. Stored fingerprints hash the repr without it.
+    page: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Question:
     passages: list[Passage]
     answers: list[str]  # none: the passages do not answer it
     system: str = ""
+
+    @property
+    def gold(self) -> list[Passage]:
+        return [passage for passage in self.passages if passage.gold]
 
 
 Record = Text | Chat | Question
@@ -66,5 +71,6 @@ def contains_answer(text: str, answers: list[str]) -> bool:
     """A yes or a no is a judgement, which the same word in a passage does not give."""
     text = text.casefold()
     quoted = (answer for answer in map(str.casefold, answers) if answer.rstrip(".!") not in _JUDGEMENTS)
-    likely = (answer for answer in quoted if all(word in text for word in answer.split()))  # which is much quicker
+    # Looking for the words first is much quicker than the pattern alone.
+    likely = (answer for answer in quoted if all(word in text for word in answer.split()))
     return any(re.search(answer_pattern(answer), text) for answer in likely)

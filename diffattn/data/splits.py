@@ -25,17 +25,19 @@ def split_of(relative: Path) -> str | None:
     """The split that a path names. A folder outranks a file, and a name like `train_test` counts as held out."""
     for name in relative.parts:
         named = {_SPLITS[word] for word in re.split(r"[-._ 0-9]+", name.lower()) if word in _SPLITS}
-        if split := next((split for split in ("test", "validation", "train") if split in named), None):
-            return split
+        for split in ("test", "validation", "train"):
+            if split in named:
+                return split
     return None
 
 
 def split_for(purpose: Purpose, names: list[str], source: str) -> str:
     """The split of a `DatasetDict` that serves a purpose."""
     for wanted in _SERVING[purpose]:
-        if name := next((name for name in names if split_of(Path(str(name))) == wanted), None):
-            logger.info("%s: using its split %s.", source, name)
-            return name
+        for name in names:
+            if split_of(Path(str(name))) == wanted:
+                logger.info("%s: using its split %s.", source, name)
+                return name
     raise DataError(
         f"{source} has no {' or '.join(_SERVING[purpose])} split among {names}. Give the rows of one split."
     )
@@ -45,7 +47,8 @@ def files_for(purpose: Purpose, files: list[Path], folder: Path, account: Accoun
     """The files that serve a purpose. One that names no split serves any, unless the folder has several splits."""
     splits = {file: split_of(file.relative_to(folder)) for file in files}
     present = set(splits.values())
-    wanted = next((split for split in _SERVING[purpose] if split in present), None)
+    serving = [split for split in _SERVING[purpose] if split in present]
+    wanted = serving[0] if serving else None
     most_are_named = 2 * list(splits.values()).count(None) <= len(files)
     is_split_up = wanted is not None and len(present - {None}) > 1 and most_are_named
     chosen = [file for file, split in splits.items() if split == wanted or (split is None and not is_split_up)]

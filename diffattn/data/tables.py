@@ -5,17 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from diffattn.data.account import Account
-from diffattn.data.files import MAX_ROW_CHARS, lines_of, too_large
+from diffattn.data.files import MAX_ROW_CHARS, Rows, lines_of, too_large
 from diffattn.data.forms import EXPECTED_FIELDS, Reading
 from diffattn.data.forms.cells import Cell
 from diffattn.data.forms.fields import normal_key
 from diffattn.data.workbooks import read_sheets
 from diffattn.errors import DataError
-
-Rows = Iterator[tuple[str, Any]]
 
 _LINES_ABOVE_HEADER = 50
 _ABOVE_HEADER = "what stands above the header is not used"
@@ -29,7 +27,8 @@ def table_rows(stream: TextIO, path: Path, reading: Reading, account: Account) -
     if any(line.strip(f"\n {delimiter}") and not line.startswith("sep=") for line in top[:skipped]):
         account.enter(f"{path}, line 1")
         account.note(_ABOVE_HEADER, minor=True)
-    yield from _under_header(_records(chain(top[skipped:], lines), delimiter, path, skipped, account), delimiter)
+    records = _records(chain(top[skipped:], lines), delimiter, path, skipped, account)
+    yield from _under_header(records, delimiter)
 
 
 def _find_header(lines: list[str], path: Path, reading: Reading) -> tuple[int, str]:
@@ -37,15 +36,22 @@ def _find_header(lines: list[str], path: Path, reading: Reading) -> tuple[int, s
     usual = "," if ".csv" in path.name.lower() else "\t"
     for number, line in enumerate(lines):
         splits = {delimiter: next(csv.reader([line], delimiter=delimiter)) for delimiter in usual + ",\t;|"}
-        if known := [delimiter for delimiter, names in splits.items() if reading.is_header(names)]:
+        known = [delimiter for delimiter, names in splits.items() if reading.is_header(names)]
+        if known:
             return number, max(known, key=lambda delimiter: len(splits[delimiter]))
-    first = next((line.strip() for line in lines if line.strip()), "")
+    first = "".join(lines).lstrip().partition("\n")[0].strip()
     raise DataError(f"{path}, line 1: found no header that names the columns in {first!r:.200}. {EXPECTED_FIELDS}")
 
 
 def _records(lines: Iterable[str], delimiter: str, path: Path, skipped: int, account: Account) -> Rows:
     own: list[str] = []  # the lines of the current record
-    reader = csv.reader((own.append(line) or line for line in lines), delimiter=delimiter, strict=True)  # type: ignore[func-returns-value]
+
+    def remembered() -> Iterator[str]:
+        for line in lines:
+            own.append(line)
+            yield line
+
+    reader = csv.reader(remembered(), delimiter=delimiter, strict=True)
     where = f"{path}, line {skipped + 1}"
     try:
         for cells in reader:
@@ -80,8 +86,9 @@ def _is_row(line: str, delimiter: str, width: int) -> bool:
 def _under_header(records: Rows, delimiter: str | None) -> Rows:
     where, cells = next(records)
     header = [normal_key(cell) for cell in cells]
-    if twice := next((name for name, count in Counter(header).items() if name and count > 1), None):
-        raise DataError(f"{where}: two columns are named {twice!r}. Remove or rename one.")
+    for name, count in Counter(header).items():
+        if name and count > 1:
+            raise DataError(f"{where}: two columns are named {name!r}. Remove or rename one.")
     names = [name or f"unnamed_{number}" for number, name in enumerate(header, 1)]
     for where, cells in records:
         if not any(cell.strip(" \t\x1a") for cell in cells) or [normal_key(cell[:200]) for cell in cells] == header:
@@ -98,18 +105,20 @@ def workbook_rows(path: Path, reading: Reading, account: Account) -> Rows:
     """The rows of each visible sheet that has a header."""
     found = False
     for sheet in read_sheets(path):
-        name, top = f"{path}, sheet {sheet.name}", sheet.rows[:_LINES_ABOVE_HEADER]
-        start = next((number for number, cells in enumerate(top) if reading.is_header(cells)), None)
-        if not sheet.is_visible or start is None:
+        name = f"{path}, sheet {sheet.name}"
+        headers = [index for index, cells in enumerate(sheet.rows[:_LINES_ABOVE_HEADER]) if reading.is_header(cells)]
+        if not (sheet.is_visible and headers):
             if any(map(any, sheet.rows)):
                 account.leave_out(name, "it is hidden, or no header names its columns")
             continue
         found = True
-        if any(map(any, top[:start])):
+        start = headers[0]
+        if any(map(any, sheet.rows[:start])):
             account.enter(f"{name}, row 1")
             account.note(_ABOVE_HEADER, minor=True)
         width = max(map(len, sheet.rows))
-        numbered = enumerate(sheet.rows[start:], start + 1)
-        yield from _under_header(((f"{name}, row {n}", row + [""] * (width - len(row))) for n, row in numbered), None)
+        padded = (row + [""] * (width - len(row)) for row in sheet.rows[start:])
+        records = ((f"{name}, row {number}", row) for number, row in enumerate(padded, start + 1))
+        yield from _under_header(records, None)
     if not found:
         raise DataError(f"{path}: no sheet has a header that names the columns. {EXPECTED_FIELDS}")

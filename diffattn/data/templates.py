@@ -78,7 +78,8 @@ class ChatTemplate:
     def end_of_opening(self) -> str | None:
         """The text after which the answer begins, if the model may write a thought or a header first."""
         tags = _TAG.findall(self.opening)
-        if closing := [tag for tag in tags if tag[1] == "/"]:
+        closing = [tag for tag in tags if tag[1] == "/"]
+        if closing:
             return closing[-1]
         if tags:
             return self.opening.strip()
@@ -94,7 +95,8 @@ class ChatTemplate:
             return reply
         if self.end_of_opening in reply:
             return reply.rpartition(self.end_of_opening)[2]
-        first_tag = next(iter(_TAG.findall(self.opening)), "<think>")
+        tags = _TAG.findall(self.opening)
+        first_tag = tags[0] if tags else "<think>"
         is_thinking = reply.lstrip().startswith(first_tag) or _OPEN_THOUGHT.search(self.prompt([ASKED]))
         return "" if is_thinking else reply
 
@@ -140,7 +142,8 @@ class ChatTemplate:
         with_thought = [turn for turn in earlier if split_thought(chat.messages[turn])[0]]
         with_call = [turn for turn in earlier if chat.messages[turn].get("tool_calls")]
         # To try every turn would take quadratic time.
-        samples = {turn: lesson_of(turn) for turn in {*earlier[:1], *earlier[-1:], *with_thought[:1], *with_call[:1]}}
+        sampled = {*earlier[:1], *earlier[-1:], *with_thought[:1], *with_call[:1]}
+        samples = {turn: lesson_of(turn) for turn in sampled}
         if all(whole.text.startswith(sample.text) for sample in samples.values()):
             history = replace(chat, messages=chat.messages[:last])
             spans = self._earlier_answers(history, earlier, whole.text[: whole.spans[last][0]], thinks)
@@ -163,7 +166,8 @@ class ChatTemplate:
         *history, answer = chat.messages
         text, start, end = self._locate_last(chat, thinks)
         prompt = self._render(replace(chat, messages=history), thinks, to_generate=True) if history else text[:start]
-        opened, before = _OPEN_THOUGHT.search(prompt), ""
+        opened = _OPEN_THOUGHT.search(prompt)
+        before = ""
         if opened and not (text.startswith(prompt) and f"</{opened[1]}>" in text[len(prompt) : end]):
             # The prompt opens a thought that the template's finished chats lack, so the model must learn to close it.
             thought, content = split_thought(answer)
@@ -180,8 +184,10 @@ class ChatTemplate:
 
     def _end_of_marker(self, text: str, end: int) -> int | None:
         """The end of the special token after an answer. `end` lies within it if a call has a token of its own."""
-        nearby = self._marker.finditer(text, max(end - self._longest_marker, 0), end + self._longest_marker)
-        mark = next((found for found in nearby if found.start() < end < found.end()), self._marker.match(text, end))
+        for nearby in self._marker.finditer(text, max(end - self._longest_marker, 0), end + self._longest_marker):
+            if nearby.start() < end < nearby.end():
+                return nearby.end()
+        mark = self._marker.match(text, end)
         return mark.end() if mark else None
 
     def _locate_last(self, chat: Chat, thinks: bool) -> tuple[str, int, int]:
@@ -198,7 +204,8 @@ class ChatTemplate:
         def render(messages: Messages) -> str:
             return self._render(replace(chat, messages=messages), thinks, to_generate=True)
 
-        spans, done = {}, 0
+        spans = {}
+        done = 0
         for turn, (start, end) in zip(turns, answer_spans(render, chat.messages, turns, text), strict=True):
             spans[turn] = (self._after_cue(text, done, max(start, done)), self._end_of_marker(text, end) or end)
             done = spans[turn][1]
@@ -213,7 +220,8 @@ class ChatTemplate:
     def _cue(self) -> str:
         """What the generation prompt adds to a chat, or else what ends the user's turn."""
         try:
-            with_cue, without = self.prompt([ASKED]), self._render(Chat([ASKED]))
+            with_cue = self.prompt([ASKED])
+            without = self._render(Chat([ASKED]))
         except ValueError:  # the template takes only chats of another kind
             return ""
         return with_cue[len(commonprefix([with_cue, without])) :] or with_cue.rpartition(ASKED["content"])[2]

@@ -5,7 +5,8 @@ from typing import Any
 
 WINDOW_CHARS = 1 << 16
 # Neighbouring windows share this many tokens. The edge of a window changes only the few tokens next to it.
-_SHARED_TOKENS, _AGREEING_TOKENS = 256, 32
+_SHARED_TOKENS = 256
+_AGREEING_TOKENS = 32
 
 Token = tuple[int, int, int]  # its id, and where it starts and ends in the text
 
@@ -22,7 +23,8 @@ def tokenize(tokenizer: Any, text: str) -> Iterator[Token]:
             (token, start + a, start + b) for token, (a, b) in zip(found.input_ids, found.offset_mapping, strict=True)
         ]
 
-    start, end, given = 0, WINDOW_CHARS, 0  # `given` counts this window's tokens that came from the one before
+    start, end = 0, WINDOW_CHARS
+    given = 0  # how many of this window's tokens the one before has yielded
     tokens = window(start, end)
     while end < len(text):
         if len(tokens) - given > _SHARED_TOKENS:
@@ -30,10 +32,12 @@ def tokenize(tokenizer: Any, text: str) -> Iterator[Token]:
             following = window(next_start, end + WINDOW_CHARS)
             joint = len(tokens) - _SHARED_TOKENS // 2
             stretch = tokens[joint : joint + _AGREEING_TOKENS]
-            places = (i for i in range(2 * _SHARED_TOKENS) if following[i : i + _AGREEING_TOKENS] == stretch)
-            if (place := next(places, None)) is not None:
+            places = [i for i in range(2 * _SHARED_TOKENS) if following[i : i + _AGREEING_TOKENS] == stretch]
+            if places:
                 yield from tokens[given:joint]
-                start, end, given, tokens = next_start, end + WINDOW_CHARS, place, following
+                start, end = next_start, end + WINDOW_CHARS
+                tokens = following
+                given = places[0]
                 continue
         end += end - start
         tokens = window(start, end)

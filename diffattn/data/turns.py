@@ -7,6 +7,7 @@ as the start of the whole, which fails where a template rewrites earlier turns.
 import re
 from bisect import bisect
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate, groupby, zip_longest
 from typing import Any
 
@@ -29,11 +30,10 @@ def answer_spans(render: Render, messages: Messages, turns: list[int], text: str
     """
     if len(turns) > _FEW_TURNS and _FENCE not in text:
         fenced = [_with_fence(turn, index) for index, turn in enumerate(messages)]
-        try:
-            if (spans := _spans_between_fences(render, fenced, turns, text)) is not None:
+        with suppress(ValueError):  # A template may reject the fences.
+            spans = _spans_between_fences(render, fenced, turns, text)
+            if spans is not None:
                 return spans
-        except ValueError:
-            pass  # the template minds the fences
     refuse_too_many(len(turns))
     return spans_one_at_a_time(render, messages, turns, text)
 
@@ -43,7 +43,7 @@ def spans_one_at_a_time(render: Render, messages: Messages, turns: list[int], te
     for turn in turns:
         try:
             spans.append(_changed_part(text, render(_replaced(messages, {turn}))))
-        except ValueError:  # the template minds that a tool's result follows no call, so the chat ends at this turn
+        except ValueError:  # A template may reject a tool's result that follows no call, so end the chat at this turn.
             so_far = render(messages[: turn + 1])
             start, end = _changed_part(so_far, render(_replaced(messages[: turn + 1], {turn})))
             found = start if text.startswith(so_far[:end]) else text.find(so_far[start:end], spans[-1][1])
@@ -67,7 +67,8 @@ def _spans_between_fences(
 ) -> list[tuple[int, int]] | None:
     """Find the turns, or return `None` if the template reorders them or reacts to the fences."""
     parts = _FENCES.split(render(fenced))
-    pieces, fences = parts[0::2], list(map(int, parts[1::2]))
+    pieces = parts[0::2]
+    fences = list(map(int, parts[1::2]))
     if "".join(pieces) != text or fences != sorted(set(fences)):
         return None
     starts = list(accumulate(map(len, pieces), initial=0))

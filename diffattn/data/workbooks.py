@@ -65,17 +65,18 @@ def _xlsx_sheets(content: bytes) -> Iterator[Sheet]:
 
     def text_of(cell: Any, written: Any) -> str:
         if written.data_type == "f":
-            has_none = cell.value is None and cell.data_type != "str"  # which marks a result of ""
+            has_none = cell.value is None and cell.data_type != "str"  # That type marks a result of "".
             if has_none or (is_uncalculated and not cell.value):
                 return NO_VALUE
-        if cell.data_type == "e":  # which Excel has more of with each version
+        if cell.data_type == "e":  # One name stands for all errors, since each version of Excel adds more.
             return "#N/A"
         if cell.value is None or isinstance(cell.value, str):
             return unescape(cell.value or "")
         return _shown(cell.value, _SHORT_DATES.get(builtin_format_id(cell.number_format), cell.number_format))
 
     with warnings.catch_warnings(action="ignore"):  # they name the features that saving would lose
-        values, formulas = (openpyxl.load_workbook(io.BytesIO(content), True, data_only=only) for only in (True, False))
+        values = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+        formulas = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=False)
         for sheet, as_written in zip(values.worksheets, formulas.worksheets, strict=True):
             sheet.reset_dimensions()  # some programs state too few rows
             as_written.reset_dimensions()

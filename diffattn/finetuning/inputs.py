@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,8 @@ class Inputs:
         return chain.from_iterable(packs.examples() for packs in self.held_out)
 
     def some_training_texts(self, tokenizer: Any, most: int) -> list[str]:
-        examples = (example for packs in self.train for example in islice(packs.examples(), most // len(self.train)))
+        per_source = most // len(self.train)
+        examples = chain.from_iterable(islice(packs.examples(), per_source) for packs in self.train)
         return [tokenizer.decode(example.ids, clean_up_tokenization_spaces=False) for example in examples]
 
     @property
@@ -65,7 +66,8 @@ class Inputs:
 
 def split_weights(data: Sequence[Source]) -> tuple[list[Source], list[float] | None]:
     """Parse each `SOURCE=WEIGHT`. If only some sources have a weight, the others get 1."""
-    sources, weights = [], []
+    sources = []
+    weights = []
     for entry in data:
         source, _, text = str(entry).rpartition("=")
         try:
@@ -76,7 +78,9 @@ def split_weights(data: Sequence[Source]) -> tuple[list[Source], list[float] | N
             raise SettingsError(f"The weight in --data {entry} must be a number above 0.")
         sources.append(entry if weight is None else source)
         weights.append(weight)
-    return sources, [weight or 1.0 for weight in weights] if any(weights) else None
+    if not any(weights):
+        return sources, None
+    return sources, [weight or 1.0 for weight in weights]
 
 
 def prepare_inputs(
@@ -91,53 +95,49 @@ def prepare_inputs(
     """Read and pack all the data, or as much of each source as a run of `most_tokens` can use."""
     documents = reading.documents
     settings = CorpusSettings(
-        recipe.seq_len,
-        recipe.prompt,
-        recipe.distractors,
-        recipe.pack,
-        recipe.seed,
-        documents,
-        recipe.pack_len,
+        recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed, documents, recipe.pack_len
     )
     encoder = Encoder(model.tokenizer, model.vocabulary)
     corpora: list[Corpus] = []
 
     def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, **options: Any) -> None:
-        rows, place = islice(records, recipe.max_rows), folder / str(len(corpora))
+        rows = islice(records, recipe.max_rows)
+        place = folder / str(len(corpora))
         corpora.append(build_corpus(name, rows, encoder, settings, place, most_held_out, **options))
 
-    def read(source: Source, purpose: Purpose, most_held_out: int, wanted: float = math.inf) -> None:
-        account = documents.account if documents and not corpora else Account()  # which lists the pages left out
-        records = read_records(source, purpose, reading, account)
-        add(str(source), records, most_held_out, only_scored=purpose != "train", account=account, most_tokens=wanted)
+    def read(source: Source, purpose: Purpose, most_held_out: int, **options: Any) -> None:
+        # The first source's account also lists the pages that were left out.
+        account = documents.account if documents and not corpora else Account()
+        add(str(source), read_records(source, purpose, reading, account), most_held_out, account=account, **options)
 
     sources, weights = split_weights(data)
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
-    spare = recipe.batch_size + max(most_held_out, min(most_held_out, 2 * FEWEST_HELD_OUT) / HELD_OUT_SHARE)
-    for source, share in zip(sources, [w / sum(weights) for w in weights] if weights else repeat(1), strict=False):
-        read(source, "train", most_held_out, share * most_tokens + spare * recipe.seq_len)
+    spare_sequences = recipe.batch_size + max(most_held_out, min(most_held_out, 2 * FEWEST_HELD_OUT) / HELD_OUT_SHARE)
+    for index, source in enumerate(sources):
+        share = weights[index] / sum(weights) if weights else 1
+        read(source, "train", most_held_out, most_tokens=share * most_tokens + spare_sequences * recipe.seq_len)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
         rows = generated_questions(count, recipe.pack_len, recipe.seed)
         add(GENERATED, ((GENERATED, row) for row in rows), most_held_out)
-    train = [corpus.train for corpus in corpora]
-    trained_on = sum((corpus.trained_on for corpus in corpora), TrainedOn.by([model]))
+    training = list(corpora)
+    trained_on = sum((corpus.trained_on for corpus in training), TrainedOn.by([model]))
     if eval_data:
-        read(eval_data, "validation", 0)
-    held_out = [packs for corpus in corpora if len(packs := corpus.held_out(trained_on))]
+        read(eval_data, "validation", 0, only_scored=True)
+
+    held_out = [corpus.held_out(trained_on) for corpus in corpora]
     reports = [corpus.report for corpus in corpora]
     candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)
     questions = [row for corpus in corpora if corpus.report.source != GENERATED for row in corpus.questions]
-    end_token = encoder.end_token if any(report.has_turns for report in reports[: len(train)]) else None
     return Inputs(
-        train,
-        weights,
-        held_out,
-        reports,
-        trained_on,
-        candidates - sum(r.overlap for r in reports),
-        end_token,
-        questions,
+        train=[corpus.train for corpus in training],
+        weights=weights,
+        held_out=[packs for packs in held_out if len(packs)],
+        reports=reports,
+        trained_on=trained_on,
+        scored=candidates - sum(report.overlap for report in reports),
+        end_token=encoder.end_token if any(corpus.report.has_turns for corpus in training) else None,
+        held_out_questions=questions,
     )
 
 
@@ -156,7 +156,6 @@ def log_inputs(inputs: Inputs, recipe: Recipe, enough: int = FEWEST_HELD_OUT) ->
         else:
             cure = f"Holding out that many takes {int((enough - 1) / HELD_OUT_SHARE) + 1} examples, or give --eval-data"
         logger.warning(
-            "There are %d distinct held-out examples, which is too few samples to tell whether training helped. "
-            "It takes at least %d. %s.",
-            *(distinct, enough, cure),
+            f"There are {distinct} distinct held-out examples, which is too few samples to tell whether training "
+            f"helped. It takes at least {enough}. {cure}."
         )

@@ -9,7 +9,6 @@ import pytest
 
 import diffattn
 from diffattn import DataError, SettingsError
-from diffattn.data import json_rows
 from diffattn.data.readers import read_records
 from tests.support.processes import cli, cli_error
 from tests.support.rows import Lesson
@@ -132,7 +131,8 @@ def test_fields_that_only_look_like_choices_or_passages(tmp_path):
 
 
 def test_columns(zoo, tmp_path, out):
-    (path := tmp_path / "a.csv").write_text(f"Frage,Body,context,Antwort\n{Q},{GOLD},faq,shed\n")
+    path = tmp_path / "a.csv"
+    path.write_text(f"Frage,Body,context,Antwort\n{Q},{GOLD},faq,shed\n")
     expected = Lesson(tmp_path, [ASKED | {"context": GOLD}]).examples
     lesson = Lesson(tmp_path, path, columns="question=Frage, context=body,answer=antwort")
     assert lesson.examples == expected and "`context` is not used" in lesson.notes
@@ -145,32 +145,14 @@ def test_columns(zoo, tmp_path, out):
         Lesson(tmp_path, path, columns="frage=question")
 
 
-def test_documents_larger_than_a_row_are_streamed(tmp_path, monkeypatch):
-    paragraphs = [
-        {"context": f"c{n} NaN", "qas": [{"question": f"q{n}", "answers": [{"text": "c"}]}]} for n in range(300)
-    ]
-    rows = [{"query": f"q{n}", "passages": [f"c{n} NaN"], "answers": ["c"], "x": float("nan")} for n in range(300)]
-    files = [
-        {"version": "2", "data": [{"title": "t", "paragraphs": [paragraph]} for paragraph in paragraphs]},
-        {"data": [{"title": "t", "paragraphs": paragraphs}], "version": "2"},
-        {key: {str(n): row[key] for n, row in enumerate(rows)} for key in rows[0]},
-        rows,
-    ]
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 2000)
-    monkeypatch.setattr(json_rows, "_PIECE", 101)
-    for content in files:
-        (tmp_path / "a.json").write_text(json.dumps(content))
-        found = [(row.question, row.passages[0].text) for _, row in read_records(str(tmp_path / "a.json"))]
-        assert found == [(f"q{n}", f"c{n} NaN") for n in range(300)]
-
-
 def filler(seed, words=1500):
     return " ".join(random.Random(seed).choices("oak elm fir ash yew shed. box".split(), k=words))
 
 
 @pytest.fixture
 def pages(tmp_path):
-    (folder := tmp_path / "pages" / "house").mkdir(parents=True)
+    folder = tmp_path / "pages" / "house"
+    folder.mkdir(parents=True)
     (folder / "Keys.md").write_text(f"# All about keys\n\n{filler(0)}\n\n{GOLD}\n\n{filler(1)}")
     for name in ("cats", "dogs", "test"):
         (folder.parent / f"{name}.txt").write_text(f"The {name} sleep on a rug.")

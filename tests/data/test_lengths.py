@@ -50,7 +50,8 @@ def test_a_run_that_would_lose_most_rows_is_refused(model, out):
 
 
 def test_rows_with_a_fault_count_as_lost_and_rejected_ones_do_not(model, tmp_path, out):
-    (table := tmp_path / "a.csv").write_text("prompt,completion\na,b\nc,#N/A\nd,#REF!\n")
+    table = tmp_path / "a.csv"
+    table.write_text("prompt,completion\na,b\nc,#N/A\nd,#REF!\n")
     silent = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": ""}]}] * 2
     for data in (table, rows(50) + silent):
         with pytest.raises(diffattn.DataError, match=r"Of its 3 rows.* 2 have nothing to learn"):
@@ -59,7 +60,8 @@ def test_rows_with_a_fault_count_as_lost_and_rejected_ones_do_not(model, tmp_pat
 
 
 def test_more_distractors_make_a_longer_example_and_no_shorter_passages(model, tmp_path, out):
-    (pages := tmp_path / "pages").mkdir()
+    pages = tmp_path / "pages"
+    pages.mkdir()
     for number in range(12):
         page = write_text(pages / f"{number}.md", 300, seed=number)
         page.write_text(page.read_text().replace(".\n", f". The code is X{number}.\n", 1))

@@ -47,7 +47,9 @@ def test_windows_give_the_tokens_of_one_call(monkeypatch, kind):
 
 @pytest.mark.slow
 def test_the_tokenizer_never_gets_a_long_line_whole(monkeypatch):
-    encoder, sizes = Encoder(tokenizer := tiny.tokenizer()), []
+    tokenizer = tiny.tokenizer()
+    encoder = Encoder(tokenizer)
+    sizes = []
     real = type(tokenizer).__call__
     monkeypatch.setattr(type(tokenizer), "__call__", lambda s, text, **o: sizes.append(len(text)) or real(s, text, **o))
     line = " ".join(PROSE.split() * (300_000 // len(PROSE)))

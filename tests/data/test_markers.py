@@ -16,7 +16,8 @@ class Maker:
 
     def mark(self, *excuses, taught=None):
         """`excuses` are the words of the notes that would account for its absence."""
-        self.excuses[marker := f"m{len(self.excuses)}x"] = excuses
+        marker = f"m{len(self.excuses)}x"
+        self.excuses[marker] = excuses
         if taught is not None:
             (self.good if taught else self.bad).append(marker)
         return marker

@@ -146,7 +146,8 @@ def test_questions_that_all_overlap_give_no_score(zoo, tmp_path, out):
 
 @pytest.mark.slow
 def test_a_question_about_a_page_is_known_wherever_the_page_was_cut(zoo, tmp_path, out):
-    (pages := tmp_path / "pages").mkdir()
+    pages = tmp_path / "pages"
+    pages.mkdir()
     for number in range(6):
         (pages / f"{number}.md").write_text(f"{prose(number, 150)} The code is X{number}. {prose(9 + number, 150)}")
     rows = [{"question": f"Code {n}?", "answer": f"X{n}", "page": f"{n}.md"} for n in range(6)]

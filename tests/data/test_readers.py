@@ -117,7 +117,8 @@ def test_a_folder_is_read_in_order_without_its_clutter(tmp_path):
 
 
 def test_a_folder_lists_each_file_that_it_leaves_out(tmp_path):
-    (folder := tmp_path / "data").mkdir()
+    folder = tmp_path / "data"
+    folder.mkdir()
     for name in ("state.jsonl", "license.jsonl", "LICENSE.txt", "notes.docx", ".hidden.jsonl"):
         (folder / name).write_text(json.dumps({"text": name}))
     lesson = Lesson(tmp_path, folder)
@@ -167,7 +168,8 @@ def test_one_stray_byte_is_named_and_garbles_nothing(tmp_path):
 
 
 def test_the_encoding_reaches_pages_and_the_texts_of_other_commands(zoo, tmp_path, out):
-    (pages := tmp_path / "pages").mkdir()
+    pages = tmp_path / "pages"
+    pages.mkdir()
     (pages / "a.md").write_text("Выход слева. " * 20, "cp1251")
     rows = [{"question": "Where?", "answer": "left", "page": "a"}]
     assert "Выход" in Lesson(tmp_path, rows, documents=pages, encoding="cp1251").examples[0]
@@ -272,18 +274,21 @@ GOOD = b'{"text": "a"}\n'
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", GOOD + b'\n{"text": "b"\n' + GOOD, "line 3: this row is not valid JSON"),
-        ("a.jsonl", GOOD * 9000 + b"oops\n", "line 9001: this row is not valid JSON"),
+        ("a.jsonl", GOOD + b'\n{"text": "b"\n' + GOOD, "line 3: this is not valid JSON"),
+        ("a.jsonl", GOOD * 9000 + b"oops\n", "line 9001: this is not valid JSON"),
+        ("a.jsonl", GOOD + GOOD.strip() * 2, "line 2: this is not valid JSON .*one whole row on each line"),
+        ("a.json", b'[\n{"text": "a"},\n{"body": "b"}\n]', "item 2: the fields body fit no known form"),
         ("a.jsonl", GOOD + '{"text": "Где фонарь"}'.encode("cp1251"), "line 2: this is not UTF-8"),
         ("a.jsonl", GOOD + b'{"body": "b"}', "line 2: the fields body fit no known form"),
         ("a.jsonl", GOOD + b'{"text": ["b"]}', "line 2: `text` must be text"),
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', "line 2: `text` holds half of a surrogate"),
         ("a.jsonl", b'{"messages": [{"role": "narrator", "content": "b"}]}', "line 1: a turn has the role 'narrator'"),
-        ("a.json", b"[\n" + GOOD, "line 3: the file ends inside a value"),
+        ("a.json", b"[\n" + GOOD, "line 2: .* ends inside a value"),
         ("a.json", b"[" * 100_000, "line 1: this is nested too deeply"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under 2 columns"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: broken quoting"),
         ("a.csv", b"a,b\n1,2\n", "line 1: found no header"),
+        ("a.csv", b"text,qas\na,#N/A\n", "line 2: `qas` must be a list"),
         ("a.csv", b"text,Text\n1,2\n", "line 1: two columns are named 'text'"),
         ("a.csv", b"question,context,answers\nq,c,['a' ... 'b']\n", "line 2: `answers` was a list"),
         ("a.csv", b"prompt,completion\nq,{'a': 1}\n", "line 2: .* was a list or an object"),
@@ -302,7 +307,8 @@ def test_an_error_names_file_and_line(tmp_path, name, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "start"), [("a.jsonl", GOOD + b'{"text": "'), ("a.csv", b'text\n"'), ("a.txt", b"a\n")]
+    ("name", "start"),
+    [("a.jsonl", GOOD + b'{"text": "'), ("a.json", b'[\n{"text": "'), ("a.csv", b'text\n"'), ("a.txt", b"a\n")],
 )
 def test_an_endless_row_is_refused_without_being_read(tmp_path, name, start):
     path = tmp_path / f"{name}.gz"

@@ -59,20 +59,19 @@ class Lesson:
 
     def __init__(self, folder, source, template="whole", columns=None, documents=None, encoding=None, **settings):
         if not isinstance(source, str | type(folder)):
-            (path := folder / f"{next(_NUMBERS)}.jsonl").write_text("\n".join(map(json.dumps, source)))
+            path = folder / f"{next(_NUMBERS)}.jsonl"
+            path.write_text("\n".join(map(json.dumps, source)))
             source = path
-        encoder, account = Encoder(tiny.tokenizer(TEMPLATES[template])), Account()
+        encoder = Encoder(tiny.tokenizer(TEMPLATES[template]))
+        account = Account()
         reading = Reading.of(ReadsRows(columns=columns, documents=documents, encoding=encoding))
         records = read_records(str(source), "train", reading, account)
         settings = replace(SETTINGS, documents=reading.documents, pack=False, **settings)
-        corpus = build_corpus(
-            "data", records, encoder, settings, folder / f"corpus{next(_NUMBERS)}", 0, account=account
-        )
+        place = folder / f"corpus{next(_NUMBERS)}"
+        corpus = build_corpus("data", records, encoder, settings, place, 0, account=account)
         runs = [encoder.decode_runs(example) for example in corpus.train.examples()]
-        self.report, self.notes = (
-            corpus.report,
-            "\n".join(line for _, line in account.lines("data")).replace(str(folder), ""),
-        )
+        self.report = corpus.report
+        self.notes = "\n".join(line for _, line in account.lines("data")).replace(str(folder), "")
         self.examples = ["".join(f"⟦{text}⟧" if taught else text for text, taught in example) for example in runs]
         self.taught = [text.removesuffix("<|im_end|>") for example in runs for text, taught in example if taught]
 

@@ -16,7 +16,8 @@ def answers_of(row: Fields, passages: str = "") -> list[str]:
         return []
     key = row.key(*names.ANSWERS, *names.REPLY) or "answers"
     found = _good(row, key, row.take(key), passages)
-    found += _good(row, "answers", row.take("answer_aliases"), passages) if found else []
+    if found:
+        found += _good(row, "answers", row.take("answer_aliases"), passages)
     return [answer.strip() for answer in found if answer.strip() != _NO_ANSWER]
 
 
@@ -33,19 +34,21 @@ def _good(row: Fields, key: str, value: Any, passages: str) -> list[str]:
         value = required(value, key)
     elif key == "answer" and isinstance(value, Cell) and _lists_answers(decoded(value)):
         value = decoded(value)
-    if isinstance(value, list) and key not in names.ANSWERS and not all(isinstance(item, dict) for item in value):
-        value = value if len(value) == 1 else as_text(value, key)  # which refuses it
+    is_several = isinstance(value, list) and len(value) > 1
+    if is_several and key not in names.ANSWERS and not all(isinstance(item, dict) for item in value):
+        raise ValueError(f"`{key}` must be text, not {value!r:.50}.")
     rejected: list[Fields] = []
 
     def walk(value: Any) -> list[str]:
         if isinstance(value, list):
             return [answer for item in value for answer in walk(item)]
         if not isinstance(value, dict):
-            return [_spelled(value, text, passages)] if (text := as_text(value, key)) else []
+            text = as_text(value, key)
+            return [_spelled(value, text, passages)] if text else []
         if isinstance(value.get("text"), list):
             return walk(as_list(value, key))
         answer = row.inner(value, key)
-        if answer.values.keys().isdisjoint(("text", "answer")):
+        if not answer.has("text", "answer"):
             raise ValueError(f"`{key}` holds an object without `text`. To teach JSON, put it as text in `answer`.")
         if answer.bad_mark():
             rejected.append(answer)
@@ -69,6 +72,9 @@ def _lists_answers(value: Any) -> bool:
 
 def _spelled(value: Any, text: str, passages: str) -> str:
     """One empty cell makes pandas write 1990 as 1990.0. The passages show which of the two is meant."""
-    if not re.fullmatch(r"-?\d+\.0", written := str(value)):
-        return text
-    return written if written in passages else written[:-2] if written[:-2] in passages else text
+    written = str(value)
+    if re.fullmatch(r"-?\d+\.0", written):
+        for spelling in (written, written.removesuffix(".0")):
+            if spelling in passages:
+                return spelling
+    return text

@@ -12,7 +12,8 @@ _TOKEN = re.compile(rf"{_STRING}|,\s*(?:dtype|shape)=(?:\([^)]*\)|[^,)]*)|[\w.+-
 _STRUCTURED = re.compile(r"""\s*(?:\[\s*)+(?:\{\s*["']|["']|array\()|\s*\{\s*["']""")
 
 # What stands in place of a value: a spreadsheet's errors, also in an export to CSV, and two marks of our own.
-NO_VALUE, OTHER_LANGUAGE = "#NO STORED VALUE!", "#DATE IN ANOTHER LANGUAGE!"
+NO_VALUE = "#NO STORED VALUE!"
+OTHER_LANGUAGE = "#DATE IN ANOTHER LANGUAGE!"
 _ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!)|Err:\d{3}")
 
 
@@ -66,16 +67,19 @@ def is_printed_object(value: Any) -> bool:
 
 def _printed(text: str) -> Any:
     """NumPy leaves out the commas, where Python would silently join the texts, and wraps inner lists in `array()`."""
-    parts, after_value = [], False
+    parts = []
+    after_value = False
     for token in _TOKEN.findall(text):
         if token == "...":  # NumPy left items out
             return text
-        if len(token) > 1 and token[0] == ",":
+        if len(token) > 1 and token[0] == ",":  # an array's dtype or shape
             continue
-        closes, joins = token in ")]}", token in ",:"
-        token = "(" if re.fullmatch(r"(array|np\.\w+)\(", token) else {"nan": "None"}.get(token, token)
-        parts.append("," * (after_value and not closes and not joins) + token)
-        after_value = not joins and token not in "([{"
+        if re.fullmatch(r"(array|np\.\w+)\(", token):
+            token = "("
+        if after_value and token not in ")]},:":
+            parts.append(",")
+        parts.append("None" if token == "nan" else token)
+        after_value = token not in "([{,:"
     try:
         found = ast.literal_eval("".join(parts))
         return json.loads(json.dumps(found))

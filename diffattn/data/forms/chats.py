@@ -5,7 +5,7 @@ from typing import Any
 
 from diffattn.data.forms import names
 from diffattn.data.forms.answers import reply_of
-from diffattn.data.forms.cells import decoded, required
+from diffattn.data.forms.cells import decoded
 from diffattn.data.forms.exchanges import asked, history
 from diffattn.data.forms.fields import Fields, LeftOut, as_text
 from diffattn.data.forms.passages import passage_texts
@@ -19,37 +19,46 @@ def chat(row: Fields) -> Chat:
     turns = read_turns(row, row.take(*names.CHAT), row.key(*names.CHAT) or "messages")
     first = 0
     if turns[-1]["role"] != "assistant" and row.key(*names.REPLY):
-        first, turns = len(turns), turns + _answer(row, reply_of(row), "completion")
-    said = "".join(turn["content"] for turn in turns) if row.key(*names.PASSAGES) else ""
-    if (key := row.key(*names.PASSAGES)) and not all(text in said for text in passage_texts(row, titles=False)):
-        raise ValueError(f"`{key}` is not in the chat's turns. Put it there, or leave it out with --columns {key}=")
+        first = len(turns)
+        turns += _answer(row, reply_of(row), "completion")
+    if key := row.key(*names.PASSAGES):
+        said = "".join(turn["content"] for turn in turns)
+        if not all(text in said for text in passage_texts(row, titles=False)):
+            raise ValueError(f"`{key}` is not in the chat's turns. Put it there, or leave it out with --columns {key}=")
     return as_chat(row, turns, first)
 
 
 def preference(row: Fields) -> Chat:
     """Only the chosen answer is taught. The turns that both sides share may be bad ones, so they are the prompt."""
-    if (chosen := row.take(*names.CHOSEN)) == (rejected := row.take(*names.REJECTED)):
+    chosen = row.take(*names.CHOSEN)
+    rejected = row.take(*names.REJECTED)
+    if chosen == rejected:
         raise LeftOut("its chosen and rejected answers are the same")
     if rejected is not None:
         row.account.note("the rejected answer is not used. For preference training, see TRL", minor=True)
     turns = _answer(row, chosen, "chosen")
     if not any(turn["role"] == "user" for turn in turns):
-        before = (
-            read_turns(row, row.take(*names.CHAT), "messages") if row.key(*names.CHAT) else history(row) + asked(row)
-        )
+        if row.key(*names.CHAT):
+            before = read_turns(row, row.take(*names.CHAT), "messages")
+        else:
+            before = history(row) + asked(row)
         if not any(turn["role"] == "user" and turn["content"] for turn in before):
             raise ValueError("`chosen` has no question, and the row has no `prompt`.")
         return as_chat(row, before + turns, len(before))
     others = _answer(Fields({}, row.account), rejected, "rejected") if rejected is not None else turns[:-1]
-    pairs = enumerate(zip(turns, others, strict=False))
-    return as_chat(row, turns, next((index for index, (ours, theirs) in pairs if ours != theirs), len(others)))
+    for index, (ours, theirs) in enumerate(zip(turns, others, strict=False)):
+        if ours != theirs:
+            return as_chat(row, turns, index)
+    return as_chat(row, turns, len(others))
 
 
 def _answer(row: Fields, value: Any, name: str) -> Turns:
     found = decoded(value)
-    if is_turns(found := [found] if isinstance(found, dict) else found):
+    if isinstance(found, dict):
+        found = [found]
+    if is_turns(found):
         return read_turns(row, found, name)
-    text = as_text(required(value, name) if not isinstance(value, str) else value, name)
+    text = as_text(value, name)
     if name != "completion" and _SPEAKER.match(text):  # a whole transcript, as in Anthropic's HH-RLHF
         parts = _SPEAKER.split(text)
         return read_turns(row, [{"role": r, "content": c} for r, c in zip(parts[1::2], parts[2::2], strict=True)], name)

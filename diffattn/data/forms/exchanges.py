@@ -16,7 +16,7 @@ def exchange(row: Fields) -> Chat:
     prompt = before + asked(row, choices)
     if not any(turn["content"] for turn in prompt[len(before) :]):
         raise Faulty("its prompt is empty")
-    if not choices and row.values.keys().isdisjoint(names.REPLY):
+    if not choices and not row.has(*names.REPLY):
         raise ValueError("this row has no reply. If its `label` is the reply, add --columns completion=label")
     if is_turns(decoded(row.peek(*names.REPLY))):
         completion = read_turns(row, row.take(*names.REPLY), "completion")
@@ -28,27 +28,32 @@ def exchange(row: Fields) -> Chat:
 
 
 def history(row: Fields) -> Turns:
-    if is_turns(pairs := as_list(row.take("history"), "history")):
-        return read_turns(row, pairs, "history")
-    if any(len(as_list(pair, "history")) != 2 for pair in pairs):
-        raise ValueError("`history` must be a list of pairs of a question and its answer.")
-    return [
-        {"role": role, "content": as_text(content, "history")}
-        for pair in pairs
-        for role, content in zip(("user", "assistant"), as_list(pair, "history"), strict=True)
-    ]
+    items = as_list(row.take("history"), "history")
+    if is_turns(items):
+        return read_turns(row, items, "history")
+    turns = []
+    for item in items:
+        pair = as_list(item, "history")
+        if len(pair) != 2:
+            raise ValueError("`history` must be a list of pairs of a question and its answer.")
+        turns.append({"role": "user", "content": as_text(pair[0], "history")})
+        turns.append({"role": "assistant", "content": as_text(pair[1], "history")})
+    return turns
 
 
 def asked(row: Fields, choices: Choices | None = None) -> Turns:
     """The prompt's turns, or else the user's one turn, from every field that holds a part of it."""
     if is_turns(decoded(row.peek(*names.PROMPT))):
         return read_turns(row, row.take(*names.PROMPT), "prompt")
-    if not (passages := passage_texts(row)) and not row.values.keys().isdisjoint(names.PASSAGES):
+    passages = passage_texts(row)
+    if not passages and row.has(*names.PASSAGES):
         row.account.note("the context is empty, so the prompt has none")
     elif not passages and not choices and row.key(*names.QUESTION):
         row.account.note("the question has no passages, and is taught closed-book", minor=True)
     prompt = row.text("prompt")
-    parts = [row.text("instruction"), prompt, *passages, row.text(*names.QUESTION), row.text("input")]
+    instruction = row.text("instruction")
+    after = [*passages, row.text(*names.QUESTION), row.text("input")]
     # A ready-made `prompt` often holds the other fields already.
-    content = "\n\n".join(part for index, part in enumerate(parts) if part and (index == 1 or part not in prompt))
+    parts = ["" if instruction in prompt else instruction, prompt, *(part for part in after if part not in prompt)]
+    content = "\n\n".join(filter(None, parts))
     return [{"role": "user", "content": choices.after(content) if choices else content}]

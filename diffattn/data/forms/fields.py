@@ -1,6 +1,7 @@
 """The fields of a row, which know whether they have been read."""
 
 import datetime
+import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
@@ -16,6 +17,7 @@ _TRUTH = {
     **dict.fromkeys("true yes y good correct accepted chosen desirable wahr vrai verdadero".split(), True),
     **dict.fromkeys("false no n bad incorrect wrong rejected undesirable falsch faux falso".split(), False),
 }
+_FLAGS = {"0", "1", "0.0", "1.0", *_TRUTH}
 _BOOKKEEPING = re.compile(r"(.*_)?(ids?|idx|index|uid|uuid|url|score|start)|unnamed.*|version|title|__\w+__")
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
@@ -36,17 +38,20 @@ def normal_key(key: Any) -> str:
 def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
-    return (
-        value is None or (isinstance(value, list | dict) and not value) or (isinstance(value, float) and value != value)
-    )
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, list | dict) and not value)
 
 
 def truth(value: Any) -> bool | None:
     """What a flag or a weight says, however it is spelled. `None` if it says neither."""
-    if isinstance(value := decoded(value), list):
+    value = decoded(value)
+    if is_empty(value):
+        return None
+    if isinstance(value, list):
         return False if False in map(truth, value) else None
     try:
-        return None if is_empty(value) else float(value.replace(",", ".") if isinstance(value, str) else value) > 0
+        return float(value.replace(",", ".") if isinstance(value, str) else value) > 0
     except (ValueError, TypeError, OverflowError):
         return _TRUTH.get(str(value).strip().lower())
 
@@ -74,36 +79,56 @@ def as_list(value: Any, name: str) -> list[Any]:
         columns = {key: cells for key, cells in value.items() if not is_empty(cells)}
         if all(isinstance(cells, list) for cells in columns.values()) and len(set(map(len, columns.values()))) <= 1:
             return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    if not (isinstance(value, list) or is_empty(value)):
+    if is_empty(value):
+        return []
+    if not isinstance(value, list):
         raise ValueError(f"`{name}` must be a list, not {value!r:.50}.")
-    return [] if is_empty(value) else value
+    return value
 
 
 class Fields:
     def __init__(self, value: Any, account: Account, path: str = "") -> None:
-        if not isinstance(value := decoded(value), dict):
-            raise ValueError(f"{f'each of `{path[:-1]}`' if path else 'a row'} must be an object, not {value!r:.50}.")
-        self.account, self.path, self.values = account, path, dict[str, Any]()
+        value = decoded(value)
+        if not isinstance(value, dict):
+            subject = f"each of `{path[:-1]}`" if path else "a row"
+            raise ValueError(f"{subject} must be an object, not {value!r:.50}.")
+        self.account = account
+        self.path = path
+        self.values: dict[str, Any] = {}
+        self._read: set[str] = set()
+        self._inner: list[Fields] = []
         for key, item in value.items():
-            if not is_empty(self.values.get(name := normal_key(key))) and not is_empty(item):
+            name = normal_key(key)
+            if is_empty(item):
+                self.values.setdefault(name, item)
+            elif not is_empty(self.values.get(name)):
                 raise ValueError(f"two fields are named {name!r}. Remove or rename one.")
-            self.values[name] = self.values.get(name, item) if is_empty(item) else item
-        self._read, self._inner = set[str](), list[Fields]()
+            else:
+                self.values[name] = item
+
+    def has(self, *keys: str) -> bool:
+        """Whether one of these is there, even if it is empty."""
+        return not self.values.keys().isdisjoint(keys)
 
     def key(self, *keys: str) -> str | None:
         """The first of these that is filled."""
-        return next((key for key in keys if key in self.values and not is_empty(self.values[key])), None)
+        for key in keys:
+            if key in self.values and not is_empty(self.values[key]):
+                return key
+        return None
 
     def peek(self, *keys: str) -> Any:
-        return self.values.get(self.key(*keys) or "-")
+        key = self.key(*keys)
+        return self.values[key] if key else None
 
     def take(self, *keys: str) -> Any:
-        key = self.key(*keys) or "-"
-        value = self.values.get(key)
-        if fault := fault_in(value):
+        key = self.key(*keys)
+        if key is None:
+            return None
+        if fault := fault_in(self.values[key]):
             raise Faulty(f"its `{key}` {fault}")
         self._read.add(key)
-        return value
+        return self.values[key]
 
     def text(self, *keys: str) -> str:
         return as_text(self.take(*keys), self.key(*keys) or keys[0])
@@ -112,29 +137,30 @@ class Fields:
         self._inner.append(Fields(value, self.account, f"{self.path}{name}."))
         return self._inner[-1]
 
-    def objects(self, *keys: str) -> list["Fields"]:
-        name = self.key(*keys) or keys[0]
-        return [self.inner(item, name) for item in as_list(self.take(*keys), name)]
+    def discard(self, *keys: str) -> None:
+        for key in keys:
+            if not is_empty(self.values.pop(key, None)):
+                self.account.unused(key, minor=True)
 
-    def bad_mark(self, but: tuple[str, ...] = ()) -> str | None:
+    def bad_mark(self) -> str | None:
         """The field that marks this as bad, if there is one."""
-        for key in (*names.GOOD, *names.BAD):
-            if key in self.values and key not in (*self._read, *but) and (said := truth(self.values[key])) is not None:
-                if said == (key in names.BAD):
-                    return key
-                if str(self.values[key]).strip().lower() in (
-                    "0",
-                    "1",
-                    "0.0",
-                    "1.0",
-                    *_TRUTH,
-                ):  # other weights are unused
-                    self._read.add(key)
+        for key in names.GOOD + names.BAD:
+            if key not in self.values or key in self._read:
+                continue
+            if truth(self.values[key]) == (key in names.BAD):
+                return key
+            if str(self.values[key]).strip().lower() in _FLAGS:  # Any other weight is reported as unused.
+                self._read.add(key)
         return None
 
     def forget(self) -> None:
         """Count all of it as read, when it is left out whole and a note says so."""
-        self._read, self._inner = set(self.values), []
+        self._read = set(self.values)
+        self._inner = []
+
+    def note_unused(self) -> None:
+        for name, _, minor in self.unread():
+            self.account.unused(name, minor)
 
     def unread(self) -> Iterator[tuple[str, Any, bool]]:
         """Each filled field that was not read: its name, its value, and whether it is mere bookkeeping."""

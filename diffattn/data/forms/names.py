@@ -13,17 +13,15 @@ TOOLS = ("tools", "functions")
 CHOICES = ("choices", "options", "endings")
 POSITIVE = ("positive_ctxs", "positive_passages")
 NEGATIVE = ("hard_negative_ctxs", "negative_ctxs", "negative_passages")
-PASSAGES = (
-    *("passages", "contexts", "ctxs", "documents", "context", "passage", "paragraphs", "paragraph", "document"),
-    *("article", *POSITIVE),
-)
+UNSORTED = tuple("passages contexts ctxs documents context passage paragraphs paragraph document article".split())
+PASSAGES = UNSORTED + POSITIVE
 PAGE = ("page", "pages", "file", "filename", "file_name", "doc")
 # These name a page only when there are documents, and only if there is such a page.
 MAYBE_PAGE = ("document", "documents", "path", "source", "article", "title")
 # A row, a turn or an answer is bad if one of the first is false or zero, or one of the second is true.
-GOOD = (
-    *("weight", "label", "kto_tag", "train", "training", "loss", "loss_mask", "chosen", "selected", "is_selected"),
-    *("correct", "is_correct", "accepted", "is_accepted", "desirable", "preferred"),
+GOOD = tuple(
+    "weight label kto_tag train training loss loss_mask chosen selected is_selected correct is_correct accepted "
+    "is_accepted desirable preferred".split()
 )
 BAD = ("rejected", "is_rejected", "masked")
 

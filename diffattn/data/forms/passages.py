@@ -14,11 +14,14 @@ _GOLD = ("gold", "is_gold", "isgold", "is_supporting", "is_selected")
 
 def passages_of(row: Fields, titles: bool = True) -> list[Passage]:
     """Those that the row marks are gold."""
-    if not row.values.keys().isdisjoint(names.POSITIVE) and not row.key(*names.PASSAGES[: -len(names.POSITIVE)]):
-        found = [Passage(p.text, True) for p in _listed(row, row.key(*names.POSITIVE), set(), titles)]
-        found += [p for key in names.NEGATIVE if found for p in _listed(row, key, set(), titles)]
+    if row.has(*names.POSITIVE) and not row.key(*names.UNSORTED):
+        found = [Passage(passage.text, True) for passage in _listed(row, row.key(*names.POSITIVE), set(), titles)]
+        if not found:
+            return []
+        for key in names.NEGATIVE:
+            found += _listed(row, key, set(), titles)
         # These rows keep the two kinds apart. In that order, the answer would always be in the first passage.
-        return random.Random(found[0].text if found else "").sample(found, len(found))
+        return random.Random(found[0].text).sample(found, len(found))
     facts = as_list(row.take("supporting_facts"), "supporting_facts")
     supporting = {
         str(fact.get("title") if isinstance(fact, dict) else (as_list(fact, "facts") or [""])[0]) for fact in facts
@@ -27,7 +30,7 @@ def passages_of(row: Fields, titles: bool = True) -> list[Passage]:
 
 
 def passage_texts(row: Fields, titles: bool = True) -> list[str]:
-    if isinstance(given := required(row.peek("context"), "context"), str) and given:
+    if isinstance(required(row.peek("context"), "context"), str):
         return [row.text("context")]
     return [passage.text for passage in passages_of(row, titles)]
 
@@ -35,32 +38,32 @@ def passage_texts(row: Fields, titles: bool = True) -> list[str]:
 def _listed(row: Fields, key: str | None, supporting: set[str], titles: bool) -> list[Passage]:
     if key is None:
         return []
-    given = row.take(key)
-    items: Any = required(given, key)
-    if isinstance(items, dict):
-        is_by_column = any(
-            isinstance(items.get(name), list)
-            for name in _TEXT
-            if name != "sentences" or isinstance(items.get("title"), list)
-        )
-        items = (
-            as_list(items, key)
-            if is_by_column
-            else [given if isinstance(given, str) and items.keys().isdisjoint(_TEXT) else items]
-        )
-    elif not isinstance(items, list) or not all(isinstance(item, str | dict | list) for item in items):
-        items = [given]
     passages = []
-    for item in items:
+    for item in _items(row.take(key), key):
         if isinstance(item, list) and len(item) == 2:  # HotpotQA's title and sentences
             item = {"title": item[0], "text": item[1]}
         passage = row.inner(item if isinstance(item, dict) else {"text": item}, key)
-        if passage.values.keys().isdisjoint(_TEXT):
+        if not passage.has(*_TEXT):
             raise ValueError(f"a passage in `{key}` has no `text`.")
-        title, text = passage.text("title") if titles else "", _joined(passage.take(*_TEXT), key)
+        title = passage.text("title") if titles else ""
+        text = _joined(passage.take(*_TEXT), key)
         is_gold = bool(truth(passage.take(*_GOLD))) or str(passage.peek("title")) in supporting
-        passages += [Passage(f"{title}\n{text}".strip(), is_gold)] if text else []
+        if text:
+            passages.append(Passage(f"{title}\n{text}".strip(), is_gold))
     return passages
+
+
+def _items(given: Any, key: str) -> list[Any]:
+    """A field's passages, one by one. A text that is JSON of another kind is one passage."""
+    value = required(given, key)
+    if isinstance(value, list) and all(isinstance(item, str | dict | list) for item in value):
+        return value
+    if not isinstance(value, dict) or value.keys().isdisjoint(_TEXT):
+        return [given]
+    columns = {name for name in _TEXT if isinstance(value.get(name), list)}
+    if not isinstance(value.get("title"), list):
+        columns.discard("sentences")  # They are those of a single passage.
+    return as_list(value, key) if columns else [value]
 
 
 def _joined(value: Any, name: str) -> str:

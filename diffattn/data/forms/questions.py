@@ -15,10 +15,13 @@ from diffattn.data.records import Chat, Passage, Question, contains_answer
 
 def question(row: Fields, documents: Documents | None) -> Question | Chat:
     asked = row.text(*names.QUESTION).strip()
-    passages = _pages(row, documents) or passages_of(row)
+    if documents is None:
+        _refuse_page(row)
+    passages = (documents and _pages(row, documents)) or passages_of(row)
     if not passages and row.key("text") and asked not in as_text(row.peek("text"), "text"):
         passages = [Passage(row.text("text").strip(), False)]
-    if not passages and row.values.keys().isdisjoint((*names.PASSAGES, *names.PAGE * bool(documents))):
+    expects_passages = row.has(*names.PASSAGES) or (documents and row.has(*names.PAGE))
+    if not passages and not expects_passages:
         return exchange(row)
     if not (passages and asked):
         raise Faulty("its question is empty" if passages else "it has no passage, and would be taught closed-book")
@@ -43,25 +46,21 @@ def question(row: Fields, documents: Documents | None) -> Question | Chat:
     return Question(choices.after(asked) if choices else asked, passages, answers, row.text(*names.SYSTEM))
 
 
-def _pages(row: Fields, documents: Documents | None) -> list[Passage]:
-    key = row.key(*names.PAGE)
-    if documents is None:
-        key = key if key and not row.key(*names.PASSAGES, "text") else None
-        key = key or next((k for k in ("document", "documents", "article") if looks_like_page(row.peek(k))), None)
-        if key and truth(row.peek(key)) is None:  # which a page's number would not be
-            raise ValueError(
-                f"`{key}` names a page. Give the folder of the pages as --documents, "
-                f"or train without passages by adding --columns {key}="
-            )
-        return []
-    key = key or next(
-        (
-            k
-            for k in names.MAYBE_PAGE
-            if isinstance(v := row.peek(k), str) and (looks_like_page(v) or documents.knows(v))
-        ),
-        None,
-    )
+def _refuse_page(row: Fields) -> None:
+    keys = [key for key in ("document", "documents", "article") if looks_like_page(row.peek(key))]
+    key = row.key(*keys) if row.key(*names.PASSAGES, "text") else row.key(*names.PAGE)
+    if key and truth(row.peek(key)) is None:  # A number is a page of a book, and no file.
+        raise ValueError(
+            f"`{key}` names a page. Give the folder of the pages as --documents, "
+            f"or train without passages by adding --columns {key}="
+        )
+
+
+def _pages(row: Fields, documents: Documents) -> list[Passage]:
+    def is_page(value: object) -> bool:
+        return isinstance(value, str) and (looks_like_page(value) or documents.knows(value))
+
+    key = row.key(*names.PAGE) or row.key(*(key for key in names.MAYBE_PAGE if is_page(row.peek(key))))
     if key is None:
         return []
     given = decoded(row.take(key))
@@ -73,7 +72,7 @@ def _pages(row: Fields, documents: Documents | None) -> list[Passage]:
 
 def _refuse_unread_answer(row: Fields, passages: list[Passage]) -> None:
     """The row would teach `unanswerable`, which is wrong if its answer stands under a name that we do not know."""
-    has_field = not row.values.keys().isdisjoint(names.REPLY)
+    has_field = row.has(*names.REPLY)
     for name, value, minor in row.unread():
         if minor or name in ("plausible_answers", "query_type", *names.KNOWN) or "." in name:
             continue

@@ -16,23 +16,28 @@ def without_nulls(value: Any) -> Any:
 
 
 def definitions(row: Fields) -> list[Any] | None:
-    tools = [without_nulls(decoded(tool)) for tool in as_list(row.take(*names.TOOLS), "tools")]
-    is_bare = [isinstance(tool, dict) and "name" in tool and "function" not in tool for tool in tools]
-    return [
-        {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}} if bare else tool
-        for tool, bare in zip(tools, is_bare, strict=True)
-    ] or None
+    return [_definition(tool) for tool in as_list(row.take(*names.TOOLS), "tools")] or None
+
+
+def _definition(given: Any) -> Any:
+    tool = without_nulls(decoded(given))
+    if isinstance(tool, dict) and "name" in tool and "function" not in tool:
+        tool.pop("type", None)
+        return {"type": "function", "function": tool}
+    return tool
 
 
 def calls_in(turn: Fields, value: Any, name: str) -> list[dict[str, Any]]:
-    value = without_nulls(decoded(value))
-    return [call(turn.inner(item, name)) for item in (value if isinstance(value, list) else [value] if value else [])]
+    value = without_nulls(decoded(value)) or []
+    items = value if isinstance(value, list) else [value]
+    return [call(turn.inner(item, name)) for item in items]
 
 
 def call(outer: Fields) -> dict[str, Any]:
     outer.take("type")
     function = outer.inner(outer.take("function"), "function") if outer.key("function") else outer
-    if not (name := function.text("name")):
+    name = function.text("name")
+    if not name:
         raise ValueError("a tool call has no `name`.")
     arguments = function.take("arguments", "parameters", "input", "args") or {}
     if isinstance(arguments, str):
@@ -54,12 +59,15 @@ def link_results(messages: list[dict[str, Any]]) -> None:
     count = 0
     for turn in messages:
         if "tool_calls" in turn:
-            calls = list(enumerate(turn["tool_calls"], count))
-            # Mistral's templates insist on nine letters or digits.
-            waiting = {c.setdefault("id", f"call{number:05}"): c["function"]["name"] for number, c in calls}
-            count += len(calls)
-        elif turn["role"] == "tool" and waiting and turn.setdefault("tool_call_id", next(iter(waiting))) in waiting:
-            turn.setdefault("name", waiting.pop(turn["tool_call_id"]))
+            waiting = {}
+            for made in turn["tool_calls"]:
+                made.setdefault("id", f"call{count:05}")  # Mistral's templates insist on nine letters or digits.
+                waiting[made["id"]] = made["function"]["name"]
+                count += 1
+        elif turn["role"] == "tool" and waiting:
+            call_id = turn.setdefault("tool_call_id", next(iter(waiting)))
+            if call_id in waiting:
+                turn.setdefault("name", waiting.pop(call_id))
 
 
 def as_json(value: Any) -> str:

@@ -32,7 +32,8 @@ def is_turns(value: Any) -> bool:
 
 
 def read_turns(row: Fields, value: Any, name: str) -> Turns:
-    if len(listed := as_list(value, name)) > MAX_TURNS:
+    listed = as_list(value, name)
+    if len(listed) > MAX_TURNS:
         raise ValueError(f"a chat may have at most {MAX_TURNS:,} turns. Split it into several rows.")
     if not listed:
         raise ValueError(f"`{name}` has no turns.")
@@ -43,12 +44,15 @@ def as_chat(row: Fields, turns: Turns, first_supervised: int = 0) -> Chat:
     """Complete a chat from the fields that stand beside its turns."""
     if turns[0]["role"] != "system" and row.key(*names.SYSTEM):
         turns = [{"role": "system", "content": row.text(*names.SYSTEM)}, *turns]
-        first_supervised += bool(first_supervised)
+        if first_supervised:
+            first_supervised += 1
     # Beside the turns, `reasoning` is more often a remark about the row than the model's own thought.
-    if turns[-1]["role"] == "assistant" and "reasoning_content" not in turns[-1] and row.key(*names.THOUGHT[:2]):
-        turns[-1]["reasoning_content"] = row.text(*names.THOUGHT[:2])
+    thought = row.key("reasoning_content", "thinking")
+    if thought and turns[-1]["role"] == "assistant" and "reasoning_content" not in turns[-1]:
+        turns[-1]["reasoning_content"] = row.text(thought)
     tools.link_results(turns)
-    if bad := frozenset(index for index, turn in enumerate(turns) if turn.pop(_BAD, False)):
+    bad = frozenset(index for index, turn in enumerate(turns) if turn.pop(_BAD, False))
+    if bad:
         row.account.note("a turn that is marked as bad stays in its chat, and is not taught", minor=True)
     return Chat(turns, tools.definitions(row), first_supervised, bad)
 
@@ -73,9 +77,10 @@ class _Content:
         elif kind == "tool_result":
             result = {"role": "tool", "content": part.take("content"), "tool_call_id": part.take("tool_use_id")}
             self.results += _turns(part.inner(result, "content"))
-        elif kind in _TEXT_PARTS and not part.values.keys().isdisjoint(_CONTENT):
-            spacing = (value for key in _CONTENT if isinstance(value := part.values.get(key), str))
-            self.texts.append(part.text(*_CONTENT) or next(spacing, ""))
+        elif kind in _TEXT_PARTS and part.has(*_CONTENT):
+            # A part of only spaces counts as empty, but it keeps its neighbours apart.
+            strings = [part.values[key] for key in _CONTENT if isinstance(part.values.get(key), str)]
+            self.texts.append(part.text(*_CONTENT) or "".join(strings[:1]))
         else:
             raise ValueError(f"a turn has a part of the type {kind!r:.50} without text. Only text can be trained on.")
 
@@ -83,13 +88,16 @@ class _Content:
 def _turns(turn: Fields) -> Turns:
     """That is one turn, unless it holds the results of tools among its parts."""
     given = turn.take("role", "from")
-    if not isinstance(given, str) or (role := _ROLES.get(normal_key(given))) is None:
+    role = _ROLES.get(normal_key(given)) if isinstance(given, str) else None
+    if role is None:
         raise ValueError(f"a turn has the role {given!r:.50}. Use system, user, assistant or tool.")
-    if turn.values.keys().isdisjoint((*_CONTENT, "tool_calls", "function_call")):
+    if not turn.has(*_CONTENT, "tool_calls", "function_call"):
         raise ValueError("a turn has no `content`.")
-    value, content = turn.take(*_CONTENT), _Content(_is_bad(turn))
+    value = turn.take(*_CONTENT)
+    content = _Content(_is_bad(turn))
     if role == "call":
-        role, content.calls = "assistant", _spoken_calls(turn, value, content.texts)
+        role = "assistant"
+        content.calls = _spoken_calls(turn, value, content.texts)
     elif role == "tool" and isinstance(value, dict | list) and not _is_parts(value):
         content.texts.append(tools.as_json(value))
     else:
@@ -114,7 +122,10 @@ def _is_parts(content: Any) -> bool:
 
 
 def _is_bad(fields: Fields) -> bool:
-    return (mark := fields.bad_mark()) is not None and fields.take(mark) is not None
+    mark = fields.bad_mark()
+    if mark:
+        fields.take(mark)
+    return mark is not None
 
 
 def _spoken_calls(turn: Fields, content: Any, texts: list[str]) -> list[dict[str, Any]]:
