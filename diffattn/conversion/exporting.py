@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 _FOLDS = {"stock": fold_to_stock, "diffllama": fold_to_diffllama}
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # Rounding matters when the fold multiplies it by this much, and it moves the predictions by more than this in nats.
-_ROUNDING_FACTOR, _ROUNDING_NATS = 4.0, 0.01
+_ROUNDING_FACTOR = 4.0
+_ROUNDING_NATS = 0.01
 
 
 @dataclass(frozen=True)

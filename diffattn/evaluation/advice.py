@@ -96,7 +96,8 @@ class _Results:
 
     def standing(self, name: str, against: str) -> Standing:
         ours, theirs = self._scores(name), self._scores(against)
-        verdicts, has_higher_loss = {}, False
+        verdicts = {}
+        has_higher_loss = False
         for key in ours.keys() & theirs.keys():
             measure = Measure(**self.content["measures"][key])
             found = compare(ours[key], theirs[key], measure, self.content["interval_level"])

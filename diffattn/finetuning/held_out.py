@@ -65,11 +65,15 @@ def _loss(job: Job, model: Checkpoint, dtype: torch.dtype, scratch: Path) -> flo
 @torch.no_grad()
 def loss_and_accuracy(model: Any, examples: Iterable[Example], count: int | None = None) -> tuple[float, float]:
     """Means over the supervised tokens. The accuracy is how often the top token is the right one."""
-    total, right, tokens = 0.0, 0, 0
+    total = 0.0
+    right = 0
+    tokens = 0
     for example in tqdm(examples, desc="Scoring", total=count, disable=None, leave=False):
-        ids, first = torch.tensor(example.ids, device=model.device), example.supervised.index(True)
+        ids = torch.tensor(example.ids, device=model.device)
+        first = example.supervised.index(True)
         logits = model(ids[None], use_cache=False, logits_to_keep=len(ids) - first + 1).logits[0, :-1]
-        targets, supervised = ids[first:].to(logits.device), example.supervised[first:]
+        targets = ids[first:].to(logits.device)
+        supervised = example.supervised[first:]
         total += token_losses(logits, targets)[supervised].sum().item()
         right += (logits.argmax(-1) == targets)[supervised].sum().item()
         tokens += sum(supervised)

@@ -109,7 +109,8 @@ def migrate(output: Path, scratch: Path) -> None:
 
 def _move_replacement_out(output: Path) -> None:
     """Format 2 built it in `checkpoints/replacement`. Format 1 trained it in `checkpoints/` of the earlier result."""
-    replacement, progress = replacement_of(output), output / PROGRESS_FOLDER
+    replacement = replacement_of(output)
+    progress = output / PROGRESS_FOLDER
     if os.path.exists(replacement / RUN_FILE):
         return
     if (progress / "replacement" / RUN_FILE).is_file():
@@ -145,10 +146,11 @@ class _Migration:
         return self.old["format"] == 1
 
     def migrate(self) -> None:
-        old, command = self.old, self.old["command"]
+        old = self.old
+        command = self.old["command"]
         by_command = {
             "finetune": self._finetune,
-            "evaluate": self._evaluate,
+            "evaluate": self._evaluation,
             "retrofit": self._retrofit,
             "pretrain": self._pretrain,
         }
@@ -167,7 +169,7 @@ class _Migration:
         own = self._training(self.run, inputs, self._defaults(self.old["settings"]))
         return {ITSELF: True}, own, [self.old["model"]], self.old["data"]
 
-    def _evaluate(self) -> tuple[dict[str, bool], dict[str, Any], list[str], Any]:
+    def _evaluation(self) -> tuple[dict[str, bool], dict[str, Any], list[str], Any]:
         settings = self.old["settings"]
         inputs = {"settings": settings} | self._model("models")
         own = self._step(self.run, inputs, {"dtype": settings["dtype"]})
@@ -272,7 +274,8 @@ class _Migration:
         on record. A model that may think was prompted differently, so its scores are never asked for.
         """
         old = _old_state(folder)
-        settings, progress = old["settings"], folder / PROGRESS_FOLDER
+        settings = old["settings"]
+        progress = folder / PROGRESS_FOLDER
         shared = {key: settings[key] for key in ("dtype", "load_in_4bit", "prompt")} | {"may_think": False}
         examples = old["examples"] | {"costs": min(settings["lengths"])}
         for (index, (_, model)), task, form in product(enumerate(old["models"]), examples, ("", "off", "collapsed")):

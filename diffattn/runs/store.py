@@ -197,7 +197,8 @@ class Run:
         """Whether the step has a result for these inputs, if need be from the run that is being replaced."""
 
         def find() -> bool:
-            folder, earlier = self.folder(step), self.final_folder(step)
+            folder = self.folder(step)
+            earlier = self.final_folder(step)
             if step.is_precious and has_work(folder):
                 self._require_same(step, saved_step(folder)["inputs"], step.inputs)
             if self.may_reuse and may_reuse and not has_work(folder) and _holds(earlier, step):
@@ -230,7 +231,8 @@ class Run:
     def kept(self, step: Step, inputs: Inputs, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A small part of a step, which is found again by its own inputs. Any rank may call this by itself."""
         name = f"{SCORES_FOLDER}/{digest_of(inputs)}.json"
-        path, earlier = self.folder(step) / name, self.final_folder(step) / name
+        path = self.folder(step) / name
+        earlier = self.final_folder(step) / name
         if not path.exists():
             value = read_object(earlier) if self.may_reuse and earlier.exists() else compute()
             replace_object(path, value, self.scratch)

@@ -28,7 +28,8 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
     """Write `diffattn.json`, which lists every file now in `folder` as one that diffattn wrote."""
-    card = {"card": digest} if (digest := card_digest(folder)) else {}
+    digest = card_digest(folder)
+    card = {"card": digest} if digest else {}
     write_object(folder / RECORD_FILE, {"format": RECORD_FORMAT, **record, **card, "files": files_under(folder)})
 
 

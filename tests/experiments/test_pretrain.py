@@ -132,6 +132,7 @@ def distance(first, second):
     return max((ours[name] - theirs[name]).abs().max().item() for name in ours)
 
 
+@pytest.mark.sweep
 def test_killed_in_each_stage_it_ends_with_identical_weights(arguments, unbroken, shorter, out):
     expected, flags = unbroken
     command = arguments(out, *flags)

@@ -62,7 +62,8 @@ class Outliers(_OnShortWindows):
         """Measure each window's magnitudes. The activations are those that pass from layer to layer."""
         outcome = Outcome({key: [] for key in self.measures})
         for ids in self.examples:
-            logits, activations = Magnitudes(), Magnitudes()
+            logits = Magnitudes()
+            activations = Magnitudes()
             inputs = subject.tensor([ids])
             with probing(subject.model, logits.add_visible):
                 output = subject.model(inputs, use_cache=False, logits_to_keep=1, output_hidden_states=True)

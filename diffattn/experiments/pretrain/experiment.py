@@ -52,7 +52,8 @@ class Experiment:
         if passes > 1.05:
             self._note(f"The data has fewer tokens than a run takes, so some of it is repeated {passes:.1f} times.")
         self.run.ranks.first(self._require_space)
-        arms, evaluations = [], {}
+        arms = []
+        evaluations = {}
         for size, of_size in self.arms.items():
             measured = [self._train_and_measure(arm) for arm in of_size]
             evaluations[size] = self._run_tasks(size, measured, tasks[size])

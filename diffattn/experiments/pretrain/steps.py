@@ -24,7 +24,8 @@ class Steps:
         shared = {key: value for key, value in plan.settings().items() if key != "seeds"}
         defaults = chosen_defaults(plan.recipe.outcome_settings(), run) | {"lr": None}
         configs = [size.digest for size in plan.sizes]
-        starts, trials = {}, {}
+        starts = {}
+        trials = {}
         for trial in plan.trials:
             inputs = {"settings": shared | {"lr": trial.lr, "seed": trial.seed}, "config": configs}
             starts[trial] = Step(f"{trial.name}.start", inputs, is_precious=False)
@@ -38,7 +39,9 @@ class Steps:
 
 def _data_step(plan: PretrainingPlan, defaults: dict[str, object]) -> Step:
     """It keeps only the defaults that decide it, so that a machine with GPUs can choose the others."""
-    options, tokenizer, keys = plan.options, plan.tokenizer, _DECIDE_THE_DATA.split()
+    options = plan.options
+    tokenizer = plan.tokenizer
+    keys = _DECIDE_THE_DATA.split()
     inputs = {
         "settings": {key: plan.settings()[key] for key in keys},
         "tokenizer": tokenizer and digest_of([tokenizer.get_vocab(), tokenizer.chat_template]),
