@@ -186,7 +186,7 @@ class _Migration:
         for name in names:
             own = _settings_in(self.run / name)
             inputs = {"settings": own | conversion, "data weights": weights} | source
-            self._save(name, self._training(self.run / name, inputs, self._defaults(own)))
+            self._rewrite(name, self._training(self.run / name, inputs, self._defaults(own)))
         if not has_work(self.run / "model"):  # nothing will check the hash of format 1, and this never matches it
             source = {"model": self.old["source"]}
         self._step(self.run / "converted", {"settings": conversion} | source, {})
@@ -211,7 +211,7 @@ class _Migration:
             else:
                 own = {key: value for key, value in _settings_in(self.run / name).items() if key in ("lr", "seed")}
                 inputs = {"settings": shared | own, "config": self.old["config"]}
-                self._save(name, self._training(self.run / name, inputs, self._defaults(shared)))
+                self._rewrite(name, self._training(self.run / name, inputs, self._defaults(shared)))
         return steps, {}, [], self.old["data"]
 
     def _model(self, key: str) -> Inputs:
@@ -229,7 +229,7 @@ class _Migration:
             replace_object(folder / RECORD_FILE, step | record, self.scratch)
         return step
 
-    def _save(self, name: str, state: dict[str, Any]) -> None:
+    def _rewrite(self, name: str, state: dict[str, Any]) -> None:
         if _old_state(self.run / name):
             write_state(self.run / name, state, self.scratch)
 
@@ -265,7 +265,7 @@ class _Migration:
         step = self._step(self.run / name, inputs, {"dtype": old["settings"]["dtype"]} if old else {})
         if old:
             self._scores(self.run / name)
-            self._save(name, step)
+            self._rewrite(name, step)
 
     def _scores(self, folder: Path) -> None:
         """Give each score the name of its inputs, or delete it if it has to be measured again.
