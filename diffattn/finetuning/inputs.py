@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -99,6 +100,7 @@ def prepare_inputs(
     )
     encoder = Encoder(model.tokenizer, model.vocabulary)
     corpora: list[Corpus] = []
+    folder = Path(tempfile.mkdtemp(dir=folder))
 
     def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, **options: Any) -> None:
         rows = islice(records, recipe.max_rows)

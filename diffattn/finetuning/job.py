@@ -11,6 +11,7 @@ from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import Memory, cures, estimate_memory
 from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import disk_needed
+from diffattn.runs.fingerprints import tokenizer_digest
 from diffattn.runs.store import Run, Step
 from diffattn.weights.model import Checkpoint
 
@@ -53,6 +54,7 @@ class Job:
         inputs = {
             "settings": settings | outcome,
             "model": source.fingerprint,
+            "tokenizer": tokenizer_digest(source),
             "data": [report.fingerprint for report in self.inputs.reports],
             "data weights": self.inputs.weights,
             "--match": self.match and self.match.parameters,

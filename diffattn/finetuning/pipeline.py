@@ -1,7 +1,7 @@
 """Fine-tuning from end to end: check, read the data, train, merge."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 from diffattn.core.interface import takes_recipe
 from diffattn.devices.ranks import Ranks
@@ -44,17 +44,28 @@ def finetune(options: Finetune) -> FinetuneResult:
     call = call_of(request.recipe.outcome_settings(), start.name, *data_names(options))
     ranks = Ranks.join()
     with Run.locked(output, ranks, call, options.resume) as run:
-        plan = plan_training(start, options, request, run.defaults(), match)
         destination = ranks.first(lambda: prepare_push(options, start))
-        inputs = ranks.first(lambda: plan.read_data(run.scratch))
-        log_inputs(inputs, plan.recipe)
-        job = plan.job(inputs)
-        job.announce_memory()
-        step = ranks.first(lambda: job.step(ITSELF, run, start))
+        plan = run.plan(lambda run: _plan(plan_training(start, options, request, run.defaults(), match), run), [start])
+        job = plan.job
+        step = plan.steps[ITSELF]
         with run.doing([step], [start]) as run:
             train_step(run, step, job.without_held_out() if run.data_was_reread else job)
             result = read_result(job, run, step)
     return replace(result, commit_url=ranks.first(lambda: finish_push(output.path, destination)))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    job: Job
+    steps: dict[str, Step]
+
+
+def _plan(training: TrainingPlan, run: Run) -> _Plan:
+    inputs = run.ranks.first(lambda: training.read_data(run.scratch))
+    log_inputs(inputs, training.recipe)
+    job = training.job(inputs)
+    job.announce_memory()
+    return _Plan(job, {ITSELF: run.ranks.first(lambda: job.step(ITSELF, run, job.start))})
 
 
 def _dry_run(plan: TrainingPlan, output: Output) -> FinetuneResult:

@@ -24,7 +24,11 @@ def call_of(settings: dict[str, Any], *names: Any) -> Inputs:
 
 def with_tokenizer(model: Checkpoint) -> str:
     """A model's fingerprint that also covers its tokenizer, chat templates and generation config."""
-    digest = hashlib.sha256(model.digest.encode())
+    return tokenizer_digest(model, start=model.digest)
+
+
+def tokenizer_digest(model: Checkpoint, start: str = "") -> str:
+    digest = hashlib.sha256(start.encode())
     if model.tokenizer is not None:
         for name in sorted(tokenizer_files(model.side_paths)):
             path = model.side_paths[name]

@@ -54,21 +54,27 @@ class Inherited:
     first_rows: list[str]  # of the models, in format 1
     names: str | None  # of the model and the data files, as `call_of` hashes them
     data: Any  # as the earlier release read it
+    needs_resume: bool  # that release went on with this command only under `--resume`
     todays_data: Any = None  # as it was read when the run first went on
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> "Inherited | None":
         return cls(**state[_KEY]) if _KEY in state else None
 
-    def changes(self, data: Any, call: Inputs, models: Sequence[Checkpoint], overwrite: bool) -> list[str]:
+    def changes(
+        self, data: Any, call: Inputs, models: Sequence[Checkpoint], overwrite: bool, resume: bool
+    ) -> list[str]:
         """The files that the run named may give other tokens, once. That cannot be told from an edit."""
         if self.first_rows and self.first_rows != [_first_rows_hash(model) for model in models]:
             return ["the model changed"]
-        if self.data is None:
+        if self.data is None or data in (self.data, self.todays_data):
             return []
-        if self.todays_data is None and not overwrite and self.names in (None, call["inputs"]):
-            return []
-        return [] if data == (self.todays_data or self.data) else ["the data changed"]
+        names_its_files = self.names == call["inputs"] if self.names else not overwrite
+        if self.todays_data or not names_its_files:
+            return ["the data changed"]
+        if self.needs_resume and not self.names and not resume:
+            return ["the data changed, or an earlier release misread it, in which case add --resume"]
+        return []
 
     @staticmethod
     def settle(state: dict[str, Any], data: Any, run: Path, is_kept: bool) -> bool:
@@ -76,12 +82,12 @@ class Inherited:
         inherited = state.pop(_KEY, None)
         if not (inherited and is_kept):
             return False
-        state[_KEY] = inherited | {"todays_data": data}
-        was_reread = data != inherited["data"]
+        was_reread = data != inherited["data"] or inherited.get("todays_data", data) != data
+        state[_KEY] = {"todays_data": data} | inherited
         if was_reread and "todays_data" not in inherited:
             logger.warning(
                 "The data of %s gives other tokens than when the run began, because an earlier release misread it or "
-                "because it was edited. The run keeps its training so far. To start again, pass --overwrite.",
+                "because it was edited. The run keeps its training so far. To start again, choose another folder.",
                 run,
             )
         return was_reread
@@ -157,8 +163,14 @@ class _Migration:
         steps, own, models, data = by_command[command]()
         state = own | {"command": command, "steps": steps, "call": old.get("asked", {"settings": {}})}
         if any(is_precious and has_work(self.run / name) for name, is_precious in steps.items()):
-            first_rows = models if self.is_format_1 else []
-            state[_KEY] = {"first_rows": first_rows, "names": old.get("asked", {}).get("inputs"), "data": data}
+            state[_KEY] = {
+                "first_rows": models if self.is_format_1 else [],
+                "names": old.get("asked", {}).get("inputs"),
+                "data": data,
+                "needs_resume": command == "finetune",
+            }
+            if command == "finetune" and is_finished(self.run):  # nothing is left to do with other tokens
+                state[_KEY]["todays_data"] = data
         write_state(self.run, state, self.scratch)
 
     # Each of these migrates the steps. It returns them, the state of a step in the run's own folder, and the hashes of

@@ -123,8 +123,11 @@ class Output:
 
     def adopt_replacement(self) -> None:
         """A command that makes one model leaves alone the models of a `retrofit` or `pretrain` in its folder."""
-        is_single = ITSELF in steps_of(self.replacement)
-        with self.staging(self.path, step_files(self.path) if is_single else written_files(self.path)) as staged:
+        names = steps_of(self.replacement)
+        replaced = set().union(*(step_files(self.path / name) for name in names))
+        if ITSELF not in names:
+            replaced |= written_files(self.path)
+        with self.staging(self.path, replaced) as staged:
             for name in files_under(self.replacement):  # linked and not moved, so that a kill leaves it whole
                 link(self.replacement / name, staged / name)
         self.replacement.rename(self.scratch / "adopted")

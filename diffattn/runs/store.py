@@ -7,13 +7,13 @@ built beside the earlier one, which stays until the new one is finished.
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from diffattn.devices.ranks import Ranks
-from diffattn.errors import OutputError, SettingsError
+from diffattn.errors import DataError, OutputError, SettingsError
 from diffattn.runs.disk import link, replace_object, require_space
 from diffattn.runs.fingerprints import Inputs, changes, digest_of
 from diffattn.runs.migration import Inherited
@@ -53,6 +53,14 @@ class Step:
         return replace(self, inputs=self.inputs | more)
 
 
+class Planned(Protocol):
+    @property
+    def steps(self) -> dict[str, Step]: ...
+
+
+Plan = TypeVar("Plan", bound=Planned)
+
+
 @dataclass(frozen=True)
 class Run:
     """All ranks make the same calls, except where a method says otherwise. The first rank makes the changes."""
@@ -61,6 +69,8 @@ class Run:
     ranks: Ranks
     call: Inputs  # from `call_of`
     root: Path  # the output, or its replacement
+    resume: bool = False
+    keeps_defaults: bool = True
     may_reuse: bool = False  # the steps of the result that is being replaced
     data_was_reread: bool = False  # since an earlier release began the run, so it may have trained on any of it
 
@@ -82,19 +92,30 @@ class Run:
             return output.path
 
         with ranks.first_enters(output.locked):
-            yield cls(output, ranks, call, ranks.first(find))
+            yield cls(output, ranks, call, ranks.first(find), resume)
 
     def defaults(self) -> dict[str, Any]:
         """Those of the work that this call goes on with. Any rank may ask."""
         state = read_state(self.root)
         if self.output.overwrite:
             starts_again = self.root == self.output.path and not is_unfinished(self.root)
-            if starts_again or Inherited.of(state) or changes(state.get("call", {}), self.call):
+            if starts_again or not self.keeps_defaults or changes(state.get("call", {}), self.call):
                 return {}
         found: dict[str, Any] = {}
         for name in precious_work(self.root):
             found |= saved_step(self.root / name).get("defaults", {})
         return found
+
+    def plan(self, make: Callable[["Run"], Plan], models: Sequence[Checkpoint]) -> Plan:
+        """Work that `--overwrite` is about to discard must not decide the defaults, and only a plan shows if it is."""
+        if not (self.output.overwrite and self.defaults()):
+            return make(self)
+        with suppress(DataError):
+            plan = make(self)
+            outdated = self.ranks.first(lambda: self._outdated(list(plan.steps.values()), models))
+            if outdated.keys().isdisjoint(plan.steps):
+                return plan
+        return make(replace(self, keeps_defaults=False))
 
     @contextmanager
     def doing(self, steps: Sequence[Step], models: Sequence[Checkpoint] = ()) -> Iterator["Run"]:
@@ -106,6 +127,7 @@ class Run:
             if self.ranks.index == 0:
                 run._remove_if_unused()
         if run.root != self.output.path:
+            self.ranks.each(lambda: None)  # no rank may still be reading the replacement
             self.ranks.first(self.output.adopt_replacement)
 
     def _begin(self, steps: Sequence[Step], models: Sequence[Checkpoint]) -> "Run":
@@ -144,7 +166,9 @@ class Run:
     def _outdated(self, steps: Sequence[Step], models: Sequence[Checkpoint]) -> dict[str, list[str]]:
         """The work that may not be lost unasked and that these steps would not keep, with the reasons."""
         inherited = Inherited.of(read_state(self.root))
-        of_all = inherited.changes(_data_of(steps), self.call, models, self.output.overwrite) if inherited else []
+        of_all = []
+        if inherited:
+            of_all = inherited.changes(_data_of(steps), self.call, models, self.output.overwrite, self.resume)
         found = {name: [f"this command would not make {name}"] for name in precious_work(self.root)}
         for step in steps:
             folder = self.folder(step)

@@ -11,9 +11,11 @@ import torch
 from accelerate.utils import align_module_device
 from huggingface_hub import constants
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel
 
 from diffattn.errors import CheckpointError
+from diffattn.weights.digests import weights_digest
 from diffattn.weights.location import Location, is_repo_id, locate
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import ComputedTensor, Tensors
@@ -56,6 +58,14 @@ class Loaded(Checkpoint):
     @property
     def dtype(self) -> torch.dtype:
         return self.model.dtype
+
+    @cached_property
+    def digest(self) -> str:
+        """The same tensors give other results when PEFT switches, turns off or scales an adapter."""
+        layers = [module for module in self.model.modules() if isinstance(module, BaseTunerLayer)]
+        states = [[layer.active_adapters, layer.disable_adapters, getattr(layer, "scaling", None)] for layer in layers]
+        config = self.raw_config | {"adapters": repr(states)} if states else self.raw_config
+        return weights_digest(config, self.stored_tensors())
 
     def stored_tensors(self) -> Tensors:
         return self._held

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from diffattn.weights import digests
+from diffattn.weights.loaded import Loaded
 from diffattn.weights.opening import open_model
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, listing
@@ -72,3 +74,15 @@ def test_a_fingerprint_does_not_depend_on_how_the_tensors_are_stored(source, tmp
     assert open_model(other).fingerprint == open_model(source).fingerprint
     nudge("model.layers.1.mlp.up_proj.weight")(source)
     assert open_model(other).fingerprint != open_model(source).fingerprint
+
+
+def test_a_loaded_model_is_another_one_with_another_adapter(source):
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = get_peft_model(tiny.load(source), config)
+    model.add_adapter("other", config)
+    first = Loaded.of(model).digest
+    with model.disable_adapter():
+        without = Loaded.of(model).digest
+    assert Loaded.of(model).digest == first
+    model.set_adapter("other")
+    assert len({first, without, Loaded.of(model).digest}) == 3

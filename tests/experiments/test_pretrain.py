@@ -17,7 +17,7 @@ from tests.support.launching import on_two_ranks
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.rows import write_text
 from tests.support.runs import last_step, log, weights
-from tests.support.tiny import load, logits, tokenizer
+from tests.support.tiny import CHATML, load, logits, tokenizer
 from tests.support.tolerances import assert_differs, assert_same
 
 pytestmark = pytest.mark.slow
@@ -318,3 +318,18 @@ def test_prepared_data_that_was_cut_short_is_refused(arguments, out):
     assert "delete it" in cli_error(*arguments(out))
     shutil.rmtree(out / "data")
     cli(*arguments(out))
+
+
+def test_data_that_was_prepared_for_a_number_of_steps_is_not_repeated_for_larger_batches(arguments, out):
+    cli(*arguments(out, "--prepare-only"))
+    assert "`batch_size` was 4" in cli_error(*arguments(out, "--batch-size", 64))
+
+
+def test_a_changed_tokenizer_reaches_the_models(arguments, tmp_path, out):
+    tokenizer().save_pretrained(tmp_path / "words")
+    command = [word for word in arguments(out) if word not in ("--vocab-size", 300)]
+    command += ["--tokenizer", tmp_path / "words", "--overwrite"]
+    cli(*command)
+    (tmp_path / "words/chat_template.jinja").write_text("Be brief. " + CHATML)
+    cli(*command)
+    assert (out / "v2/chat_template.jinja").read_text().startswith("Be brief.")

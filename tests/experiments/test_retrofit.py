@@ -16,8 +16,9 @@ import diffattn
 from diffattn.evaluation.comparison import TOO_FEW
 from diffattn.finetuning import planning
 from tests.support.processes import cli, cli_error, cli_killed, listing
+from tests.support.rows import write_text
 from tests.support.runs import at_step, changed, last_step, log, weights
-from tests.support.tiny import load, logits
+from tests.support.tiny import CHATML, load, logits
 from tests.support.tolerances import assert_same
 
 pytestmark = pytest.mark.slow
@@ -291,3 +292,26 @@ def test_a_report_or_a_page_never_replaces_an_unfinished_step(zoo, out, monkeypa
     for command in (["evaluate", "--tasks", "outliers"], ["view", "--text", "One two."]):
         assert "a folder of its own" in cli_error(*command, zoo.smallest(), "--out", out / "model", "--overwrite")
     assert listing(out) == before
+
+
+SHORT = ["--max-steps", 1, "--set", "held_out_examples=0"]
+BRIEF = [*SHORT, "--tasks", "outliers", "--samples", 1]
+
+
+def test_a_changed_chat_template_reaches_every_model(zoo, out, tmp_path):
+    source = shutil.copytree(zoo.smallest(), tmp_path / "source")
+    text = write_text(tmp_path / "book.txt", 300)
+    cli("retrofit", source, out, *BRIEF, "--data", text)
+    (source / "chat_template.jinja").write_text("Be brief. " + CHATML)
+    assert "the tokenizer changed" in cli_error("retrofit", source, out, *BRIEF, "--data", text)
+    cli("retrofit", source, out, *BRIEF, "--data", text, "--lr", 0.01, "--overwrite")
+    for name in ("converted", "model"):
+        assert (out / name / "chat_template.jinja").read_text().startswith("Be brief.")
+
+
+def test_overwrite_replaces_a_control_that_was_trained_by_hand(zoo, out):
+    cli("retrofit", zoo.smallest(), out, *BRIEF)
+    cli("finetune", zoo.smallest(), out / "control", *SHORT, "--lr", 0.5)
+    assert "`lr` was 0.5" in cli_error("retrofit", zoo.smallest(), out, *BRIEF, "--control")
+    cli("retrofit", zoo.smallest(), out, *BRIEF, "--control", "--overwrite")
+    assert last_step(out / "control")["recipe"] == last_step(out / "model")["recipe"]

@@ -309,3 +309,18 @@ def test_overwrite_leaves_nothing_of_the_earlier_run(zoo, tune):
     assert saved_steps(tuned) == [4] and not (tuned / "adapter").exists()
     cli("convert", zoo.source("llama"), tuned, "--overwrite")
     assert listing(tuned) == listing(zoo.converted())
+
+
+def test_a_discarded_run_does_not_decide_the_defaults_of_the_next(zoo, out, tmp_path, monkeypatch):
+    def write(repeats):
+        rows = [{"prompt": f"Say {n}." + " Please." * repeats, "completion": str(n)} for n in range(8)]
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    flags = ["--data", tmp_path / "rows.jsonl", "--max-steps", 2, "--set", "save_every=1", "--set", "pack_len=64"]
+    command = ["finetune", zoo.smallest(), out, *flags, "--overwrite"]
+    write(1)
+    at_step(monkeypatch, 1, lambda trainer: os.kill(os.getpid(), signal.SIGINT))
+    cli_error(*command)
+    write(12)
+    cli(*command)
+    assert last_step(out)["recipe"]["seq_len"] > 64

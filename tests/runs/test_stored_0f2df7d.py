@@ -148,3 +148,14 @@ def test_a_migration_that_is_killed_at_any_point_can_be_done_again(name, monkeyp
         with suppress(KeyboardInterrupt):
             migrated(shutil.copytree(f"{name}-unfinished", str(point)))
         assert migrated(str(point)) == expected, point
+
+
+@pytest.mark.slow
+def test_a_command_that_has_overwrite_in_it_keeps_its_training_on_data_that_is_read_differently():
+    printed = cli(*command("thinking", "thinking-unfinished"), "--overwrite")
+    assert "other tokens" in printed and "step 1/3" not in printed and "discarded" not in printed
+
+
+def test_a_finished_model_is_not_passed_off_as_trained_on_edited_data():
+    Path("questions.jsonl").write_text(Path("questions.jsonl").read_text().replace("shelf", "rack"))
+    assert "the data changed" in cli_error(*command("finetune", "finetune"))

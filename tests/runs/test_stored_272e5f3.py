@@ -174,3 +174,12 @@ def test_a_recorded_recipe_opens_though_it_spells_out_settings_that_its_run_did_
         found = diffattn.finetune("source", "out", data="data", dry_run=True, **options).recipe
         later = {"sync_each_batch": False, "attn_implementation": "packed_sdpa", "token_rows": [], "adam_beta2": 0.999}
         assert found == recipe | later | {"pack_len": recipe["seq_len"]}
+
+
+@pytest.mark.slow
+def test_other_data_is_taken_only_with_resume(runs, out):
+    shutil.copytree(STORE / "interrupted", out)
+    Path("other.jsonl").write_text((STORE / "data.jsonl").read_text() * 2)
+    command = ["finetune", STORE / "split", out, "--recipe", STORE / "recipe.yaml", "--data"]
+    assert "add --resume" in cli_error(*command, "other.jsonl")
+    assert "other tokens" in cli(*command, "other.jsonl", "--resume")

@@ -24,14 +24,16 @@ class Steps:
         shared = {key: value for key, value in plan.settings().items() if key != "seeds"}
         defaults = chosen_defaults(plan.recipe.outcome_settings(), run) | {"lr": None}
         configs = [size.digest for size in plan.sizes]
+        data = _data_step(plan, defaults)
         starts = {}
         trials = {}
         for trial in plan.trials:
-            inputs = {"settings": shared | {"lr": trial.lr, "seed": trial.seed}, "config": configs}
+            settings = shared | {"lr": trial.lr, "seed": trial.seed}
+            inputs = {"settings": settings, "config": configs, "tokenizer": data.inputs["tokenizer"]}
             starts[trial] = Step(f"{trial.name}.start", inputs, is_precious=False)
             trials[trial] = Step(trial.name, inputs, defaults)
         evaluations = {size: Step(plan.at_size(size, "evaluation"), is_precious=False) for size in plan.rates}
-        return cls(_data_step(plan, defaults), starts, trials, evaluations, Step("report", is_precious=False))
+        return cls(data, starts, trials, evaluations, Step("report", is_precious=False))
 
     def in_order(self) -> list[Step]:
         return [self.data, *self.starts.values(), *self.trials.values(), *self.evaluations.values(), self.report]
@@ -42,6 +44,8 @@ def _data_step(plan: PretrainingPlan, defaults: dict[str, object]) -> Step:
     options = plan.options
     tokenizer = plan.tokenizer
     keys = _DECIDE_THE_DATA.split()
+    if plan.recipe.max_steps:  # only the tokens of these steps are prepared
+        keys.append("batch_size")
     inputs = {
         "settings": {key: plan.settings()[key] for key in keys},
         "tokenizer": tokenizer and digest_of([tokenizer.get_vocab(), tokenizer.chat_template]),

@@ -45,7 +45,7 @@ def retrofit(options: Retrofit) -> RetrofitResult:
     conversion, call = read_call(source, options)
     ranks = Ranks.join()
     with Run.locked(output, ranks, call) as run:
-        plan = plan_retrofit(conversion, options, run)
+        plan = run.plan(lambda run: plan_retrofit(conversion, options, run), [source])
         destination = ranks.first(lambda: prepare_push(options, source))
         with run.doing(list(plan.steps.values()), [source]) as run:
             converted = _convert(run, plan)

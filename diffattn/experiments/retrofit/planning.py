@@ -16,7 +16,7 @@ from diffattn.finetuning.matching import Match
 from diffattn.finetuning.planning import data_names, plan_training
 from diffattn.finetuning.recipe import Recipe, Request, read_request
 from diffattn.finetuning.sizing import count_trained
-from diffattn.runs.fingerprints import Inputs, call_of
+from diffattn.runs.fingerprints import Inputs, call_of, tokenizer_digest
 from diffattn.runs.store import Run, Step
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import total_bytes
@@ -85,7 +85,7 @@ def _steps(conversion: ConversionPlan, job: Job, control: Job | None, run: Run) 
     source = conversion.source
     steps = []
     if conversion.converts:
-        inputs = {"settings": conversion.settings, "model": source.fingerprint}
+        inputs = {"settings": conversion.settings, "model": source.fingerprint, "tokenizer": tokenizer_digest(source)}
         steps.append(Step("converted", inputs, is_precious=False, size=total_bytes(conversion.converted.tensors)))
     steps.append(job.step("model", run, source, **conversion.settings))
     if control:
