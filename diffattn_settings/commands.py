@@ -44,7 +44,7 @@ class WritesModel(Uploads):
 @declared
 class Converting:
     _: KW_ONLY
-    variant: str = setting("split", "The form of differential attention: `split`, `shared`, `v2` or `paper`.")
+    variant: str = setting("split", "The form of the second map: `split`, `shared`, `grouped`, `v2` or `paper`.")
     layers: str | Sequence[int] | None = setting(None, "The layers to convert, as in `0,8-29`. All by default.")
     lambda_init: float | str | None = setting(None, "λ at the start: a number strictly between 0 and 1, or `paper`.")
     verify: bool = setting(True, "Check that the converted model gives the logits of its source.")
@@ -182,7 +182,7 @@ class Pretrain(Training, Measuring, ReadsModel, WritesModel):
     )
     tokens: int | str | None = setting(None, "The tokens that each model trains on, as in `10B`. One pass by default.")
     variant: str | Sequence[str] | None = setting(
-        None, "Some of `v2,paper,split,shared,diffllama`. By default the config's own, or else `v2`."
+        None, "Some of `v2,paper,split,shared,grouped,diffllama`. By default the config's own, or else `v2`."
     )
     control: bool = setting(False, "Also train plain attention, with as many parameters and the same tokens.")
     seeds: int = setting(1, "How often to train each model. An interval takes at least 2.")

@@ -12,7 +12,6 @@ from transformers.models.diffllama.modeling_diffllama import DiffLlamaAttention
 from diffattn.core.compat import CACHE_ARGUMENT
 from diffattn.core.families import Layout
 from diffattn.finetuning.objective import summed_loss
-from diffattn.modeling_diff.diff_attention import DiffAttention
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 
 DECODED = 4  # tokens in one timing
@@ -33,10 +32,11 @@ def _flops(model: Any, length: int) -> tuple[int, int, int]:
     """For one token of a forward pass: in the layers' products, in causal attention, and in the head."""
     config = model.config
     head = model.get_output_embeddings().weight.numel()
-    twice = sum(isinstance(module, DiffAttention | DiffLlamaAttention) for module in model.modules())
-    heads = (config.num_hidden_layers + twice) * config.num_attention_heads
+    layout = Layout(model)
+    twice = sum(isinstance(module, DiffLlamaAttention) for module in model.modules())
+    heads = round((sum(map(layout.maps_per_head, layout.attending)) + twice) * config.num_attention_heads)
     products = 2 * (sum(weight.numel() for weight in _linear_weights(model)) - head)
-    return products, 2 * heads * Layout(model).heads(0).size * length, 2 * head
+    return products, 2 * heads * layout.heads(0).size * length, 2 * head
 
 
 def _tokens(model: Any, length: int) -> torch.Tensor:

@@ -113,6 +113,11 @@ def differential_config(raw: dict[str, Any], layout: Layout, options: Converting
         raise SettingsError(re.sub("|".join(_FLAGS), lambda field: _FLAGS[field[0]], str(error))) from error
     if not set(config.differential_layers) & set(layout.attending):
         raise SettingsError(f"--layers names no layer that has attention. Those are {layout.attending}.")
+    if config.variant.by_group and all(config.variant.heads_per_twin(layout.heads(i)) == 1 for i in layout.attending):
+        logger.warning(
+            "Each head of this model has keys of its own, so `grouped` adds as many heads as `shared` and saves nothing. "
+            "Use --variant shared, which starts each second map as an exact copy."
+        )
     return raw | {"diff_lambda_init": config.diff_lambda_init}
 
 

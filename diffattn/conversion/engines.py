@@ -31,7 +31,8 @@ def _with_one_scale(fold: Fold, model: Checkpoint) -> Fold:
     if source_type(text) not in _GEMMA_27B_LAYERS:
         return fold
     is_27b = _GEMMA_27B_LAYERS[source_type(text)] == text.num_hidden_layers
-    assumed = text.hidden_size // (2 * text.num_attention_heads) if is_27b else text.head_dim
+    heads = fold.raw_config.get("text_config", fold.raw_config)["num_attention_heads"]
+    assumed = text.hidden_size // heads if is_27b else text.head_dim
     if assumed == text.query_pre_attn_scalar:
         return fold
     factor = math.sqrt(assumed / text.query_pre_attn_scalar)

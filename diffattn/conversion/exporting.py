@@ -68,7 +68,7 @@ class Rounding:
 
 @takes(Export)
 def export(options: Export) -> ExportResult:
-    """Write a converted model as a plain Transformers model with twice the query heads, and verify it."""
+    """Write a converted model as a plain Transformers model with more query heads, and verify it."""
     model = open_model(options.model, options.revision)
     plan = plan_export(model, options)
     output = Output.at(options.output, options.overwrite, model.folders)

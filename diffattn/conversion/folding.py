@@ -1,7 +1,8 @@
 """Rewrites a differential model's tensors and config as those of a model class that Transformers ships.
 
 That rewriting is called a fold. A `split` or `shared` head is two plain heads with the same V, which the output
-projection weighs by gain·(1 + g) and −gain·g. So its source family can hold it, with twice the query heads.
+projection weighs by gain·(1 + g) and −gain·g. So its source family can hold it, with twice the query heads. A
+`grouped` model needs only one more head in each KV group.
 """
 
 import math
@@ -11,12 +12,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_config import paper_lambda_init
 from diffattn.modeling_diff.diff_mix import PaperMix, is_added
 from diffattn.modeling_diff.modeling_diff import stock_names
-from diffattn.weights.model import Checkpoint
+from diffattn.weights.model import Checkpoint, config_from_dict
 from diffattn.weights.projections import first_group, load_mix, second_group
 from diffattn.weights.tensors import ComputedTensor, LazyTensor, Tensors
 
@@ -46,35 +48,48 @@ def fold_to_stock(checkpoint: Checkpoint) -> Fold:
             "`diffattn families` lists the families that can be exported."
         )
     architecture = stock_names(checkpoint.family)["AutoModelForCausalLM"]
-    raw_config = _doubled_config(checkpoint, checkpoint.family, architecture)
+    served = _heads_per_added_head(checkpoint)
+    raw_config = _widened_config(checkpoint, checkpoint.family, architecture, served)
     tensors = _outside_projections(checkpoint)
     scaled: Tensors = {}
     for layer in layout.attending:
         factors = partial(_stock_factors, checkpoint, layer)
-        tensors |= _doubled_inputs(checkpoint.tensors, checkpoint, layer, second_group(checkpoint, layer))
-        scaled |= _widened_output(checkpoint.tensors, layout.output(layer), factors, layout.heads(layer).groups)
+        tensors |= _widened_inputs(checkpoint.tensors, checkpoint, layer, second_group(checkpoint, layer), served)
+        scaled |= _widened_output(checkpoint.tensors, layout.output(layer), factors, layout.heads(layer).groups, served)
     for module in layout.unbuilt_attention(checkpoint.tensors):
-        tensors |= _with_idle_heads(checkpoint, module)
+        tensors |= _with_idle_heads(checkpoint, module, served)
     return Fold(raw_config, tensors, scaled)
 
 
-def _doubled_inputs(tensors: Tensors, checkpoint: Checkpoint, layer: int, twins: Tensors) -> Tensors:
+def _heads_per_added_head(checkpoint: Checkpoint) -> int:
+    """Some classes need `hidden_size` to be a multiple of the heads. There a noise head may have to be repeated."""
+    served = checkpoint.config.variant.heads_per_twin(checkpoint.layout.heads(checkpoint.layout.attending[0]))
+    model_type = "llama" if checkpoint.family == "qwen2" else checkpoint.family  # engines are given it as a Llama
+    try:
+        config_from_dict(_widened_config(checkpoint, model_type, "", served))
+    except (StrictDataclassError, ValueError):
+        return 1
+    return served
+
+
+def _widened_inputs(tensors: Tensors, checkpoint: Checkpoint, layer: int, twins: Tensors, served: int) -> Tensors:
     """A KV group's heads are followed by their twins, so that an engine's tensor parallelism keeps them together."""
     layout = checkpoint.layout
     heads = layout.heads(layer)
     first = first_group(tensors, layout, layer)
-    second = first | twins  # a plain layer gets copies, which count for nothing
-    doubled = layout.projections if checkpoint.config.variant.splits_keys else layout.projections[:1]
+    widened = layout.projections if checkpoint.config.variant.splits_keys else layout.projections[:1]
     folded = dict(first)
-    for name in first:
-        if name.startswith(doubled):
-            folded[name] = _concatenate(first[name], second[name], blocks=heads.groups)
+    for name, own in first.items():
+        if name.startswith(widened):
+            count = own.shape[0] // served
+            second = twins.get(name) or own.rows(0, count)  # a plain layer gets copies, which count for nothing
+            folded[name] = _concatenate(own, *[second] * (count // second.shape[0]), blocks=heads.groups)
     if heads.family.fused:
         folded = {f"{heads.queries}.weight": _concatenate(*folded.values())}
     return {f"{layout.attention(layer)}.{name}": tensor for name, tensor in folded.items()}
 
 
-def _with_idle_heads(checkpoint: Checkpoint, module: str) -> Tensors:
+def _with_idle_heads(checkpoint: Checkpoint, module: str, served: int) -> Tensors:
     """Engines build a multi-token-prediction layer from the same config as the others, so it needs their new shape."""
     layout = checkpoint.layout
     last = layout.attending[-1]
@@ -84,8 +99,8 @@ def _with_idle_heads(checkpoint: Checkpoint, module: str) -> Tensors:
     if own[output].shape != checkpoint.tensors[output].shape:
         return {}  # the config's heads do not size it
     factors = torch.eye(2, 1).repeat(1, own[output].shape[1])
-    widened = _widened_output(own, layout.output(last), factors.detach, layout.heads(last).groups)
-    folded = _doubled_inputs(own, checkpoint, last, {}) | {output: widened[output].to(own[output].dtype)}
+    widened = _widened_output(own, layout.output(last), factors.detach, layout.heads(last).groups, served)
+    folded = _widened_inputs(own, checkpoint, last, {}, served) | {output: widened[output].to(own[output].dtype)}
     return {module + name.removeprefix(like): tensor for name, tensor in folded.items()}
 
 
@@ -116,7 +131,7 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
         raise CheckpointError("diffllama has no plain layers, and this model was converted with --layers.")
     if config.mlp_bias:
         raise CheckpointError("diffllama has no biases in its MLP, and this model has `mlp_bias`.")
-    raw_config = _doubled_config(checkpoint, "diffllama", "DiffLlamaForCausalLM")
+    raw_config = _widened_config(checkpoint, "diffllama", "DiffLlamaForCausalLM")
     raw_config |= {"attention_dropout": 0.0}  # diffllama refuses any, and it acts only in training
     raw_config |= {"rms_norm_eps": config.rms_norm_eps}  # the default differs between the classes
     tensors = _outside_projections(checkpoint)
@@ -151,17 +166,17 @@ def _lambda_vectors(mix: PaperMix) -> dict[str, torch.Tensor]:
     return {"q1": unit * math.log1p(max(shift, 0)), "k1": unit, "q2": unit * math.log1p(max(-shift, 0)), "k2": unit}
 
 
-def _doubled_config(checkpoint: Checkpoint, model_type: str, architecture: str) -> dict[str, Any]:
+def _widened_config(checkpoint: Checkpoint, model_type: str, architecture: str, served: int = 1) -> dict[str, Any]:
     heads = checkpoint.layout.heads(checkpoint.layout.attending[0])
     raw = {key: value for key, value in checkpoint.raw_config.items() if not key.startswith("diff_")}
-    doubled = {
-        "num_attention_heads": 2 * heads.count,
+    sizes = {
+        "num_attention_heads": heads.count + heads.count // served,
         "num_key_value_heads": 2 * heads.groups if checkpoint.config.variant.splits_keys else heads.groups,
         "head_dim": heads.size,
     }
     if checkpoint.layout.family.images:
-        doubled = {"text_config": (raw.get("text_config") or {}) | doubled}  # type: ignore[dict-item]
-    return raw | {"model_type": model_type, "architectures": [architecture]} | doubled
+        sizes = {"text_config": (raw.get("text_config") or {}) | sizes}  # type: ignore[dict-item]
+    return raw | {"model_type": model_type, "architectures": [architecture]} | sizes
 
 
 def _outside_projections(checkpoint: Checkpoint) -> Tensors:
@@ -180,13 +195,19 @@ def _concatenate(*parts: LazyTensor, blocks: int = 1) -> LazyTensor:
     return ComputedTensor(dtype, shape, lambda: torch.cat([part.load().reshape(blocks, -1) for part in parts], dim=1))
 
 
-def _widened_output(tensors: Tensors, output: str, factors: Callable[[], torch.Tensor], blocks: int) -> Tensors:
-    """The output projection with each block of columns twice, scaled by the two rows of `factors` [2, columns]."""
+def _widened_output(
+    tensors: Tensors, output: str, factors: Callable[[], torch.Tensor], blocks: int, served: int = 1
+) -> Tensors:
+    """The output projection with each block of columns twice, scaled by the two rows of `factors` [2, columns].
+
+    If a block's `served` heads share one twin, their second copies are summed.
+    """
     name = f"{output}.weight"
     weight = tensors[name]
     rows, columns = weight.shape
 
     def compute() -> torch.Tensor:
-        return weight.load().float().view(rows, blocks, 1, -1) * factors().view(2, blocks, -1).transpose(0, 1)
+        first, second = weight.load().float() * factors()[:, None]
+        return torch.cat((first.view(rows, blocks, -1), second.view(rows, blocks, served, -1).sum(2)), dim=2)
 
-    return {name: ComputedTensor(torch.float32, (rows, 2 * columns), compute)}
+    return {name: ComputedTensor(torch.float32, (rows, columns + columns // served), compute)}

@@ -82,7 +82,7 @@ def _add_second_group(attention: Any, layout: Layout, layer: int) -> None:
     template = layout.module(layer)
     prefix = layout.attention(layer) + "."
     first: Tensors = {}
-    for name in {name for name, _ in template.heads.twins(template.splits_keys).values()}:
+    for name in {name for name, _ in layout.model.config.variant.twins(template.heads).values()}:
         module = getattr(attention, name)
         with align_module_device(module):  # which fetches offloaded weights
             weight = module.weight
@@ -94,6 +94,7 @@ def _add_second_group(attention: Any, layout: Layout, layer: int) -> None:
     attention.__class__ = type(template)
     attention.heads = template.heads
     attention.splits_keys = template.splits_keys
+    attention.heads_per_twin = template.heads_per_twin
     attention.twin = template.twin.train(attention.training).requires_grad_(weight.requires_grad)
     attention.diff_mix = template.diff_mix.train(attention.training)
     _rebind_forward(attention)

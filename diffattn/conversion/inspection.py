@@ -15,7 +15,7 @@ from diffattn.weights.loaded import Loaded
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.mxfp4 import unpacked
 from diffattn.weights.opening import open_model
-from diffattn.weights.projections import first_group, load_mix, second_group
+from diffattn.weights.projections import first_group, load_mix, second_group, twin_start
 from diffattn.weights.soundness import not_finite, require_finite
 from diffattn.weights.tensors import ComputedTensor, LazyTensor, StoredTensor, dtype_name, total_bytes
 from diffattn_settings.commands import Inspect
@@ -99,6 +99,10 @@ def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
     first = first_group(checkpoint.tensors, checkpoint.layout, layer)
     second = second_group(checkpoint, layer)
     pairs = [(first[name], second[name]) for name in sorted(second) if name.endswith(".weight")]
+    served = checkpoint.layout.module(layer).heads_per_twin
+    if served > 1:  # the first noise head stands for all, and is compared with the mean of its heads
+        size = checkpoint.layout.heads(layer).size
+        pairs = [(twin_start(a.rows(0, served * size), checkpoint.layout, layer), b.rows(0, size)) for a, b in pairs]
     # To spare requests, a file on the Hub gets one block.
     blocks = 1 if any(isinstance(t, StoredTensor) and not t.file.path for t in second.values()) else 16
     lam = None if mix.by_token else mix.lam().mean().item()

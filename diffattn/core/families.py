@@ -138,6 +138,9 @@ class Layout:
     def heads(self, layer: int) -> Heads:
         return Heads.of(self.module(layer), self.family)
 
+    def maps_per_head(self, layer: int) -> float:
+        return 1 + 1 / self.module(layer).heads_per_twin if layer in self.differential else 1
+
     def output(self, layer: int) -> str:
         """The projection that follows the heads."""
         return f"{self.attention(layer)}.{self.family.output}"

@@ -128,10 +128,12 @@ def _saved_by_layer(model: Checkpoint, layer: int, recipe: Recipe) -> float:
     if layer not in layout.attending:
         return size * numbers + norms
     heads = layout.heads(layer)
-    maps = 2 if layer in layout.differential else 1
+    maps = layout.maps_per_head(layer)
     queries = heads.count * heads.size
     keys = heads.groups * heads.size
-    numbers += maps * (2 * queries + 2 * keys) + 3 * queries * (maps - 1)  # Q, K, V and O of each map, and their mix
+    numbers += maps * (2 * queries + 2 * keys)  # Q, K, V and O of each map
+    if layer in layout.differential:
+        numbers += 3 * queries  # their mix
     scores = maps * heads.count * recipe.seq_len * (4 + 2 * size) if recipe.attn_implementation == "eager" else 0
     return size * numbers + norms + scores
 

@@ -1,10 +1,11 @@
 """Two attention maps per head, for any family.
 
-The family's own `forward` runs, on a view of its module in which each head is followed by its twin. So its norms, RoPE
-and scales reach both groups, and none of them is written again here. Where it would call the attention backend, it
-calls `attend`, which computes both maps and returns the mixed heads.
+The family's own `forward` runs, on a view of its module in which each twin follows the heads that it serves: one head,
+or in `grouped` all those of a KV group. So the family's norms, RoPE and scales reach both groups, and none of them is
+written again here. Where it would call the attention backend, it calls `attend`, which computes both maps and returns
+the mixed heads.
 
-Shapes: B batch, T new tokens, S cached and new tokens, H query heads, G key/value heads, d head size.
+Shapes: B batch, T new tokens, S cached and new tokens, H query heads, N twins, G key/value heads, d head size.
 """
 
 import sys
@@ -63,7 +64,8 @@ class DiffAttention(nn.Module):
     def add_second_group(self, heads: Heads, config: Any) -> None:
         self.heads = heads
         self.splits_keys = config.variant.splits_keys
-        self.twin: Any = Twin(self, heads.twins(self.splits_keys))
+        self.heads_per_twin = config.variant.heads_per_twin(heads)
+        self.twin: Any = Twin(self, config.variant.twins(heads))
         self.diff_mix = config.variant.mix(heads, self.layer_idx, config.lambda_init_of(self.layer_idx))
 
     def __reduce__(self) -> Any:
@@ -94,21 +96,40 @@ class DiffAttention(nn.Module):
                 changes["k_norm"] = partial(self._norm_each, "k_norm")
         if family.fused == "blocks":  # Phi-3 finds the blocks by the numbers of heads, and GPT-2 by their widths
             key_heads = 2 * heads.groups if self.splits_keys else heads.groups
-            config["num_attention_heads"] = 2 * heads.count
+            query_heads = heads.count + heads.count // self.heads_per_twin
+            config["num_attention_heads"] = query_heads
             changes["num_key_value_heads"] = key_heads
-            changes["split_size"] = [count * heads.size for count in (2 * heads.count, key_heads, heads.groups)]
+            changes["split_size"] = [count * heads.size for count in (query_heads, key_heads, heads.groups)]
         if family.fused == "gated":
-            changes[family.output] = self._output_of_one_copy
+            changes[family.output] = self._output_without_twins
         return {"config": View(self.config, config), **changes}
 
     def _split(self, x: Tensor) -> Tensor:
         return x.view(*x.shape[:-1], -1, self.heads.size)
 
+    def _with_twins(self, first: Tensor, twins: Tensor, dim: int) -> Tensor:
+        """H + N heads from H and N, which lie along `dim`."""
+        served = first.unflatten(dim, (-1, self.heads_per_twin))
+        return torch.cat((served, twins.unsqueeze(dim + 1)), dim + 1).flatten(dim, dim + 1)
+
+    def _with_blank_twins(self, first: Tensor, dim: int) -> Tensor:
+        """Each twin gets the value of the first head that it serves."""
+        return self._with_twins(first, first.unflatten(dim, (-1, self.heads_per_twin)).select(dim + 1, 0), dim)
+
+    def _mean_by_twin(self, first: Tensor, dim: int) -> Tensor:
+        return first.unflatten(dim, (-1, self.heads_per_twin)).mean(dim + 1)
+
+    def untwin(self, both: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """The two groups of H + N heads. Each has H, since a twin is repeated for all the heads that it serves."""
+        served = self.heads_per_twin
+        first, twins = both.unflatten(dim, (-1, served + 1)).split((served, 1), dim + 1)
+        return first.flatten(dim, dim + 1), twins.expand_as(first).flatten(dim, dim + 1)
+
     def _both(self, name: str, x: Tensor) -> Tensor:
-        """One projection of both groups, [B, T, 2n·d]."""
-        first = self._split(getattr(self, name)(x))
-        second = self._split(getattr(self.twin, name)(x))
-        return torch.cat((first, second), dim=-1).flatten(2)
+        """One projection of both groups, [B, T, (H + N)·d]."""
+        twins = self._split(getattr(self.twin, name)(x))
+        first = getattr(self, name)(x).view(*twins.shape[:-1], -1)
+        return torch.cat((first, twins), dim=-1).flatten(2)
 
     def _fused(self, x: Tensor) -> Tensor:
         """The fused projection of both groups. Where it goes head by head, a part without a twin is repeated."""
@@ -116,21 +137,27 @@ class DiffAttention(nn.Module):
         twins = [self._split(self.twin.q_proj(x))]
         if self.splits_keys and len(parts) == 3:
             twins.append(self._split(self.twin.k_proj(x)))
+        both = [self._with_twins(parts[i], twin, 2) for i, twin in enumerate(twins)]
         without_twins = parts[len(twins) :]
         if self.heads.family.fused == "blocks":
-            both = [torch.cat((parts[i], twin), dim=-1) for i, twin in enumerate(twins)]
-            return torch.cat([part.flatten(2) for part in (*both, *without_twins)], dim=-1)
-        return torch.cat((*parts, *twins, *without_twins), dim=-1).flatten(2)
+            return torch.cat((*both, *without_twins), dim=2).flatten(2)
+        return torch.cat((*both, *(self._with_blank_twins(part, 2) for part in without_twins)), dim=-1).flatten(2)
 
     def _norm_each(self, name: str, x: Tensor) -> Tensor:
-        """Apply a norm that expects the source's heads to each group by itself."""
-        groups = x.reshape(*x.shape[:2], -1, 2, self.heads.size).unbind(3)
-        normed = [getattr(self, name)(g.reshape(*x.shape[:2], -1, *x.shape[3:])).reshape(g.shape) for g in groups]
-        return torch.stack(normed, dim=3).view(x.shape)
+        """Apply a norm that expects the source's heads to each group by itself.
 
-    def _output_of_one_copy(self, gated: Tensor) -> Tensor:
-        """A gate that is fused with the queries came out twice, so `attend` returned each head twice too."""
-        return getattr(self, self.heads.family.output)(self._split(gated)[:, :, ::2].flatten(2))
+        A twin that serves several heads gets the mean of their weights.
+        """
+        groups = self.untwin(x.reshape(*x.shape[:2], -1, self.heads.size), 2)
+        first, second = (
+            getattr(self, name)(g.reshape(*x.shape[:2], -1, *x.shape[3:])).reshape(g.shape) for g in groups
+        )
+        return self._with_twins(first, self._mean_by_twin(second, 2), 2).flatten(2).view(x.shape)
+
+    def _output_without_twins(self, gated: Tensor) -> Tensor:
+        """A gate that is fused with the queries came out for the twins too, so `attend` filled their places."""
+        first, _ = self.untwin(self._split(gated), 2)
+        return getattr(self, self.heads.family.output)(first.flatten(2))
 
     def _join(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """K1‖K2 [B, G, T, 2d] side by side, so that any cache holds both keys and only one V."""
@@ -148,14 +175,14 @@ class DiffAttention(nn.Module):
     def attend(
         self, x: Tensor, joins: bool, wants_map: bool, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **options: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """The mixed heads [B, T, H, d], from Q [B, 2H, T, d]. With an eager backend, also their signed maps."""
+        """The mixed heads [B, T, H, d], from Q [B, H + N, T, d]. With an eager backend, also their signed maps."""
         if joins:
             k, v = self._join(k, v)
         attention_mask = mask[0] if mask else options.pop("attention_mask")
         (o1, a1), (o2, a2) = self._attend_twice(q, k, v, attention_mask, options)
         heads = self.diff_mix(x, o1, o2)
         if self.heads.family.fused == "gated":
-            heads = heads.repeat_interleave(2, dim=2)
+            heads = self._with_blank_twins(heads, 2)
         signed_map = None
         if wants_map and a1 is not None and a2 is not None:
             signed_map = self.diff_mix(x, a1.transpose(1, 2), a2.transpose(1, 2), maps=True).transpose(1, 2)
@@ -168,20 +195,28 @@ class DiffAttention(nn.Module):
         is_plain = mask is None and not options.get("dropout") and self.config._attn_implementation == "sdpa"
         if self.splits_keys and q.shape[2] == 1 and is_plain and q.is_cpu and q.dtype == torch.float32:
             return [(output, None) for output in _one_token(q, k, v, options.get("scaling"))]
-        # One call serves both groups if they share their keys, the family knows grouped heads, and it has no sinks.
-        at_once = not self.splits_keys and hasattr(self, "num_key_value_groups") and options.get("s_aux") is None
-        if at_once and not options.get("dropout"):
-            if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:
-                mask = mask.repeat_interleave(2, dim=1)
-            output, maps = self._call_backend(q, k, v, mask, options)
-            o1, o2 = _untwin(output, 2)
-            a1, a2 = (None, None) if maps is None else _untwin(maps, 1)
-            return [(o1, a1), (o2, a2)]
-        q1, q2 = _untwin(q, 1)
+        # One call serves both groups if they share their keys, unless it is to an eager backend without grouped heads.
+        takes_groups = hasattr(self, "num_key_value_groups") or self.config._attn_implementation != "eager"
+        if takes_groups and not self.splits_keys and not options.get("dropout"):
+            return self._attend_at_once(q, k, v, mask, options)
+        q1, q2 = self.untwin(q, 1)
         k1, k2 = k.chunk(2, dim=-1) if self.splits_keys else (k, k)
         if options.get("dropout"):
             return self._attend_with_shared_dropout(q1, q2, k1, k2, v, mask, options)
         return [self._call_backend(q1, k1, v, mask, options), self._call_backend(q2, k2, v, mask, options)]
+
+    def _attend_at_once(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:
+            mask = self._with_blank_twins(mask, 1)
+        sinks = options.get("s_aux")
+        if sinks is not None:
+            options = options | {"s_aux": self._with_twins(sinks, self._mean_by_twin(sinks, 0), 0)}
+        output, maps = self._call_backend(q, k, v, mask, options)
+        o1, o2 = self.untwin(output, 2)
+        a1, a2 = (None, None) if maps is None else self.untwin(maps, 1)
+        return [(o1, a1), (o2, a2)]
 
     @torch.compiler.disable  # compiled code draws its random numbers in its own way
     def _attend_with_shared_dropout(
@@ -208,7 +243,7 @@ class DiffAttention(nn.Module):
             options = options | {"is_causal": False}
         elif name == "sdpa" and mask is None and needs_repeated_heads(v):
             k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
-        module = View(self, {"num_key_value_groups": q.shape[1] // k.shape[1]})
+        module = View(self, {"num_key_value_groups": q.shape[1] // k.shape[1], "sinks": options.get("s_aux")})
         output, maps = backend(module, q, k, v, mask, **options)
         output = output.transpose(1, 2) if stacks else output
         is_map = maps is not None and maps.ndim == 4  # FlexAttention returns log-sum-exps in their place
@@ -255,8 +290,3 @@ def _one_token(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Te
     rows = (pairs * (scale * torch.eye(2)[..., None])).view(batch, groups, -1, width)
     maps = (k @ rows.mT).mT.softmax(-1)
     return (maps @ v).view(batch, 1, -1, 2, v.shape[-1]).unbind(3)
-
-
-def _untwin(heads: Tensor, dim: int) -> tuple[Tensor, ...]:
-    """Split interleaved heads into the two groups. The backward pass of this is cheaper than that of two slices."""
-    return heads.unflatten(dim, (-1, 2)).unbind(dim + 1)

@@ -21,10 +21,10 @@ class DiffConfig(ConfigBase):
     """Mixin that goes before a family's own config class.
 
     Args:
-        diff_variant: `"split"`, `"shared"`, `"v2"` or `"paper"`.
+        diff_variant: `"split"`, `"shared"`, `"v2"`, `"paper"` or `"grouped"`.
         diff_layers: The differential layers, counted from 0. `None` means all; the others stay plain.
         diff_lambda_init: λ at the start: a number strictly between 0 and 1, or `"paper"` for the paper's schedule
-            by depth. `None` takes the variant's default. `v2` has no such setting.
+            by depth. `None` takes the variant's default. `v2` and `grouped` have no such setting.
         diff_format_version: The version of the checkpoint layout.
     """
 
@@ -82,7 +82,7 @@ class DiffConfig(ConfigBase):
         setting = self.diff_lambda_init or self.variant.default_lambda_init
         if setting == "paper":
             return paper_lambda_init(layer_idx)
-        return 0.5 if setting is None else float(setting)  # v2 starts at sigmoid(0)
+        return 0.5 if setting is None else float(setting)  # as for v2, and for grouped from scratch
 
     def check_diff_settings(self) -> None:
         """Raise a `ValueError` that names the field. Models call it too: `from_pretrained` sets overrides late."""
@@ -93,7 +93,7 @@ class DiffConfig(ConfigBase):
         if not family_of(self).splits_keys and self.variant.splits_keys:
             raise ValueError(
                 f"`diff_variant` {self.diff_variant} needs a second set of keys, and {source_type(self)} makes its "
-                "keys together with its values. Use shared or v2."
+                "keys together with its values. Use shared, v2 or grouped."
             )
 
         text = self.get_text_config()
@@ -108,7 +108,9 @@ class DiffConfig(ConfigBase):
 
         start = self.diff_lambda_init
         if start is not None and self.variant.default_lambda_init is None:
-            raise ValueError(f"`diff_lambda_init` cannot be set for {self.diff_variant}, whose λ starts at sigmoid(0).")
+            raise ValueError(
+                f"`diff_lambda_init` cannot be set for {self.diff_variant}, which has only one exact start."
+            )
         if not (start is None or start == "paper" or (isinstance(start, float) and 0 < start < 1)):
             raise ValueError(f"`diff_lambda_init` must be 'paper' or a number strictly between 0 and 1, not {start!r}.")
 

@@ -39,13 +39,6 @@ class Heads:
         eps = getattr(attention.config, "rms_norm_eps", 1e-5)
         return cls(family, queries, count, groups, size, value_size, attention.config.hidden_size, eps)
 
-    def twins(self, splits_keys: bool) -> dict[str, tuple[str, int]]:
-        """For each projection of the second group, the module that holds the first, and its number of outputs."""
-        fused = self.family.fused
-        queries = {"q_proj" if fused else self.queries: (self.queries, self.count * self.size)}
-        keys = {"k_proj": (self.queries if fused in ("blocks", "heads") else "k_proj", self.groups * self.size)}
-        return queries | keys if splits_keys else queries
-
     def cut(self, fused: Tensor) -> tuple[Tensor, ...]:
         """The parts of a fused projection's outputs, each as [..., heads, size]. The queries come first."""
         heads = fused.unflatten(-1, (-1, self.size))

@@ -1,8 +1,10 @@
 """How a head combines its two attention outputs: the formula of each variant.
 
 Shapes: x is the layer's input [batch, tokens, hidden]; o1 and o2 are softmax(Q_i K_iᵀ / √d) V, each
-[batch, tokens, heads, d]. Parameters here are fp32 in a model of any dtype, since bf16 would round their updates
-away. They sit in a module, outside any `nn.Linear`, so that PEFT can save them whole and nothing quantizes them.
+[batch, tokens, heads, d], even where several heads share one o2.
+
+Parameters here are fp32 in a model of any dtype, since bf16 would round their updates away. They sit in a module,
+outside any `nn.Linear`, so that PEFT can save them whole and nothing quantizes them.
 """
 
 from dataclasses import dataclass
@@ -86,6 +88,15 @@ class GainMix(Mix):
         head = subtract(o1, o2, self.g[:, None])
         # gain · head. bf16 holds gain − 1 closely, and would round the gain itself to 1.
         return torch.addcmul(head, head, (self.gain[:, None] - 1).to(head.dtype))
+
+
+class GroupMix(GainMix):
+    """`grouped`: the same formula, with one O2 for all the heads of a KV group. O2 is no copy of O1, so g starts at 0."""
+
+    def reset(self, retrofit: bool) -> None:
+        super().reset(retrofit)
+        if retrofit:
+            init.zeros_(self.g)
 
 
 class TokenMix(Mix):
@@ -186,6 +197,18 @@ class Variant:
     default_lambda_init: float | str | None  # None: the variant takes no such setting
     lambda_lr: float  # Adam moves each element by about its rate, so a λ that sums many elements needs a lower one
     exports_to: str | None  # the value of `export --to` that holds it exactly
+    by_group: bool = False  # the heads of a KV group share one twin, their noise head
+
+    def heads_per_twin(self, heads: Heads) -> int:
+        return heads.count // heads.groups if self.by_group else 1
+
+    def twins(self, heads: Heads) -> dict[str, tuple[str, int]]:
+        """For each projection of the second group, the module that holds the first, and its number of outputs."""
+        fused = heads.family.fused
+        query_outputs = heads.count // self.heads_per_twin(heads) * heads.size
+        queries = {"q_proj" if fused else heads.queries: (heads.queries, query_outputs)}
+        keys = {"k_proj": (heads.queries if fused in ("blocks", "heads") else "k_proj", heads.groups * heads.size)}
+        return queries | keys if self.splits_keys else queries
 
 
 VARIANTS = {
@@ -193,4 +216,7 @@ VARIANTS = {
     "shared": Variant(GainMix, splits_keys=False, default_lambda_init=0.5, lambda_lr=1e-2, exports_to="stock"),
     "v2": Variant(TokenMix, splits_keys=False, default_lambda_init=None, lambda_lr=3e-4, exports_to=None),
     "paper": Variant(PaperMix, splits_keys=True, default_lambda_init="paper", lambda_lr=1e-3, exports_to="diffllama"),
+    "grouped": Variant(
+        GroupMix, splits_keys=False, default_lambda_init=None, lambda_lr=1e-2, exports_to="stock", by_group=True
+    ),
 }

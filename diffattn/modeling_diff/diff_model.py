@@ -49,7 +49,7 @@ class DiffPreTrained(ModelBase):
         # Some families gather all heads on every rank, for a fused QKV or a norm over all heads.
         gathers = self.tp_plan[prefix + heads.queries] != "colwise"
         style = "colwise_gather_output" if gathers else "colwise"
-        plan = {f"{prefix}{TWIN_NAME}.{name}": style for name in heads.twins(self.config.variant.splits_keys)}
+        plan = {f"{prefix}{TWIN_NAME}.{name}": style for name in self.config.variant.twins(heads)}
         if not gathers:
             plan |= {prefix + MIX_NAME + name: style for name, style in self.config.variant.mix.tp_plan.items()}
         return plan

@@ -50,11 +50,22 @@ def new_tensors(tensors: Tensors, layout: Layout, *layers: int) -> Tensors:
     for layer in layers:
         attention = layout.attention(layer)
         first = first_group(tensors, layout, layer)
-        added |= {f"{attention}.{TWIN_NAME}.{name}": first[name] for name in layout.module(layer).twin.state_dict()}
+        for name in layout.module(layer).twin.state_dict():
+            added[f"{attention}.{TWIN_NAME}.{name}"] = twin_start(first[name], layout, layer)
         mix = _new_mix(layout, layer)
         mix.reset(retrofit=True)
         added |= {f"{attention}.{MIX_NAME}.{name}": ComputedTensor.holding(t) for name, t in mix.state_dict().items()}
     return added
+
+
+def twin_start(first: LazyTensor, layout: Layout, layer: int) -> LazyTensor:
+    """A twin starts as the mean of the heads that it serves, which in most variants is one."""
+    served = layout.module(layer).heads_per_twin
+    if served == 1:
+        return first
+    size = layout.heads(layer).size
+    shape = (first.shape[0] // served, *first.shape[1:])
+    return ComputedTensor(first.dtype, shape, lambda: first.load().float().unflatten(0, (-1, served, size)).mean(1))
 
 
 def _new_mix(layout: Layout, layer: int) -> Mix:

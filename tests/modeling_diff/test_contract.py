@@ -96,7 +96,7 @@ def test_padded_generation_with_a_cache_follows_full_passes(model):
 
 def test_a_step_of_a_users_lora_moves_both_groups(model):
     before, heads = logits(model), Layout(model).heads(0)
-    targets = {heads.queries, *heads.twins(False)}
+    targets = {heads.queries, *model.config.variant.twins(heads)}
     in_language_model = rf"{Layout(model).stack}\..*\.({'|'.join(targets)})"
     adapted = get_peft_model(model, LoraConfig(target_modules=in_language_model, modules_to_save=["diff_mix"]))
     adapted(token_ids(), labels=token_ids()).loss.backward()
@@ -115,7 +115,7 @@ def test_cache_bytes(zoo, model, family, variant):
         held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
         return sum(tensor.untyped_storage().nbytes() for tensor in held if tensor is not None) // 3
 
-    ratio = {"split": 1.5, "paper": 1.5, "shared": 1.0, "v2": 1.0}[variant]
+    ratio = {"split": 1.5, "paper": 1.5, "shared": 1.0, "v2": 1.0, "grouped": 1.0}[variant]
     assert cache_bytes(model) == ratio * cache_bytes(load(zoo.source(family)))
     assert cache_bytes(model) == diffattn.inspect(zoo.perturbed(family, variant)).cache_bytes_per_token
 

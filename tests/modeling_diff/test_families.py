@@ -60,7 +60,7 @@ def test_conversion_verifies_itself_and_keeps_every_tensor_under_its_name(zoo, f
     assert all(".twin." in name or ".diff_mix." in name for name in after.keys() - before.keys())
     assert {layer.distance for layer in diffattn.inspect(out).layers} == {0}
     if not FAMILIES[family].splits_keys:
-        assert "Use shared or v2" in cli_error("convert", zoo.source(family), out.with_name("split"))
+        assert "Use shared, v2 or grouped" in cli_error("convert", zoo.source(family), out.with_name("split"))
 
 
 @every_family
@@ -246,7 +246,12 @@ def test_a_wrapper_still_sees_images(zoo, family, perturbed):
 def test_the_command_lists_what_each_family_supports():
     rows = {line.split()[0]: line.split()[1:] for line in cli("families").splitlines() if line.strip()}
     assert FAMILIES.keys() <= rows.keys() and len(FAMILIES) >= 60
-    assert rows["llama"] == ["all", "yes", "yes", "no"] and rows["deepseek_v3"][:3] == ["shared,", "v2", "no"]
+    assert rows["llama"] == ["all", "yes", "yes", "no"] and rows["deepseek_v3"][:4] == [
+        "shared,",
+        "v2,",
+        "grouped",
+        "no",
+    ]
 
 
 def test_llama_4_does_not_pack_rows_that_reach_its_scale_by_place(tmp_path, out):

@@ -13,9 +13,12 @@ import torch
 from transformers import AttentionInterface, Cache
 
 
-def _with_twins(attention):
-    """The plain module's tensors that the twins replace."""
+def _with_twins(attention, served):
+    """The plain module's tensors that the twins replace. A twin stands in the place of each head that it serves."""
     twins = dict(attention.twin.named_parameters())
+    if served > 1:
+        size = attention.head_dim
+        twins = {n: torch.cat([head for head in t.split(size) for _ in range(served)]) for n, t in twins.items()}
     fused = next((name for name in ("qkv_proj", "c_attn", "query_key_value") if hasattr(attention, name)), None)
     gated = not fused and "q_proj.weight" in twins and len(attention.q_proj.weight) > len(twins["q_proj.weight"])
     if not (fused or gated):
@@ -74,8 +77,17 @@ def _forward(attention, variant, maps, *args, **kwargs):
         seen.append((weights, v))
         return output, weights
 
+    def watch_noise(module, q, *others, **options):
+        """A noise head has the mean of its heads' norms and sinks."""
+        return watch(module, torch.stack(means(q.unbind(1)), 1), *others, **options)
+
+    def means(heads):
+        return [sum(heads[h - h % served :][:served]) / served for h in range(len(heads))]
+
+    served = getattr(attention, "num_key_value_groups", 1) if variant == "grouped" else 1
+    sinks = {"sinks": torch.stack(means(attention.sinks))} if hasattr(attention, "sinks") else {}
     run(watch, {})
-    run(watch, _with_twins(attention))
+    run(watch_noise, _with_twins(attention, served) | sinks)
     (a1, v), (a2, _) = seen
     one = partial(
         _head, attention.diff_mix, variant, attention.layer_idx, getattr(plain.config, "rms_norm_eps", 1e-5), x

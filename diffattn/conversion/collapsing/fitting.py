@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffattn.modeling_diff.diff_mix import is_added
+from diffattn.modeling_diff.diff_mix import Variant, is_added
 
 _EPOCHS = 3
 _TOKENS_IN_A_STEP = 512
@@ -47,7 +47,7 @@ class Call:
         return (difference.square().sum(-1) * self.weights).sum()
 
 
-def fit(original: Any, plain: Any, call: Call, checking: int) -> float:
+def fit(original: Any, variant: Variant, plain: Any, call: Call, checking: int) -> float:
     """Give `plain` its weights. Returns its squared error on the last `checking` rows, as a share of the output."""
     count, length = call.weights.shape
     step = max(1, _TOKENS_IN_A_STEP // length)
@@ -62,7 +62,7 @@ def fit(original: Any, plain: Any, call: Call, checking: int) -> float:
 
     starts = []
     for factor in (g, torch.zeros_like(g)):  # where the groups are far apart, the first alone may be the better start
-        state = _first_order(original, gain, factor)
+        state = _first_order(original, variant, gain, factor)
         plain.load_state_dict(state, assign=True)
         starts.append((error(), state))
     least, best = min(starts, key=lambda start: start[0])
@@ -116,23 +116,25 @@ def _observe(original: Any, batches: list[Call]) -> tuple[list[Tensor], Tensor, 
     return outputs, gain.nan_to_num(1, 1, 1).float(), g.float()
 
 
-def _first_order(original: Any, gain: Tensor, g: Tensor) -> dict[str, Tensor]:
+def _first_order(original: Any, variant: Variant, gain: Tensor, g: Tensor) -> dict[str, Tensor]:
     heads = original.heads
     twins = original.twin.state_dict()
     state = {name: t.clone() for name, t in original.state_dict().items() if not is_added(f".{name}")}
+    served = original.heads_per_twin
     is_transposed = hasattr(getattr(original, heads.queries), "nf")  # as GPT-2 stores its weights
 
     def by_output(tensor: Tensor) -> Tensor:
         return tensor.t() if is_transposed else tensor
 
-    for part, (twin, (owner, outputs)) in enumerate(heads.twins(original.splits_keys).items()):
+    for part, (twin, (owner, outputs)) in enumerate(variant.twins(heads).items()):
         # The heads that share a key have different g, and it gets their mean.
-        factor = g.view(outputs // heads.size, -1).mean(1).repeat_interleave(heads.size)
+        factor = g.view(served * outputs // heads.size, -1).mean(1).repeat_interleave(heads.size)
         for kind in ("weight", "bias"):
             if f"{twin}.{kind}" not in twins:
                 continue
             first = by_output(state[f"{owner}.{kind}"])
-            second = by_output(twins[f"{twin}.{kind}"])
+            second = by_output(twins[f"{twin}.{kind}"]).unflatten(0, (-1, heads.size))
+            second = second.repeat_interleave(served, dim=0).flatten(0, 1)
             own = torch.arange(len(first), device=first.device)
             if heads.family.fused and owner == heads.queries:
                 own = heads.cut(own)[part].flatten()

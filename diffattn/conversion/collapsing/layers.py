@@ -58,7 +58,8 @@ class Fitted:
 
         def on_attention(layer: int, module: Any, args: Any, kwargs: Any) -> None:
             plain = self._plain.module(layer)
-            self.errors[layer] = fit(module, plain, Call(args, kwargs, weights.pop(layer)), len(calibration.choosing))
+            call = Call(args, kwargs, weights.pop(layer))
+            self.errors[layer] = fit(module, model.config.variant, plain, call, len(calibration.choosing))
             state = plain.state_dict(prefix=model.layout.attention(layer) + ".")
             path = scratch / f"layer-{layer}.safetensors"
             save_file({name: t.to("cpu", model.tensors[name].dtype).contiguous() for name, t in state.items()}, path)

@@ -95,7 +95,7 @@ def observe(model: Any, ids: Tensor, layers: Sequence[int] | None, queries: Sequ
 
 def _maps(module: Any, rows: list[Tensor], x: Any) -> Maps:
     if isinstance(module, DiffAttention):
-        first, second = rows if len(rows) == 2 else (rows[0][:, 0::2], rows[0][:, 1::2])
+        first, second = rows if len(rows) == 2 else module.untwin(rows[0], 1)
         # The mix is linear in the two maps, so two unit inputs show its weights.
         unit = torch.eye(2, device=x.device).expand(*x.shape[:2], first.shape[1], 2, 2)
         weights = module.diff_mix(x, unit[..., 0, :], unit[..., 1, :], maps=True).transpose(1, 2).float().cpu()

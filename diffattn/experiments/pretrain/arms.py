@@ -51,7 +51,7 @@ class Arm:
         products += layout.model.get_output_embeddings().weight.numel()
         for layer in layout.attending:
             heads = layout.heads(layer)
-            maps = 2 if layer in layout.differential else 1
+            maps = layout.maps_per_head(layer)
             values = 2 * heads.value_size if self.model.is_diffllama else heads.value_size
             products += maps * heads.count * (heads.size + values) * length / 2
         return 6 * products
