@@ -28,6 +28,9 @@ class RecipeSettings:
 
     lr: Positive = setting(AUTO, "AdamW's peak learning rate. The default goes by recipe and model.", flag=True)
     lambda_lr: Positive = setting(AUTO, "The rate for λ and gain: 1e-2, or 1e-3 for `paper` and 3e-4 for `v2`.")
+    equal_steps: bool = setting(
+        AUTO, "Slow Q and K down, so that with their twins they move as fast as a plain model's. On by default."
+    )
     weight_decay: NonNegative = setting(0.0, "AdamW's weight decay. It spares λ, gain, norms and biases.")
     adam_beta2: Fraction = setting(0.999, "How slowly AdamW forgets the size of past gradients.")
     scheduler: Literal["cosine", "linear", "constant_with_warmup"] = setting("cosine", "How the rate falls.")
@@ -39,14 +42,14 @@ class RecipeSettings:
     norm_ramp: Share = setting(0.3, "The share of the steps over which the norm of `paper` comes in.")
     epochs: Positive = setting(1.0, "Passes over the data, unless `max_steps` is given.")
     max_steps: PositiveInt = setting(AUTO, "Optimizer steps. By default `epochs`, or 100 on generated data.", flag=True)
-    batch_size: PositiveInt = setting(AUTO, "Sequences in a step, on all devices: 8, or 2 on a CPU.", flag=True)
+    batch_size: PositiveInt = setting(AUTO, "Sequences in a step, on all devices: 1 to 8, by the data.", flag=True)
     seed: Seed = setting(0, "Seeds the adapters and the order of the data.", flag=True)
 
     seq_len: SeqLen = setting(
         AUTO, "The most tokens in a sequence. By default what the rows need, within context and memory.", flag=True
     )
     pack_len: SeqLen = setting(
-        AUTO, "The length to which examples are packed and texts are cut: `seq_len` if given, or 2048, or 512 on a CPU."
+        AUTO, "The length to which examples are packed and texts are cut: `seq_len` if given, or 128 to 2048."
     )
     pack: bool = setting(True, "Put several examples in one sequence. They do not see each other.")
     prompt: Prompt = setting(
@@ -60,7 +63,9 @@ class RecipeSettings:
         AUTO, "By default `bf16` on a GPU that has it, `fp16` on an older one, and `fp32` on a CPU."
     )
     micro_batch_size: PositiveInt = setting(1, "Sequences that a device takes at once.", flag=True, may_change=True)
-    gradient_checkpointing: bool = setting(AUTO, "Save memory by recomputing. On, except on a CPU.", may_change=True)
+    gradient_checkpointing: bool = setting(
+        AUTO, "Save memory by recomputing. On, unless a CPU has room.", may_change=True
+    )
     sync_each_batch: bool = setting(
         AUTO,
         "Exchange gradients after each micro-batch, which saves memory under FSDP2. On there, except with LoRA.",

@@ -115,8 +115,8 @@ def differential_config(raw: dict[str, Any], layout: Layout, options: Converting
         raise SettingsError(f"--layers names no layer that has attention. Those are {layout.attending}.")
     if config.variant.by_group and all(config.variant.heads_per_twin(layout.heads(i)) == 1 for i in layout.attending):
         logger.warning(
-            "Each head of this model has keys of its own, so `grouped` adds as many heads as `shared` and saves nothing. "
-            "Use --variant shared, which starts each second map as an exact copy."
+            "Each head of this model has keys of its own, so `grouped` saves nothing: it doubles the heads as "
+            "`shared` does. Use --variant shared."
         )
     return raw | {"diff_lambda_init": config.diff_lambda_init}
 

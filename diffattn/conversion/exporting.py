@@ -136,7 +136,9 @@ def _warnings(plan: ExportPlan, rounding: Rounding | None) -> list[str]:
 
 
 def _rounding_warning(model: Checkpoint, dtype: torch.dtype, before: float, after: float) -> str:
-    largest = max(load_mix(model, layer).lam().max().item() for layer in model.layout.differential)
+    largest = max(
+        load_mix(model.tensors, model.layout, layer).lam().max().item() for layer in model.layout.differential
+    )
     factor = (1 + abs(largest)) / max(abs(1 - largest), 1e-3)
     wider = "float32" if dtype == torch.float16 else "float16 or float32"
     return (

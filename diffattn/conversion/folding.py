@@ -107,7 +107,7 @@ def _with_idle_heads(checkpoint: Checkpoint, module: str, served: int) -> Tensor
 def _stock_factors(checkpoint: Checkpoint, layer: int) -> torch.Tensor:
     heads = checkpoint.layout.heads(layer)
     if layer in checkpoint.layout.differential:
-        mix = load_mix(checkpoint, layer)
+        mix = load_mix(checkpoint.tensors, checkpoint.layout, layer)
         gain: torch.Tensor = mix.get_parameter("gain")
         g: torch.Tensor = mix.get_parameter("g")
     else:
@@ -137,7 +137,7 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
     tensors = _outside_projections(checkpoint)
     scaled: Tensors = {}
     for layer in range(config.num_hidden_layers):
-        mix: Any = load_mix(checkpoint, layer)
+        mix: Any = load_mix(checkpoint.tensors, checkpoint.layout, layer)
         blend = mix.norm_blend.item()
         if blend != 1:
             raise CheckpointError(

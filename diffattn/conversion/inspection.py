@@ -95,7 +95,7 @@ def summarize(model: Checkpoint) -> Summary:
 
 
 def _summarize_layer(checkpoint: Checkpoint, layer: int) -> LayerSummary:
-    mix = load_mix(checkpoint, layer)
+    mix = load_mix(checkpoint.tensors, checkpoint.layout, layer)
     first = first_group(checkpoint.tensors, checkpoint.layout, layer)
     second = second_group(checkpoint, layer)
     pairs = [(first[name], second[name]) for name in sorted(second) if name.endswith(".weight")]

@@ -15,6 +15,7 @@ IGNORED = -100
 _SUPERVISED = 1 << 30
 _STARTS_EXAMPLE = 1 << 29
 _OPEN_SEQUENCES = 16
+BLANK = np.array([_STARTS_EXAMPLE, 0], np.int32)  # a sequence with nothing to learn
 
 
 class PackWriter:

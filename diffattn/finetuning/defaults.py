@@ -3,6 +3,7 @@
 import math
 from bisect import bisect
 from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import torch
@@ -11,43 +12,62 @@ from transformers.utils import is_bitsandbytes_available, is_flash_attn_2_availa
 from diffattn.core.compat import supports_flash, supports_sdpa
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.packed_attention import PACKED
+from diffattn.finetuning.batching import LARGEST_BATCH, LONGEST_PACK
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import can_quantize, estimate_memory
 from diffattn.finetuning.recipe import Recipe
+from diffattn.modeling_diff.diff_mix import is_added
 from diffattn.weights.loading import default_attention
 from diffattn.weights.model import Checkpoint
 
 GENERATED_STEPS = 100
+_GENERATED_BATCH = 2
+_GENERATED_LEN = 512
 _CUSTOMARY_LR = 2e-4
 _TEMPERATURE_LR = 1e-2
 _USABLE = 0.9  # of a device's memory, which leaves room for an error in the estimate
 _USABLE_ON_CPU = 0.5  # since other programs share that memory
 _LENGTH_STEP = 512
-_STUDY_LR = 1e-3  # the best rate for LoRA in the retrofit study
-_STUDY_WIDTH = 576  # of that study's model
+_RATE_BY_WEIGHT = 4e-3
+_LORA_RATES = (1e-4, 1e-3)
+_SAMPLED_LAYERS = 3
+_SAMPLED_ROWS = 16
 
 
-def _lora_lr(width: int) -> float:
-    """The study's best rate, falling with the model's width until it meets the customary one."""
-    return max(round(_STUDY_LR * min(_STUDY_WIDTH / width, 1), 5), _CUSTOMARY_LR)
+def lora_lr(model: Checkpoint) -> float:
+    """Adam's steps have the size of the rate, and the weights of some models are ten times those of others.
+
+    So the rate is in proportion to a typical weight. `benchmarks/defaults.py` measures what other rates would give.
+    """
+    layout = model.layout
+    layers = layout.attending[:: math.ceil(len(layout.attending) / _SAMPLED_LAYERS)]
+    sizes = [
+        tensor.rows(0, min(tensor.shape[0], _SAMPLED_ROWS)).load().float().square().mean().sqrt().item()
+        for name, tensor in model.tensors.items()
+        if len(tensor.shape) == 2 and layout.layer_of(name) in layers and not (is_added(name) or layout.experts in name)
+    ]
+    lowest, highest = _LORA_RATES
+    return max(lowest, min(float(f"{_RATE_BY_WEIGHT * median(sizes):.0e}"), highest))
 
 
 def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generated: bool) -> Recipe:
     config = checkpoint.config
-    per_pass = recipe.micro_batch_size * hardware.ranks
     precision = recipe.precision or hardware.precision(config)
-    pack_len = recipe.pack_len or recipe.seq_len or min(512 if hardware.on_cpu else 2048, checkpoint.context)
+    pack_len = (
+        recipe.pack_len or recipe.seq_len or min(_GENERATED_LEN if generated else LONGEST_PACK, checkpoint.context)
+    )
     recipe = replace(recipe, pack=recipe.pack and checkpoint.layout.can_pack(pack_len))
     defaults: dict[str, Any] = {
         "seq_len": pack_len,
         "pack_len": pack_len,
-        "batch_size": per_pass * math.ceil((2 if hardware.on_cpu else 8) / per_pass),
+        "batch_size": _GENERATED_BATCH if generated else LARGEST_BATCH,
         "gradient_checkpointing": not hardware.on_cpu,
         "precision": precision,
         "sync_each_batch": hardware.sharding == "FSDP" and recipe.trains != "lora",
         "attn_implementation": _backend(checkpoint, hardware, precision),
-        "lr": _lora_lr(checkpoint.text_config.hidden_size) if recipe.trains == "lora" else _CUSTOMARY_LR,
+        "lr": recipe.lr or (lora_lr(checkpoint) if recipe.trains == "lora" else _CUSTOMARY_LR),
         "lambda_lr": config.variant.lambda_lr if checkpoint.is_differential else _TEMPERATURE_LR,
+        "equal_steps": True,
         "kl_weight": 1.0 if checkpoint.ramps_norm else 0.0,
         "max_steps": GENERATED_STEPS if generated else None,
     }
@@ -56,13 +76,17 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
     return recipe.filled_in(defaults)
 
 
+def fits_in_memory(recipe: Recipe, model: Checkpoint, hardware: Hardware, match: Match | None = None) -> bool:
+    room = (_USABLE_ON_CPU if hardware.on_cpu else _USABLE) * hardware.memory
+    return estimate_memory(model, recipe, hardware, match).peak <= room
+
+
 def longest_that_fits(recipe: Recipe, model: Checkpoint, hardware: Hardware, match: Match | None) -> int:
     """The most tokens in a sequence that the model's context and the memory allow, and at least `recipe.seq_len`."""
-    room = (_USABLE_ON_CPU if hardware.on_cpu else _USABLE) * hardware.memory
     recipe = recipe.filled_in({"token_rows": [0]})  # the data may call for one
 
     def is_too_long(length: int) -> bool:
-        return estimate_memory(model, replace(recipe, seq_len=length), hardware, match).peak > room
+        return not fits_in_memory(replace(recipe, seq_len=length), model, hardware, match)
 
     if not is_too_long(model.context):
         return model.context
@@ -84,5 +108,5 @@ def needs_4_bits(recipe: Recipe, model: Checkpoint, hardware: Hardware) -> bool:
     """Whether LoRA would not fit a GPU as it is, and 4 bits are to be had."""
     if hardware.type != "cuda" or recipe.trains != "lora" or not can_quantize(model, hardware):
         return False
-    peak = estimate_memory(model, complete(recipe, model, hardware, generated=False), hardware).peak
-    return peak > _USABLE * hardware.memory and is_bitsandbytes_available()
+    fits = fits_in_memory(complete(recipe, model, hardware, generated=False), model, hardware)
+    return not fits and is_bitsandbytes_available()

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -19,9 +19,10 @@ from diffattn.data.holding_out import HELD_OUT_SHARE
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
 from diffattn.data.readers import InMemory, read_records
-from diffattn.data.records import Question, Record
+from diffattn.data.records import Question
 from diffattn.data.splits import Purpose
 from diffattn.errors import SettingsError
+from diffattn.finetuning.batching import Records, look_ahead, pack_len_for
 from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.model import Checkpoint
 
@@ -43,6 +44,7 @@ class Inputs:
     scored: int  # the examples in `held_out`
     end_token: int | None  # which ends the assistant's turn, if the data has turns
     held_out_questions: list[Question]  # of the user's own
+    pack_len: int | None = None  # if it was fitted to the data
 
     def held_out_examples(self) -> Iterator[Example]:
         return chain.from_iterable(packs.examples() for packs in self.held_out)
@@ -92,40 +94,50 @@ def prepare_inputs(
     folder: Path,
     reading: Reading,
     most_tokens: float = math.inf,
+    fits_pack_len: bool = False,
 ) -> Inputs:
     """Read and pack all the data, or as much of each source as a run of `most_tokens` can use."""
     documents = reading.documents
+    sources, weights = split_weights(data)
+
+    def rows(source: Source, purpose: Purpose, account: Account) -> Records:
+        return islice(read_records(source, purpose, reading, account), recipe.max_rows)
+
+    # The first source's account also lists the pages that were left out.
+    accounts = [documents.account if documents and not index else Account() for index in range(len(sources))]
+    records = [rows(source, "train", account) for source, account in zip(sources, accounts, strict=True)]
+    pack_len = recipe.pack_len
+    if fits_pack_len:
+        seen = list(map(look_ahead, records, accounts))
+        records = [again for _, again in seen]
+        pack_len = min(pack_len, pack_len_for(sum(chars for chars, _ in seen)))
+
     settings = CorpusSettings(
-        recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed, documents, recipe.pack_len
+        recipe.seq_len, recipe.prompt, recipe.distractors, recipe.pack, recipe.seed, documents, pack_len
     )
     encoder = Encoder(model.tokenizer, model.vocabulary)
     corpora: list[Corpus] = []
     folder = Path(tempfile.mkdtemp(dir=folder))
 
-    def add(name: str, records: Iterable[tuple[str, Record]], most_held_out: int, **options: Any) -> None:
-        rows = islice(records, recipe.max_rows)
+    def add(name: str, records: Records, most_held_out: int, **options: Any) -> None:
         place = folder / str(len(corpora))
-        corpora.append(build_corpus(name, rows, encoder, settings, place, most_held_out, **options))
+        corpora.append(build_corpus(name, records, encoder, settings, place, most_held_out, **options))
 
-    def read(source: Source, purpose: Purpose, most_held_out: int, **options: Any) -> None:
-        # The first source's account also lists the pages that were left out.
-        account = documents.account if documents and not corpora else Account()
-        add(str(source), read_records(source, purpose, reading, account), most_held_out, account=account, **options)
-
-    sources, weights = split_weights(data)
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
     spare_sequences = recipe.batch_size + max(most_held_out, min(most_held_out, 2 * FEWEST_HELD_OUT) / HELD_OUT_SHARE)
     for index, source in enumerate(sources):
         share = weights[index] / sum(weights) if weights else 1
-        read(source, "train", most_held_out, most_tokens=share * most_tokens + spare_sequences * recipe.seq_len)
+        wanted = share * most_tokens + spare_sequences * recipe.seq_len
+        add(str(source), records[index], most_held_out, account=accounts[index], most_tokens=wanted)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
-        rows = generated_questions(count, recipe.pack_len, recipe.seed)
-        add(GENERATED, ((GENERATED, row) for row in rows), most_held_out)
+        generated = generated_questions(count, recipe.pack_len, recipe.seed)
+        add(GENERATED, ((GENERATED, row) for row in islice(generated, recipe.max_rows)), most_held_out)
     training = list(corpora)
     trained_on = sum((corpus.trained_on for corpus in training), TrainedOn.by([model]))
     if eval_data:
-        read(eval_data, "validation", 0, only_scored=True)
+        account = Account()
+        add(str(eval_data), rows(eval_data, "validation", account), 0, account=account, only_scored=True)
 
     held_out = [corpus.held_out(trained_on) for corpus in corpora]
     reports = [corpus.report for corpus in corpora]
@@ -140,6 +152,7 @@ def prepare_inputs(
         scored=candidates - sum(report.overlap for report in reports),
         end_token=encoder.end_token if any(corpus.report.has_turns for corpus in training) else None,
         held_out_questions=questions,
+        pack_len=pack_len if fits_pack_len else None,
     )
 
 

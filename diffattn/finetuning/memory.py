@@ -13,6 +13,7 @@ from diffattn.finetuning.objective import CHUNK_LOGITS
 from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import count_trained, parameter_sizes
 from diffattn.modeling_diff.diff_heads import features
+from diffattn.modeling_diff.diff_mix import is_added
 from diffattn.runs.disk import format_bytes
 from diffattn.weights.model import Checkpoint
 
@@ -55,6 +56,9 @@ def estimate_memory(model: Checkpoint, recipe: Recipe, hardware: Hardware, match
     activations = _activations(model, recipe, hardware)
     if not accumulates:  # the gradients then grow only as the activations go
         activations = max(activations - gradients, 0)
+    if recipe.equal_steps and recipe.trains in ("attention", "full"):  # once they are gone, Q and K are copied
+        twins = sum(count for name, count in parameter_sizes(model).items() if is_added(name))
+        activations = max(activations, 8 * twins * _share(hardware, stage=1))
     return Memory(_weights(model, recipe, hardware, trained), gradients + optimizer, activations)
 
 

@@ -1,6 +1,7 @@
 """Brings in the `paper` variant's norm: calibrates its weights, then raises its share of each head to one."""
 
 import math
+from itertools import islice
 from typing import Any
 
 import torch
@@ -45,8 +46,8 @@ class NormRamp(TrainerCallback):
         schedule = self.trainer.train_dataset
         self.trainer.model.eval()
         enough = int(schedule.lengths.cumsum().searchsorted(CALIBRATION_TOKENS)) + 1
-        for position in range(min(len(schedule), enough)):
-            batch = self.trainer.data_collator([schedule[position]])
+        for sequence in islice(schedule.sequences(), enough):
+            batch = self.trainer.data_collator([sequence])
             final_states(self.trainer.model, send_to_device(batch, self.trainer.args.device))
         for hook in hooks:
             hook.remove()

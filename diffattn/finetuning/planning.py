@@ -12,7 +12,8 @@ from diffattn.data.forms import Reading
 from diffattn.data.readers import as_source
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import CheckpointError
-from diffattn.finetuning.defaults import complete, longest_that_fits
+from diffattn.finetuning.batching import batch_size_for
+from diffattn.finetuning.defaults import complete, fits_in_memory, longest_that_fits
 from diffattn.finetuning.effects import Effects
 from diffattn.finetuning.inputs import Inputs, Source, prepare_inputs
 from diffattn.finetuning.job import Job
@@ -25,6 +26,8 @@ from diffattn_settings.commands import Training
 
 logger = logging.getLogger(__name__)
 
+_FITTED = ("seq_len", "pack_len", "batch_size", "gradient_checkpointing")
+
 
 @dataclass(frozen=True)
 class TrainingPlan:
@@ -36,11 +39,12 @@ class TrainingPlan:
     match: Match | None
     options: Training
     effects: Effects
-    fits_seq_len: bool  # the recipe has the longest that is possible, and the job gets what the data needs
+    fitted: frozenset[str]  # settings that the job fits to the data; the recipe has the most that they can be
 
     def read_data(self, scratch: Path, prompt_is_used_later: bool = False) -> Inputs:
         reading = Reading.of(self.options)
-        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading)
+        fits = "pack_len" in self.fitted
+        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading, fits_pack_len=fits)
         if not self.effects.resumed:
             inputs.refuse_losing_most(self.recipe.seq_len)
         if not getattr(self.options, "qa", None):  # else they may be meant for that file
@@ -49,13 +53,27 @@ class TrainingPlan:
         return inputs
 
     def job(self, inputs: Inputs) -> Job:
-        steps = self.recipe.max_steps or self.recipe.epochs * sum(map(len, inputs.train)) / self.recipe.batch_size
-        check_length(steps, self.recipe.batch_size)
         recipe = with_token_rows(self.recipe, self.start, inputs.end_token)
-        if self.fits_seq_len:
+        recipe = replace(recipe, pack_len=inputs.pack_len or recipe.pack_len)
+        sequences = sum(map(len, inputs.train))
+        if "batch_size" in self.fitted:
+            recipe = replace(recipe, batch_size=batch_size_for(sequences))
+        steps = recipe.max_steps or recipe.epochs * sequences / recipe.batch_size
+        check_length(steps, recipe.batch_size)
+        if "seq_len" in self.fitted:
             recipe = replace(recipe, seq_len=max(recipe.pack_len, *(report.needed_len for report in inputs.reports)))
             if recipe.seq_len > recipe.pack_len:
                 logger.info("So that long rows stay whole, a sequence may have %s tokens.", f"{recipe.seq_len:,}")
+        if "gradient_checkpointing" in self.fitted and not fits_in_memory(
+            recipe, self.start, self.hardware, self.match
+        ):
+            recipe = replace(recipe, gradient_checkpointing=True)
+        per_pass = recipe.micro_batch_size * self.hardware.ranks
+        if recipe.batch_size % per_pass:
+            logger.warning(
+                f"A step has {recipe.batch_size} sequences and the devices take {per_pass} at once, so some of their "
+                f"time is idle. To use all of it, give a --batch-size that is a multiple of {per_pass}."
+            )
         return Job(self.start, replace(recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
 
 
@@ -91,11 +109,13 @@ def plan_training(
     effects = Effects(request, resumed=bool(saved))
     effects.check_model(start, matched=bool(match), has_data=bool(sources), has_eval_data=bool(held_out))
     recipe = request.recipe.or_saved(saved)
-    fits_seq_len = recipe.seq_len is None and bool(sources)
+    fitted = {name for name in _FITTED if getattr(recipe, name) is None and sources}
+    if recipe.seq_len or options.documents:  # then it follows `seq_len`, or decides how much of a page is shown
+        fitted.discard("pack_len")
     recipe = complete(recipe, start, hardware, generated=not sources)
     if options.documents and "distractors" not in request.given:
         recipe = replace(recipe, distractors=PAGE_DISTRACTORS)
     check_can_run(recipe, start, hardware)
-    if fits_seq_len:
+    if "seq_len" in fitted:
         recipe = replace(recipe, seq_len=longest_that_fits(recipe, start, hardware, match))
-    return TrainingPlan(start, recipe, hardware, match, options, effects, fits_seq_len)
+    return TrainingPlan(start, recipe, hardware, match, options, effects, frozenset(fitted))

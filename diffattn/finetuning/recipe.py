@@ -1,6 +1,7 @@
 """Reads the settings of a fine-tuning run. A flag beats the recipe file, which beats the default."""
 
 import difflib
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass, fields, replace
@@ -24,6 +25,10 @@ class Recipe(RecipeSettings):
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES.get(self.precision, torch.float32)
+
+    def passes(self, ranks: int) -> int:
+        """How many micro-batches each rank takes in a step."""
+        return math.ceil(self.batch_size / (self.micro_batch_size * ranks))
 
     def or_saved(self, defaults: dict[str, Any]) -> "Recipe":
         """A run that goes on keeps the defaults that it began with, since they differ among machines and releases."""

@@ -49,11 +49,6 @@ def check_can_run(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware) ->
         raise SettingsError(f"--seq-len is {recipe.seq_len}, and the model's context is {checkpoint.context}.")
     if recipe.pack_len > recipe.seq_len:
         raise SettingsError(f"`pack_len` is {recipe.pack_len}, which is more than --seq-len.")
-    if recipe.batch_size % (recipe.micro_batch_size * hardware.ranks):
-        raise SettingsError(
-            f"--batch-size ({recipe.batch_size}) counts the sequences of a step on all devices, so it must be a "
-            f"multiple of --micro-batch-size ({recipe.micro_batch_size}) times the processes ({hardware.ranks})."
-        )
     if recipe.precision == "bf16" and not (hardware.bf16 or hardware.on_cpu):
         raise SettingsError("This device has no bf16. Leave `precision` out, or go on where the run began.")
     if recipe.precision == "fp16" and hardware.on_cpu:

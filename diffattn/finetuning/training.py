@@ -15,6 +15,7 @@ from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import PATIENCE
 from diffattn.errors import SettingsError, TrainingError
 from diffattn.finetuning.checkpoints import Checkpoints
+from diffattn.finetuning.equal_steps import step_factors
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.memory import cures
 from diffattn.finetuning.monitoring import Progress, SaveOnSignal
@@ -41,7 +42,7 @@ def training_arguments(recipe: Recipe, hardware: Hardware, checkpoints: Checkpoi
         fp16=recipe.precision == "fp16",
         per_device_train_batch_size=recipe.micro_batch_size,
         per_device_eval_batch_size=1,
-        gradient_accumulation_steps=recipe.batch_size // (recipe.micro_batch_size * hardware.ranks),
+        gradient_accumulation_steps=recipe.passes(hardware.ranks),
         accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": recipe.sync_each_batch}},
         learning_rate=recipe.lr,
         adam_beta2=recipe.adam_beta2,
@@ -124,15 +125,18 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
     # Under LoRA, the teacher is the model itself with its adapter off.
     needs_teacher = recipe.kl_weight and recipe.trains != "lora"
     teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None
+    places = recipe.passes(job.hardware.ranks) * recipe.micro_batch_size * job.hardware.ranks
+    schedule = Schedule(inputs.train, inputs.weights, recipe.max_steps, recipe.batch_size, recipe.seed, places)
     try:
         trainer = DiffTrainer(
             recipe,
             checkpoints,
             teacher,
             partial(save_turn_files, model=checkpoint, end=inputs.end_token),
+            step_factors(model, checkpoint) if recipe.equal_steps else {},
             model=model,
             args=arguments,
-            train_dataset=Schedule(inputs.train, inputs.weights, recipe.max_steps, recipe.batch_size, recipe.seed),
+            train_dataset=schedule,
             eval_dataset=ConcatDataset(inputs.held_out) if inputs.held_out else None,  # type: ignore[arg-type]
             data_collator=partial(
                 collate, flatten="flash" in attention_backend(model) and checkpoint.layout.family.packs

@@ -149,9 +149,8 @@ class DiffAttention(nn.Module):
         A twin that serves several heads gets the mean of their weights.
         """
         groups = self.untwin(x.reshape(*x.shape[:2], -1, self.heads.size), 2)
-        first, second = (
-            getattr(self, name)(g.reshape(*x.shape[:2], -1, *x.shape[3:])).reshape(g.shape) for g in groups
-        )
+        norm = getattr(self, name)
+        first, second = (norm(g.reshape(*x.shape[:2], -1, *x.shape[3:])).reshape(g.shape) for g in groups)
         return self._with_twins(first, self._mean_by_twin(second, 2), 2).flatten(2).view(x.shape)
 
     def _output_without_twins(self, gated: Tensor) -> Tensor:
@@ -243,8 +242,10 @@ class DiffAttention(nn.Module):
             options = options | {"is_causal": False}
         elif name == "sdpa" and mask is None and needs_repeated_heads(v):
             k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
-        module = View(self, {"num_key_value_groups": q.shape[1] // k.shape[1], "sinks": options.get("s_aux")})
-        output, maps = backend(module, q, k, v, mask, **options)
+        changes = {"num_key_value_groups": q.shape[1] // k.shape[1]}
+        if options.get("s_aux") is not None:  # an eager backend reads them from the module
+            changes["sinks"] = options["s_aux"]
+        output, maps = backend(View(self, changes), q, k, v, mask, **options)
         output = output.transpose(1, 2) if stacks else output
         is_map = maps is not None and maps.ndim == 4  # FlexAttention returns log-sum-exps in their place
         return output.reshape(batch, length, heads, -1), maps if is_map else None

@@ -108,9 +108,7 @@ class DiffConfig(ConfigBase):
 
         start = self.diff_lambda_init
         if start is not None and self.variant.default_lambda_init is None:
-            raise ValueError(
-                f"`diff_lambda_init` cannot be set for {self.diff_variant}, which has only one exact start."
-            )
+            raise ValueError(f"`diff_lambda_init` cannot be set for {self.diff_variant}, which has one exact start.")
         if not (start is None or start == "paper" or (isinstance(start, float) and 0 < start < 1)):
             raise ValueError(f"`diff_lambda_init` must be 'paper' or a number strictly between 0 and 1, not {start!r}.")
 

@@ -91,7 +91,7 @@ class GainMix(Mix):
 
 
 class GroupMix(GainMix):
-    """`grouped`: the same formula, with one O2 for all the heads of a KV group. O2 is no copy of O1, so g starts at 0."""
+    """`grouped`: the same, with one O2 for all the heads of a KV group. That is no copy of O1, so g starts at 0."""
 
     def reset(self, retrofit: bool) -> None:
         super().reset(retrofit)

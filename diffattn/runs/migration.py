@@ -232,7 +232,8 @@ class _Migration:
     def _defaults(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Format 1 does not say which settings were given. `max_steps` stays, though the data may now be longer."""
         asked = self.old.get("asked", {"settings": {}})["settings"]
-        return {"token_rows": []} | {key: value for key, value in settings.items() if asked.get(key) is None}
+        later_settings = {"token_rows": [], "equal_steps": False}
+        return later_settings | {key: value for key, value in settings.items() if asked.get(key) is None}
 
     def _step(self, folder: Path, inputs: Inputs, defaults: dict[str, Any]) -> dict[str, Any]:
         step = {"inputs": inputs, "defaults": defaults}

@@ -73,8 +73,8 @@ def _new_mix(layout: Layout, layer: int) -> Mix:
     return config.variant.mix(layout.heads(layer), layer, config.lambda_init_of(layer))
 
 
-def load_mix(model: Checkpoint, layer: int) -> Mix:
-    mix = _new_mix(model.layout, layer)
-    stored = _within(model.tensors, model.layout, layer, MIX_NAME)
+def load_mix(tensors: Tensors, layout: Layout, layer: int) -> Mix:
+    mix = _new_mix(layout, layer)
+    stored = _within(tensors, layout, layer, MIX_NAME)
     mix.load_state_dict({name: stored[name].load() for name in mix.state_dict()})
     return mix.requires_grad_(False)

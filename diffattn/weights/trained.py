@@ -8,6 +8,7 @@ import torch
 from diffattn.core.families import Layout
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 from diffattn.weights.adapters import ADAPTER_PREFIX, merge_into
+from diffattn.weights.clones import clones, ready_for_rounding
 from diffattn.weights.location import ADAPTER_WEIGHTS, locate
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.reading import read_file
@@ -62,6 +63,10 @@ def merge_checkpoint(start: Checkpoint, folder: Path, recipe: RecipeSettings) ->
             return torch.float32
         return torch.bfloat16 if recipe.precision == "bf16" else start.dtype  # fp16 only stood in for that
 
+    if start.dtype.itemsize < 4:  # it is rounded now, or else when it is loaded
+        coarsest = torch.bfloat16 if recipe.precision == "bf16" else start.dtype
+        with_trained_mixes = base | {name: tensor for name, tensor in changed.items() if is_small(name)}
+        changed |= ready_for_rounding(changed, clones(with_trained_mixes, layout), coarsest)
     return base | {name: tensor.to(stored(name)) for name, tensor in changed.items()}
 
 

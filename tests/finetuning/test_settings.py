@@ -21,7 +21,7 @@ OTHER_VALUES = {
     **{"max_rows": 4, "held_out_examples": 0, "precision": "bf16", "micro_batch_size": 2, "log_every": 1},
     **{"gradient_checkpointing": True, "attn_implementation": "eager", "eval_every": 1, "save_every": 9},
     **{"keep_checkpoints": 1, "report_to": "tracker", "sync_each_batch": True, "token_rows": "2"},
-    **{"adam_beta2": 0.1, "pack_len": 16},
+    **{"adam_beta2": 0.1, "pack_len": 16, "equal_steps": False},
 }
 # These leave the weights as they are, so their effect is looked for where it belongs.
 SEEN_IN = {
@@ -71,7 +71,7 @@ def observe(zoo, tmp_path_factory):
 # Only these settings reach code that differs between recipes. The sweep tries all the others with each recipe too.
 BY_RECIPE = {"trains", "lr", "lambda_lr", "weight_decay", "kl_weight", "gradient_checkpointing"}
 CASES = [
-    ("lora", BY_RECIPE | LORA_ONLY | {"adam_beta2", "token_rows", "pack_len"}),
+    ("lora", BY_RECIPE | LORA_ONLY | {"adam_beta2", "token_rows", "pack_len", "equal_steps"}),
     ("temperature", BY_RECIPE | REFUSED["temperature"]),
 ]
 CASES += [pytest.param(recipe, SETTINGS.keys(), marks=pytest.mark.sweep) for recipe in RECIPES]

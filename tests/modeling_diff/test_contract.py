@@ -8,7 +8,7 @@ from transformers import AutoModel, DynamicCache, StaticCache
 
 import diffattn
 from diffattn.core.families import Layout
-from diffattn.modeling_diff.diff_mix import PaperMix
+from diffattn.modeling_diff.diff_mix import GroupMix, PaperMix
 from tests.support import tiny
 from tests.support.cases import every_pair
 from tests.support.reference import naive
@@ -53,11 +53,13 @@ def test_eager_agrees_and_gives_the_signed_map_of_each_source_head(zoo, model, f
     assert_same(output.logits, expected)
     for found, heads in zip(output.attentions, maps.values(), strict=True):
         assert_same(found, torch.stack(heads, dim=1))
-    # A second map that added nothing would leave no negative weight. The paper's λ starts too low to show that.
+    # A second map that added nothing would leave no negative weight. Two variants start too low to show that.
     strong = load(zoo.perturbed(family, variant), "eager")
     for mix in strong.modules():
         if isinstance(mix, PaperMix):
             mix.lambda_init = 0.7
+        elif isinstance(mix, GroupMix):
+            mix.g.data += 1
     assert min(found.min() for found in strong(token_ids(), output_attentions=True).attentions) < -0.01
 
 

@@ -246,12 +246,8 @@ def test_a_wrapper_still_sees_images(zoo, family, perturbed):
 def test_the_command_lists_what_each_family_supports():
     rows = {line.split()[0]: line.split()[1:] for line in cli("families").splitlines() if line.strip()}
     assert FAMILIES.keys() <= rows.keys() and len(FAMILIES) >= 60
-    assert rows["llama"] == ["all", "yes", "yes", "no"] and rows["deepseek_v3"][:4] == [
-        "shared,",
-        "v2,",
-        "grouped",
-        "no",
-    ]
+    assert rows["llama"] == ["all", "yes", "yes", "no"]
+    assert rows["deepseek_v3"][:4] == ["shared,", "v2,", "grouped", "no"]
 
 
 def test_llama_4_does_not_pack_rows_that_reach_its_scale_by_place(tmp_path, out):

@@ -162,7 +162,15 @@ def plan_pretraining(options: Pretrain, request: Request, saved: dict[str, Any])
     )
     per_pass = recipe.micro_batch_size * hardware.ranks
     batch_size = recipe.batch_size or per_pass * math.ceil((8 if hardware.on_cpu else 128) / per_pass)
-    completed = complete(replace(recipe, batch_size=batch_size), shortest, hardware, generated=False)
+    if batch_size % per_pass:
+        raise SettingsError(
+            f"--batch-size ({batch_size}) counts the sequences of a step on all devices, so it must be a multiple of "
+            f"--micro-batch-size ({recipe.micro_batch_size}) times the processes ({hardware.ranks})."
+        )
+    pack_len = recipe.pack_len or recipe.seq_len or min(512 if hardware.on_cpu else 2048, shortest.context)
+    # Each trial gets its own rate, and a random start has no copies whose steps would add up.
+    filled = recipe.filled_in({"batch_size": batch_size, "pack_len": pack_len, "lr": 1.0, "equal_steps": False})
+    completed = complete(filled, shortest, hardware, generated=False)
     for model in models:
         check_recipe_fits(completed, model)
         check_can_run(completed, model, hardware)
