@@ -59,7 +59,7 @@ def _began_as_copy(tensors: Tensors, layout: Layout, layer: int) -> bool:
 
 
 def ready_for_rounding(changed: Tensors, found: Iterable[Clone], dtype: torch.dtype) -> Tensors:
-    """The pairs among `changed`, shifted so that rounding them to `dtype` costs no more than rounding one matrix.
+    """`changed`, with each pair shifted so that rounding it to `dtype` costs no more than rounding one matrix.
 
     Rounded separately, their errors would count 1 + g and g times. So their difference is rounded first, and both are
     shifted to keep W1 + g·(W1 − W2) as it was. They then round in the same direction.
@@ -83,7 +83,7 @@ def ready_for_rounding(changed: Tensors, found: Iterable[Clone], dtype: torch.dt
             turn(whole)[clone.outputs] = w1
         return whole
 
-    return {
+    return changed | {
         name: ComputedTensor(torch.float32, changed[name].shape, partial(shifted, changed[first], twins, name))
         for first, twins in pairs.items()
         for name in (first, *(twin for _, twin in twins))

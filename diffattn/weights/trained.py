@@ -66,7 +66,7 @@ def merge_checkpoint(start: Checkpoint, folder: Path, recipe: RecipeSettings) ->
     if start.dtype.itemsize < 4:  # it is rounded now, or else when it is loaded
         coarsest = torch.bfloat16 if recipe.precision == "bf16" else start.dtype
         with_trained_mixes = base | {name: tensor for name, tensor in changed.items() if is_small(name)}
-        changed |= ready_for_rounding(changed, clones(with_trained_mixes, layout), coarsest)
+        changed = ready_for_rounding(changed, clones(with_trained_mixes, layout), coarsest)
     return base | {name: tensor.to(stored(name)) for name, tensor in changed.items()}
 
 

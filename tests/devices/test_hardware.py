@@ -34,6 +34,7 @@ SHAPES = {
     "8B": (4096, 14336, 32, 8, 32, 128256),
     "13B": (5120, 13824, 40, 40, 40, 32000),
 }
+WEIGHT = torch.tensor(0.02, dtype=torch.bfloat16)
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def shaped(zoo):
         config = AutoConfig.for_model(family, **dict(zip(SIZES, SHAPES[shape], strict=True)), dtype="bfloat16")
         model = Checkpoint(open_model(zoo.smallest()).location, config.to_dict(), config)
         state = build_skeleton(config).state_dict()
-        model.tensors = {name: ComputedTensor(torch.bfloat16, tuple(t.shape), None) for name, t in state.items()}
+        model.tensors = {name: ComputedTensor.holding(WEIGHT.expand(t.shape)) for name, t in state.items()}
         model.stored_tensors = lambda: model.tensors
         return model
 
@@ -86,7 +87,7 @@ def test_the_defaults_of_each_device(shaped, monkeypatch, card, precision, with_
         assert inference.scoring_backend(models["1B"], Recipe(precision=precision).dtype) == (
             "packed_sdpa" if card == "T4" else None
         )
-    recipe = defaults.complete(Recipe(), models["1B"], hardware, generated=True)
+    recipe = defaults.complete(Recipe(), models["1B"], hardware, generated=False)
     assert (recipe.precision, recipe.attn_implementation, recipe.seq_len) == (precision, "packed_sdpa", 2048)
     assert recipe.gradient_checkpointing and "CPU" not in hardware.name
     monkeypatch.setattr(defaults, "is_bitsandbytes_available", lambda: True)

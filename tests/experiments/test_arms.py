@@ -19,7 +19,7 @@ from tests.support.configs import settings
 from tests.support.processes import cli, cli_error
 from tests.support.tiny import load, logits
 
-ALL_ARMS = ["v2", "paper", "split", "shared", "diffllama", "control"]
+ALL_ARMS = ["v2", "paper", "split", "shared", "grouped", "diffllama", "control"]
 
 
 def arms(config, names, **changes):

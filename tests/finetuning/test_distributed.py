@@ -86,7 +86,9 @@ def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
                 assert parameter.to_local().numel() < parameter.numel()
                 assert_same(parameter.grad.full_tensor(), whole.get_parameter(name).grad, GRADIENT, name)
     """
-    folders = [zoo.perturbed("llama", variant) for variant in ("split", "v2", "paper")] + [zoo.perturbed("granite")]
+    folders = [zoo.perturbed("llama", variant) for variant in ("split", "v2", "paper", "grouped")] + [
+        zoo.perturbed("granite")
+    ]
     run_python(code, tmp_path, *folders, package=True, ranks=2)
 
 

@@ -124,6 +124,19 @@ def test_the_other_recipes(zoo, arguments, tune, tmp_path, out, preset, recipe):
         assert_size_was_foreseen(out, start, preset)
 
 
+@presets()
+@pytest.mark.parametrize(("family", "recipe"), [("gpt2", "attention"), ("gpt_neox", "lora")])
+def test_fused_projections_take_equal_steps_and_a_rank_may_idle(
+    zoo, arguments, tune, tmp_path, out, preset, family, recipe
+):
+    start = zoo.converted(family)
+    flags = ["--recipe", recipe, "--batch-size", 3, "--set", "precision=fp32"]
+    ended, printed = on_two_ranks(preset, tmp_path, arguments(out, *flags, model=start))
+    assert ended and "idle" in printed, printed
+    assert update_distance(out, tune("alone", *flags, model=start), start) < 0.05
+    assert update_distance(out, tune("unslowed", *flags, "--set", "equal_steps=false", model=start), start) > 0.3
+
+
 @pytest.mark.sweep
 def test_under_fsdp2_every_rank_gets_the_stored_bias_of_a_router(zoo, arguments, tune, tmp_path, out):
     model = random_model("glm4_moe")

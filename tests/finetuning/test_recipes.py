@@ -177,21 +177,22 @@ def test_a_flag_beats_the_file_which_beats_the_default(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "settings", "width", "rate"),
+    ("recipe", "settings", "weight", "rate"),
     [
-        ("lora", {}, 64, 1e-3),
-        ("lora", {}, 576, 1e-3),
-        ("qlora", {}, 2048, 2.8e-4),
-        ("lora", {}, 4096, 2e-4),
-        ("lora", {"lr": 5e-5}, 576, 5e-5),
-        ("lora", {"trains": "full"}, 576, 2e-4),
-        ("full", {}, 576, 2e-5),
+        ("lora", {}, 0.5, 1e-3),
+        ("lora", {}, 0.125, 5e-4),
+        ("qlora", {}, 0.05, 2e-4),
+        ("lora", {}, 0.005, 1e-4),
+        ("lora", {"lr": 5e-5}, 0.125, 5e-5),
+        ("lora", {"trains": "full"}, 0.125, 2e-4),
+        ("full", {}, 0.125, 2e-5),
     ],
 )
-def test_only_loras_default_rate_goes_by_the_width(out, recipe, settings, width, rate):
-    shape = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    checkpoint = open_model(tiny.save(tiny.random_model("llama", **shape), out))
-    assert complete(read_request(recipe, settings).recipe, checkpoint, Hardware.detect(), generated=True).lr == rate
+def test_only_loras_default_rate_goes_by_the_size_of_the_weights(source, out, recipe, settings, weight, rate):
+    tiny.edit_weights(source, lambda tensors: [tensor.normal_(0, weight) for tensor in tensors.values()])
+    for folder in (source, diffattn.convert(source, out, variant="v2", verify=False).output):
+        request = read_request(recipe, settings)
+        assert complete(request.recipe, open_model(folder), Hardware.detect(), generated=True).lr == rate
 
 
 @pytest.mark.slow
@@ -275,7 +276,6 @@ def test_a_bad_recipe_is_refused(tmp_path, content, message):
         (None, ["--recipe", "absent"], "no recipe absent"),
         (None, ["--set", "colour=red"], "no setting `colour`"),
         (None, ["--seq-len", 999], "context is 256"),
-        (None, ["--micro-batch-size", 3], "must be a multiple"),
         (None, ["--recipe", "full", "--set", "load_in_4bit=true"], "needs `trains: lora`"),
         (None, ["--set", "attn_implementation=magic"], "magic"),
         (None, ["--set", "report_to=nowhere"], "nowhere"),

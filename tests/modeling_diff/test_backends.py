@@ -117,7 +117,7 @@ def test_sdpa_builds_no_map_forward_or_backward(zoo, variant):
     assert builds_a_map("eager")
 
 
-@pytest.mark.parametrize("variant", ["split", "shared"])
+@pytest.mark.parametrize("variant", ["split", "shared", "grouped"])
 def test_a_mask_for_each_head_applies_to_its_twin_too(zoo, variant):
     mask = (torch.rand(2, 9, 14, 14, generator=torch.Generator().manual_seed(0)) < 0.5).tril() | torch.eye(14).bool()
     found = logits(load(zoo.converted("llama", variant)), attention_mask=mask)

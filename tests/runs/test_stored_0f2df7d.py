@@ -18,6 +18,7 @@ from diffattn.runs.output import Output
 from diffattn.weights.opening import open_model
 from diffattn_settings.commands import Evaluating
 from tests.support.processes import ROOT, cli, cli_error, listing
+from tests.support.runs import last_step
 from tests.support.tiny import load, logits
 from tests.support.tolerances import STORED, assert_differs, assert_same
 
@@ -53,6 +54,14 @@ def test_an_unfinished_run_ends_where_it_would_have(name, model):
     printed = cli(*command(name, f"{name}-unfinished"))
     assert "step 1/3" not in printed and "step 3/3" in printed and "other tokens" not in printed
     assert_as_stored(load(Path(f"{name}-unfinished", model)), str(Path(name, model)))
+
+
+@pytest.mark.slow
+def test_an_unfinished_run_keeps_the_rates_that_it_began_with():
+    for folder in ("finetune-unfinished", "fresh"):
+        cli(*command("finetune", folder))
+    assert not last_step(Path("finetune-unfinished"))["recipe"]["equal_steps"]
+    assert last_step(Path("fresh"))["recipe"]["equal_steps"]
 
 
 @pytest.mark.slow

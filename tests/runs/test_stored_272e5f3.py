@@ -172,7 +172,13 @@ def test_a_recorded_recipe_opens_though_it_spells_out_settings_that_its_run_did_
     Path("again.yaml").write_text(yaml.safe_dump(recipe))
     for options in ({"recipe": "again.yaml"}, recipe):
         found = diffattn.finetune("source", "out", data="data", dry_run=True, **options).recipe
-        later = {"sync_each_batch": False, "attn_implementation": "packed_sdpa", "token_rows": [], "adam_beta2": 0.999}
+        later = {
+            "equal_steps": True,
+            "sync_each_batch": False,
+            "attn_implementation": "packed_sdpa",
+            "token_rows": [],
+            "adam_beta2": 0.999,
+        }
         assert found == recipe | later | {"pack_len": recipe["seq_len"]}
 
 

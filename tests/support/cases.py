@@ -10,11 +10,19 @@ from diffattn.modeling_diff.modeling_diff import INSTALLED
 from tests.support.configs import FIRST
 from tests.support.tiny import ALL, SOME
 
-QUICK = [("llama", "split"), ("llama", "shared"), ("llama", "v2"), ("llama", "paper"), ("gpt2", "split")]
+QUICK = [
+    ("llama", "split"),
+    ("llama", "shared"),
+    ("llama", "v2"),
+    ("llama", "paper"),
+    ("llama", "grouped"),
+    ("gpt2", "split"),
+]
 KINDS = [
     *QUICK,
     *(("phi3", "paper"), ("gpt_neox", "shared"), ("olmo3", "split"), ("qwen3_moe", "v2"), ("gemma3", "split")),
     *(("qwen3_5", "split"), ("gemma4_text", "shared"), ("gpt_oss", "shared"), ("deepseek_v3", "v2")),
+    *(("olmo3", "grouped"), ("qwen3_5", "grouped"), ("gpt_oss", "grouped")),
 ]
 
 
@@ -36,7 +44,7 @@ every_family = pytest.mark.parametrize(
 )
 
 # For the backends: each family of format 1 with keys that are split and with keys that are shared.
-_BOTH_KINDS = [*SOME, *zip(FIRST, cycle(["shared", "paper", "split", "v2"]))]
+_BOTH_KINDS = [*SOME, *zip(FIRST, cycle(["shared", "paper", "split", "v2", "split"]))]
 each_kind_of_keys = pytest.mark.parametrize(
     ("family", "variant"),
     [pytest.param(*pair, marks=_marks(pair[0], pair in _BOTH_KINDS, pair in SOME)) for pair in ALL],

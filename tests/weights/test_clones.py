@@ -1,0 +1,43 @@
+"""Rounding a tuned model to 16 bits costs a head with a twin no more than a plain one."""
+
+import pytest
+import torch
+
+import diffattn
+from diffattn.weights import trained
+from diffattn.weights.opening import open_model
+from diffattn.weights.projections import first_group, load_mix, second_group
+from tests.support import tiny
+from tests.support.tolerances import assert_same
+
+ROWS = [{"prompt": f"{n}?", "completion": f"{n}!"} for n in range(9)]
+
+
+def effective(folder, name, dtype):
+    """W1 + g·(W1 − W2), from weights that are rounded to `dtype`."""
+    model = open_model(folder)
+    first, second = first_group(model.tensors, model.layout, 0)[name], second_group(model, 0)[name]
+    g = load_mix(model.tensors, model.layout, 0).g[0]
+    return torch.lerp(first.load().to(dtype).float(), second.load().to(dtype).float(), -g)
+
+
+@pytest.mark.parametrize(("family", "start"), [("llama", 0.5), ("gpt2", 0.5), ("gpt_neox", 0.8)])
+@pytest.mark.slow
+def test_a_pair_rounds_as_well_as_one_matrix(tmp_path, monkeypatch, family, start):
+    source = tiny.save(tiny.random_model(family).bfloat16(), tmp_path / "source")
+    converted = diffattn.convert(source, tmp_path / "converted", lambda_init=start, verify=False).output
+
+    def tune(name, **settings):
+        short = {"max_steps": 2, "seq_len": 48, "held_out_examples": 0, "lr": 3e-3, "lambda_lr": 1e-9}
+        return diffattn.finetune(converted, tmp_path / name, data=ROWS, **short | settings).output
+
+    together, in_bf16 = tune("together"), tune("in-bf16", precision="bf16")
+    monkeypatch.setattr(trained, "ready_for_rounding", lambda changed, *_: changed)
+    apart = tune("apart")
+    for name in ("q_proj.weight", "k_proj.weight"):
+        exact = effective(apart, name, torch.float32)
+        assert_same(effective(together, name, torch.float32), exact)
+        plain_error = (exact.bfloat16() - exact).norm()
+        assert (effective(together, name, torch.bfloat16) - exact).norm() < 1.15 * plain_error
+        assert (effective(apart, name, torch.bfloat16) - exact).norm() > 2 * plain_error
+    assert second_group(open_model(in_bf16), 0)["q_proj.weight"].dtype == torch.bfloat16
