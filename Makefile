@@ -15,7 +15,7 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint 
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-families test-distributed test-sweeps test-oldest lint reference gpu-check
+.PHONY: demo test test-quick test-families test-distributed test-sweeps test-oldest lint reference gpu-check check-defaults
 
 # Run it again to go on after an interruption, or with ARGS=--overwrite to start again.
 demo: $(VENV)/.package
@@ -46,6 +46,10 @@ test-oldest:
 # The one target that installs nothing: it runs offline, on the libraries that $(PYTHON) has.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# DATA is a folder with WikiText-2. Run it again to go on after an interruption.
+check-defaults: $(VENV)/.package
+	$(BIN)/python -m benchmarks.defaults variants defaults-check --data $(or $(DATA),$(error Give DATA=FOLDER)) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -40,6 +40,7 @@ def main() -> None:
         **{"data": options.train, "max_steps": options.steps, "seq_len": 256, "batch_size": 2},
         **{"kl_weight": options.kl_weight, "precision": "bf16", "attn_implementation": "eager"},
         **{"held_out_examples": 24, "eval_every": 100, "save_every": 50},
+        "equal_steps": False,  # as in the run that docs/findings.md reports
     }
     started = time.perf_counter()
     diffattn.finetune(converted, paper, lr=options.lr, lambda_lr=options.lambda_lr, norm_ramp=options.ramp, **both)

@@ -18,7 +18,9 @@ T = TypeVar("T")
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return (
+        f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()} CPU, {torch.get_num_threads()} threads"
+    )
 
 
 def seconds_of(run: Callable[[], Any], device: torch.device) -> float:

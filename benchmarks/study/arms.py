@@ -40,6 +40,7 @@ LORA = {"lora_rank": 16, "lora_scale": 2.0, "lora_targets": "all"}
 BY_KIND: dict[str, dict[str, Any]] = {"differential": LORA | {"lambda_lr": 1e-2}, "lora": LORA, "temperature": {}}
 COMMON = {
     "weight_decay": 0.0,
+    "equal_steps": False,  # as in the recorded runs
     **{"scheduler": "cosine", "warmup": 0.05, "max_grad_norm": 1.0, "kl_weight": 0.0, "gradient_checkpointing": False},
     **{"seq_len": LONGEST, "batch_size": 1, "pack": False, "held_out_examples": 0, "log_every": 5},
 }

@@ -87,7 +87,8 @@ class GainMix(Mix):
     def combine(self, x: Tensor, o1: Tensor, o2: Tensor) -> Tensor:
         head = subtract(o1, o2, self.g[:, None])
         # gain · head. bf16 holds gain − 1 closely, and would round the gain itself to 1.
-        return torch.addcmul(head, head, (self.gain[:, None] - 1).to(head.dtype))
+        excess = (self.gain[:, None] - 1).to(head.dtype)
+        return head.addcmul(head, excess) if torch.is_grad_enabled() else head.addcmul_(head, excess)
 
 
 class GroupMix(GainMix):

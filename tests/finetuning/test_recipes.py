@@ -180,8 +180,8 @@ def test_a_flag_beats_the_file_which_beats_the_default(tmp_path):
     ("recipe", "settings", "weight", "rate"),
     [
         ("lora", {}, 0.5, 1e-3),
-        ("lora", {}, 0.125, 5e-4),
-        ("qlora", {}, 0.05, 2e-4),
+        ("lora", {}, 0.1, 5e-4),
+        ("qlora", {}, 0.04, 2e-4),
         ("lora", {}, 0.005, 1e-4),
         ("lora", {"lr": 5e-5}, 0.125, 5e-5),
         ("lora", {"trains": "full"}, 0.125, 2e-4),
