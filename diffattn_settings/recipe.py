@@ -28,9 +28,7 @@ class RecipeSettings:
 
     lr: Positive = setting(AUTO, "AdamW's peak learning rate. The default goes by recipe and model.", flag=True)
     lambda_lr: Positive = setting(AUTO, "The rate for λ and gain: 1e-2, or 1e-3 for `paper` and 3e-4 for `v2`.")
-    equal_steps: bool = setting(
-        AUTO, "Slow Q and K down, so that with their twins they move as fast as a plain model's. On by default."
-    )
+    equal_steps: bool = setting(AUTO, "Give a converted model and its control steps of the same size. On by default.")
     weight_decay: NonNegative = setting(0.0, "AdamW's weight decay. It spares λ, gain, norms and biases.")
     adam_beta2: Fraction = setting(0.999, "How slowly AdamW forgets the size of past gradients.")
     scheduler: Literal["cosine", "linear", "constant_with_warmup"] = setting("cosine", "How the rate falls.")

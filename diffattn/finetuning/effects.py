@@ -38,8 +38,8 @@ class Effects:
                 idle["lr"] = "`lambda_lr` sets the rate of the temperatures too"
         elif not model.is_differential:
             idle["lambda_lr"] = f"{model.name} has no λ"
-        if not model.is_differential or model.config.variant.by_group:
-            idle["equal_steps"] = "no projection of this model has a copy"
+        if not (model.is_differential or matched):
+            idle["equal_steps"] = f"{model.name} has no twins, and no --match is given"
         if not model.ramps_norm:
             idle["norm_ramp"] = "only a newly converted `paper` model has a norm to ramp in"
         if not model.layout.family.packs:
@@ -55,7 +55,7 @@ class Effects:
         elif not recipe.held_out_examples:
             idle["eval_every"] = "no data is held out"
         # A control is meant to get the settings of the run that it matches, so it may have those that it cannot use.
-        shared = {"lambda_lr", "equal_steps", "norm_ramp"}
+        shared = {"lambda_lr", "norm_ramp"}
         if given.get("lora_rank") == "file":
             shared.add("lora_rank")
         self._refuse(idle, excused=shared if matched else set())

@@ -16,10 +16,12 @@ _TWIN = f".{TWIN_NAME}."
 class Match:
     parameters: int  # LoRA's ranks are chosen to train this many
     twinned: frozenset[str]  # the tensors that have a twin; for `second-map`, the control trains these
+    lora_rank: int = Recipe.lora_rank
 
     @classmethod
-    def of(cls, model: Checkpoint, parameters: int) -> "Match":
-        return cls(parameters, frozenset(name.replace(_TWIN, ".") for name in model.tensors if _TWIN in name))
+    def of(cls, model: Checkpoint, parameters: int, lora_rank: int) -> "Match":
+        twinned = frozenset(name.replace(_TWIN, ".") for name in model.tensors if _TWIN in name)
+        return cls(parameters, twinned, lora_rank)
 
     @classmethod
     def read(cls, output: str | os.PathLike[str]) -> "Match":
@@ -27,7 +29,7 @@ class Match:
         run = model.last_finetune or {}
         if "trained_parameters" not in run:
             raise SettingsError(f"--match needs an output of `diffattn finetune`, and {model.name} is none.")
-        return cls.of(model, run["trained_parameters"])
+        return cls.of(model, run["trained_parameters"], run["recipe"]["lora_rank"])
 
     def check(self, recipe: Recipe, control: Checkpoint) -> None:
         if recipe.trains not in ("lora", "second-map"):

@@ -106,15 +106,20 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> 
         budget = match.parameters - _count_mixes(checkpoint)
         by_kind = sorted(per_rank, key=lambda name: str(layout.within_layer(name)))  # each kind across all depths
         rank, raised = _ranks_for(budget, {name: per_rank[name] for name in by_kind})
+
+    def alpha(own_rank: int) -> float:
+        """An adapter's step grows with its alpha, so a control must not gain any with its higher rank."""
+        return recipe.lora_scale * (match.lora_rank if match and recipe.equal_steps else own_rank)
+
     return LoraConfig(
         task_type="CAUSAL_LM",
         target_modules=_target_names(layout.model, per_rank),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layout.model.modules()),
         modules_to_save=[MIX_NAME] if checkpoint.is_differential else None,
         r=rank,
-        lora_alpha=recipe.lora_scale * rank,
+        lora_alpha=alpha(rank),
         rank_pattern=dict.fromkeys(raised, rank + 1),
-        alpha_pattern=dict.fromkeys(raised, recipe.lora_scale * (rank + 1)),
+        alpha_pattern=dict.fromkeys(raised, alpha(rank + 1)),
         lora_dropout=recipe.lora_dropout,
         revision=checkpoint.origin.commit,
     )

@@ -83,6 +83,16 @@ def test_under_lora_each_projection_moves_as_far_downhill_as_the_controls(zoo, m
 
 
 @pytest.mark.slow
+def test_a_matched_control_gains_no_speed_from_its_higher_rank(zoo, moves, tmp_path):
+    downhill = moves(zoo.source("llama"), "attention")["v"]
+    found = moves(zoo.converted("llama", "split"), "lora", lora_rank=64, lora_targets="attention")["v"]
+    settings = {"match": tmp_path / "1", "lora_targets": "attention"}
+    for equal_steps, factor in ((True, 1), (False, 1.5)):
+        control = moves(zoo.source("llama"), "lora", equal_steps=equal_steps, **settings)["v"]
+        assert ((control * downhill).sum() / (found * downhill).sum()).item() == pytest.approx(factor, rel=0.1)
+
+
+@pytest.mark.slow
 def test_a_twin_that_is_trained_alone_moves_the_head_as_far_too(zoo, moves, tmp_path):
     converted = diffattn.convert(zoo.source("llama"), tmp_path / "in", lambda_init=0.75).output
     control = moves(zoo.source("llama"), "attention")

@@ -123,6 +123,6 @@ def _match(recipe: Recipe, conversion: ConversionPlan) -> Match | None:
     """What the control must match. Only `lora` and `second-map` need it, since the others fit a plain model too."""
     if recipe.trains not in ("lora", "second-map"):
         return None
-    match = Match.of(conversion.converted, count_trained(conversion.converted, recipe))
+    match = Match.of(conversion.converted, count_trained(conversion.converted, recipe), recipe.lora_rank)
     match.check(recipe, conversion.source)
     return match
