@@ -72,20 +72,20 @@ def test_under_lora_each_projection_moves_as_far_downhill_as_the_controls(zoo, m
     downhill = moves(zoo.source(family), "attention")
 
     def progress(start, **settings):
-        found = moves(start, "lora", lora_rank=64, **settings)
+        found = moves(start, "lora", lora_rank=512, **settings)
         return {name: (found[name] * downhill[name]).sum() for name in found}
 
     control = progress(zoo.source(family))
     for equal_steps, factor in ((True, 1), (False, 3)):
         found = progress(zoo.converted(family, variant), g=1.0, equal_steps=equal_steps)
         expected = {name: factor if name in too_fast else 1 for name in "qkv"}
-        assert ratios(found, control) == pytest.approx(expected, rel=0.2)
+        assert ratios(found, control) == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.slow
 def test_a_matched_control_gains_no_speed_from_its_higher_rank(zoo, moves, tmp_path):
     downhill = moves(zoo.source("llama"), "attention")["v"]
-    found = moves(zoo.converted("llama", "split"), "lora", lora_rank=64, lora_targets="attention")["v"]
+    found = moves(zoo.converted("llama", "split"), "lora", lora_rank=512, lora_targets="attention")["v"]
     settings = {"match": tmp_path / "1", "lora_targets": "attention"}
     for equal_steps, factor in ((True, 1), (False, 1.5)):
         control = moves(zoo.source("llama"), "lora", equal_steps=equal_steps, **settings)["v"]

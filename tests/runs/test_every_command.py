@@ -204,3 +204,12 @@ def test_a_second_writer_is_refused_in_the_folder_inside_it_and_around_it(run, m
     monkeypatch.setattr(output, "put_in_place", put_in_place)
     run.finish()
     assert ["Another process" in message for message in refusals] == [True] * 3
+
+
+def test_a_pretraining_that_is_killed_before_it_cleans_up_does_so_later(zoo, tmp_path):
+    run = Overwriting(zoo, tmp_path, "pretrain")
+    run.restore()
+    assert run.killed("checkpoint-2", "tmp/diffattn.json", "os.mkdir", "shutil.rmtree", "shutil.rmtree") == "earlier"
+    left = replacement_of(run.out)
+    assert (left / "v2/config.json").exists() and (left / "v2.start").exists()
+    run.finish()

@@ -21,8 +21,8 @@ from diffattn.finetuning.refusals import check_length
 from diffattn.finetuning.sizing import disk_needed
 from diffattn.hub_configs.model_folder import note_evaluation
 from diffattn.runs.disk import require_space
-from diffattn.runs.state import is_finished
-from diffattn.runs.store import Run
+from diffattn.runs.state import is_finished, saved_step
+from diffattn.runs.store import Run, Step
 from diffattn.weights.opening import open_model
 from diffattn.weights.tensors import total_bytes
 
@@ -90,6 +90,7 @@ class Experiment:
         step = self.steps.trials[trial].with_inputs(tokens=data)
         start = self.steps.starts[trial].with_inputs(tokens=data)
         if run.is_done(step):
+            run.ranks.first(lambda: self._clean_up(step, start))  # in case a kill came before that
             return trial
         if not run.is_done(start):  # it is kept, since another machine may draw other numbers from the same seed
             run.ranks.first(lambda: write_start(arm.model, seed, self.data.tokenizer_files, run, start))
@@ -102,10 +103,15 @@ class Experiment:
         except DivergedError:
             self._note(f"{trial.name} diverged, and is left out of every figure.")
             return None
-        if "keep_checkpoints" not in plan.request.given:  # these two take seven times the model's own space
-            run.ranks.first(lambda: run.remove(step, only_progress=True))
-            run.ranks.first(lambda: run.remove(start))
+        run.ranks.first(lambda: self._clean_up(step, start))
         return trial
+
+    def _clean_up(self, step: Step, start: Step) -> None:
+        """The checkpoints and the start take seven times the model's own space. Those that were asked for stay."""
+        recorded = saved_step(self.run.folder(step))["defaults"]
+        if step.defaults["keep_checkpoints"] == recorded.get("keep_checkpoints") == 0:
+            self.run.remove(step, only_progress=True)
+            self.run.remove(start)
 
     def _train_and_measure(self, arm: Arm) -> dict[str, Any]:
         rates = self.plan.rates[arm.size]

@@ -23,6 +23,7 @@ class Steps:
     def of(cls, plan: PretrainingPlan, run: Run) -> "Steps":
         shared = {key: value for key, value in plan.settings().items() if key != "seeds"}
         defaults = chosen_defaults(plan.recipe.outcome_settings(), run) | {"lr": None}
+        defaults["keep_checkpoints"] = None if "keep_checkpoints" in plan.request.given else 0  # once it is finished
         configs = [size.digest for size in plan.sizes]
         data = _data_step(plan, defaults)
         starts = {}
