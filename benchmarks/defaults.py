@@ -3,7 +3,8 @@
     python -m benchmarks.defaults variants OUT --data FOLDER
     python -m benchmarks.defaults rates OUT --data FOLDER
 
-FOLDER holds wikitext2-valid.txt and wikitext2-test.txt. Each finished run is kept in OUT, and is not done again.
+FOLDER holds wikitext2-valid.txt and wikitext2-test.txt. Finished runs are kept in OUT, and are done again only
+if the package or the data has changed.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from benchmarks.markdown import table
 from diffattn.data.encoding import Encoder
 from diffattn.data.records import Text
 from diffattn.finetuning.held_out import loss_and_accuracy
+from diffattn.runs.fingerprints import digest_of
 from diffattn.weights.inference import load_for_scoring, scoring_dtype
 from diffattn.weights.opening import open_model
 
@@ -31,7 +33,8 @@ MARGIN = 0.03
 TRAINING_CHARS = 50_000
 SCORED_CHARS = 30_000
 SCORED_LEN = 256
-OTHER_TEXT = Path(diffattn.__file__).parent / "evaluation" / "sample_text.txt"
+ROOT = Path(diffattn.__file__).parents[1]
+OTHER_TEXT = ROOT / "diffattn/evaluation/sample_text.txt"
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,8 @@ def main() -> None:
     options = parser.parse_args()
     valid, test = ((options.data / f"wikitext2-{name}.txt").read_text(encoding="utf-8") for name in ("valid", "test"))
     scored = valid[-SCORED_CHARS:] if options.study == "rates" else test[:SCORED_CHARS]  # no choice sees the test text
-    out = options.out / options.study
+    package = [path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("diffattn*/**/*.py"))]
+    out = options.out / f"{options.study}-{digest_of([package, valid, test])[:8]}"
     out.mkdir(parents=True, exist_ok=True)
     benches = [Bench(model, out, valid[:TRAINING_CHARS], scored) for model in options.models]
     if options.study == "rates":

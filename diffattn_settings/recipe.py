@@ -19,7 +19,7 @@ class RecipeSettings:
     trains: Literal["lora", "second-map", "attention", "full", "temperature"] = setting("lora", "What is trained.")
     load_in_4bit: bool = setting(False, "Hold the frozen weights in 4 bits, as NF4.")
     lora_rank: PositiveInt = setting(16, "The rank of the adapters.", flag=True)
-    lora_scale: Positive = setting(2.0, "LoRA's alpha divided by its rank.")
+    lora_scale: Positive = setting(2.0, "LoRA's alpha divided by `lora_rank`, or by that of the run to `--match`.")
     lora_dropout: Fraction = setting(0.0, "Dropout on the adapters' input.")
     lora_targets: Literal["all", "attention"] = setting("all", "Where adapters go. Experts allow only `attention`.")
     token_rows: list[Count] = setting(

@@ -1,6 +1,6 @@
 """Fits the sequences and the batch to the data, so that a small file still gets a useful number of updates.
 
-The hardware has no say in this, so a run makes the same updates everywhere.
+The hardware has no say in this, so a run has the same batches everywhere.
 """
 
 import json

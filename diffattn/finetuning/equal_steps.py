@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainerCallback
 
 from diffattn.core.sharding import own_part
 from diffattn.modeling_diff.diff_heads import features
@@ -42,19 +43,27 @@ def step_factors(model: Any, start: Checkpoint) -> dict[str, Tensor]:
     return {name: factor for name, factor in factors.items() if (factor < 1).any()}
 
 
-def shorten_steps(optimizer: torch.optim.Optimizer, model: Any, factors: dict[str, Tensor]) -> None:
-    """The hooks run within the optimizer's own step, so before an engine copies the result into 16 bits."""
-    before: dict[str, Tensor] = {}
+class EqualSteps(TrainerCallback):
+    """Its hooks run within the optimizer's own step, so before an engine copies the result into 16 bits."""
 
-    def remember(*_: Any) -> None:
-        before.update({name: own_part(model.get_parameter(name)).values.clone() for name in factors})
+    def __init__(self, model: Any, start: Checkpoint) -> None:
+        self._model = model
+        self._factors = step_factors(model, start)
+        self._before: dict[str, Tensor] = {}
 
-    def shorten(*_: Any) -> None:
-        for name in factors:
-            values, offset, shape = own_part(model.get_parameter(name))
-            factors[name] = factors[name].to(values)
-            shares = factors[name].expand(shape).flatten()[offset : offset + len(values)]
-            torch.lerp(before.pop(name), values, shares, out=values)
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        optimizer = parts["optimizer"]
+        while hasattr(optimizer, "optimizer"):  # an engine wraps it, and may have replaced the one that we made
+            optimizer = optimizer.optimizer
+        optimizer.register_step_pre_hook(self._remember)
+        optimizer.register_step_post_hook(self._shorten)
 
-    optimizer.register_step_pre_hook(remember)
-    optimizer.register_step_post_hook(shorten)
+    def _remember(self, *_: Any) -> None:
+        self._before = {name: own_part(self._model.get_parameter(name)).values.clone() for name in self._factors}
+
+    def _shorten(self, *_: Any) -> None:
+        for name in self._factors:
+            values, offset, shape = own_part(self._model.get_parameter(name))
+            self._factors[name] = self._factors[name].to(values)
+            shares = self._factors[name].expand(shape).flatten()[offset : offset + len(values)]
+            torch.lerp(self._before.pop(name), values, shares, out=values)

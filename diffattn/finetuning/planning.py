@@ -109,7 +109,9 @@ def plan_training(
     effects = Effects(request, resumed=bool(saved))
     effects.check_model(start, matched=bool(match), has_data=bool(sources), has_eval_data=bool(held_out))
     recipe = request.recipe.or_saved(saved)
-    fitted = {name for name in _FITTED if getattr(recipe, name) is None and sources}
+    fitted = {name for name in _FITTED if getattr(recipe, name) is None}
+    if not sources:  # generated data is made to measure
+        fitted &= {"gradient_checkpointing"}
     if recipe.seq_len or options.documents:  # then it follows `seq_len`, or decides how much of a page is shown
         fitted.discard("pack_len")
     recipe = complete(recipe, start, hardware, generated=not sources)

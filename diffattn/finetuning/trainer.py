@@ -21,7 +21,6 @@ from diffattn.core.families import diffllama_lambda, is_diffllama_attention
 from diffattn.data.packing import IGNORED
 from diffattn.errors import DivergedError, TrainingError
 from diffattn.finetuning.checkpoints import Checkpoints
-from diffattn.finetuning.equal_steps import shorten_steps
 from diffattn.finetuning.objective import Teacher, final_states, summed_loss
 from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.token_rows import ROWS_MODULE, TokenRows
@@ -41,7 +40,6 @@ class DiffTrainer(TrainerHooks, Trainer):
         checkpoints: Checkpoints,
         teacher: Any | None,
         add_files: Callable[[Path], None],
-        step_factors: dict[str, Tensor],
         **arguments: Any,
     ) -> None:
         """`add_files` writes what else belongs in a checkpoint."""
@@ -50,7 +48,6 @@ class DiffTrainer(TrainerHooks, Trainer):
         self.checkpoints = checkpoints
         self.teacher = teacher
         self._add_files = add_files
-        self._step_factors = step_factors
         self._rows: TokenRows | None = getattr(self.model, ROWS_MODULE, None)
         self.model_accepts_loss_kwargs = True  # it then counts a step's supervised tokens, and does not scale the loss
         # PEFT keeps a frozen original beside each copy that it trains.
@@ -83,7 +80,6 @@ class DiffTrainer(TrainerHooks, Trainer):
             ]
             optimizer_class, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
             self.optimizer: Any = optimizer_class([group for group in groups if group["params"]], **options)
-            shorten_steps(self.optimizer, self.model, self._step_factors)
         return self.optimizer
 
     # The loss

@@ -15,7 +15,7 @@ from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import PATIENCE
 from diffattn.errors import SettingsError, TrainingError
 from diffattn.finetuning.checkpoints import Checkpoints
-from diffattn.finetuning.equal_steps import step_factors
+from diffattn.finetuning.equal_steps import EqualSteps
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.memory import cures
 from diffattn.finetuning.monitoring import Progress, SaveOnSignal
@@ -133,7 +133,6 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
             checkpoints,
             teacher,
             partial(save_turn_files, model=checkpoint, end=inputs.end_token),
-            step_factors(model, checkpoint) if recipe.equal_steps else {},
             model=model,
             args=arguments,
             train_dataset=schedule,
@@ -148,6 +147,8 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
         raise SettingsError(f"Cannot report to {', '.join(recipe.report_to)}: {error}") from error
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(Progress(checkpoints.log))
+    if recipe.equal_steps:
+        trainer.add_callback(EqualSteps(model, checkpoint))
     if checkpoint.ramps_norm:
         trainer.add_callback(NormRamp(trainer, trainer.mixes, recipe.norm_ramp * recipe.max_steps))
     logger.info(

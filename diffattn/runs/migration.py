@@ -248,6 +248,7 @@ class _Migration:
 
     def _training(self, folder: Path, inputs: Inputs, defaults: dict[str, Any]) -> dict[str, Any]:
         old = _old_state(folder)
+        inputs = inputs | {"settings": inputs["settings"] | {"equal_steps": False}}
         conditions = {"sharding": old.get("sharding")}
         if old.get("format") == 1:
             for checkpoint in checkpoint_folders(folder):

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from diffattn.core.families import Layout
 from diffattn.modeling_diff.diff_heads import features
-from diffattn.modeling_diff.diff_mix import MAX_LAMBDA_FOR_G, TWIN_NAME
+from diffattn.modeling_diff.diff_mix import TWIN_NAME, GainMix, Mix
 from diffattn.weights.projections import first_group, load_mix
 from diffattn.weights.tensors import ComputedTensor, LazyTensor, Tensors
 
 _SAMPLE_ROWS = 64
 _MOST_DISTANCE = 0.7  # as a share of the first's norm; matrices that were drawn independently are 1.4 apart
+_MOST_LAMBDA = 0.9  # that of `paper` can pass 1, where g has a pole
+_MOST_SHIFTED_G = 5  # beyond it, the shift would be too large to count only to first order
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,7 @@ def clones(tensors: Tensors, layout: Layout) -> Iterator[Clone]:
             continue
         attention = layout.attention(layer)
         heads = layout.heads(layer)
-        lam = load_mix(tensors, layout, layer).lam(torch.zeros(heads.hidden_size)).clamp(max=MAX_LAMBDA_FOR_G)
-        g = (lam / (1 - lam)).expand(heads.count)
+        g = _g_of(load_mix(tensors, layout, layer), heads.hidden_size).expand(heads.count)
         for part, (twin, (owner, count)) in enumerate(variant.twins(heads).items()):
             module = getattr(layout.module(layer), owner)
             outputs = torch.arange(features(module)[1])
@@ -49,6 +50,13 @@ def clones(tensors: Tensors, layout: Layout) -> Iterator[Clone]:
             by_output = g.reshape(count // heads.size, -1).mean(1).repeat_interleave(heads.size)
             names = (f"{attention}.{owner}", f"{attention}.{TWIN_NAME}.{twin}")
             yield Clone(*names, outputs, by_output, is_transposed=hasattr(module, "nf"))
+
+
+def _g_of(mix: Mix, width: int) -> Tensor:
+    if isinstance(mix, GainMix):
+        return mix.g
+    lam = mix.lam(torch.zeros(width)).clamp(max=_MOST_LAMBDA)
+    return lam / (1 - lam)
 
 
 def _began_as_copy(tensors: Tensors, layout: Layout, layer: int) -> bool:
@@ -76,8 +84,9 @@ def ready_for_rounding(changed: Tensors, found: Iterable[Clone], dtype: torch.dt
             turn = torch.t if clone.is_transposed else torch.detach
             w1 = turn(whole)[clone.outputs]
             w2 = turn(changed[name].load().float())
-            difference = w1.to(dtype).float() - w2.to(dtype).float()
-            w1 += (clone.g if w1.ndim == 1 else clone.g[:, None]) * (w1 - w2 - difference)
+            g = clone.g if w1.ndim == 1 else clone.g[:, None]
+            difference = torch.where(g.abs() <= _MOST_SHIFTED_G, w1.to(dtype).float() - w2.to(dtype).float(), w1 - w2)
+            w1 += g * (w1 - w2 - difference)
             if name == wanted:
                 return turn(w1 - difference)
             turn(whole)[clone.outputs] = w1

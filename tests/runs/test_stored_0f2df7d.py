@@ -58,6 +58,9 @@ def test_an_unfinished_run_ends_where_it_would_have(name, model):
 
 @pytest.mark.slow
 def test_an_unfinished_run_keeps_the_rates_that_it_began_with():
+    assert "`equal_steps` was False" in cli_error(
+        *command("finetune", "finetune-unfinished"), "--set", "equal_steps=true"
+    )
     for folder in ("finetune-unfinished", "fresh"):
         cli(*command("finetune", folder))
     assert not last_step(Path("finetune-unfinished"))["recipe"]["equal_steps"]

@@ -1,10 +1,13 @@
 """Rounding a tuned model to 16 bits costs a head with a twin no more than a plain one."""
 
+import shutil
+
 import pytest
 import torch
 
 import diffattn
 from diffattn.weights import trained
+from diffattn.weights.clones import clones, ready_for_rounding
 from diffattn.weights.opening import open_model
 from diffattn.weights.projections import first_group, load_mix, second_group
 from tests.support import tiny
@@ -41,3 +44,22 @@ def test_a_pair_rounds_as_well_as_one_matrix(tmp_path, monkeypatch, family, star
         assert (effective(together, name, torch.bfloat16) - exact).norm() < 1.15 * plain_error
         assert (effective(apart, name, torch.bfloat16) - exact).norm() > 2 * plain_error
     assert second_group(open_model(in_bf16), 0)["q_proj.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("variant", "name", "value"), [("split", "g", -1.05), ("split", "g", 60.0), ("paper", "q1", 0.3)]
+)
+def test_an_extreme_lambda_shifts_no_weight_far(zoo, out, variant, name, value):
+    def change(tensors):
+        for key, tensor in tensors.items():
+            if key.endswith((f".{name}", f".{name.replace('q', 'k')}")):
+                tensor.fill_(value)
+            elif ".twin." in key:
+                tensor *= 1.01
+
+    tiny.edit_weights(shutil.copytree(zoo.converted("llama", variant), out), change)
+    model = open_model(out)
+    found = list(clones(model.tensors, model.layout))
+    assert len(found) == 6 and found[0].g[0] == pytest.approx(9 if variant == "paper" else value)
+    for key, tensor in ready_for_rounding(model.tensors, found, torch.bfloat16).items():
+        assert_same(tensor.load(), model.tensors[key].load(), 0.02)

@@ -1,2 +1,2 @@
-# LoRA on both groups and the MLP; λ and gain in full. The rate goes by the model's width.
+# LoRA on both groups and the MLP; λ and gain in full. The rate goes by the size of the weights.
 trains: lora
