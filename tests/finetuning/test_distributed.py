@@ -71,7 +71,7 @@ def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
         def loss(model, ids):
             return summed_loss(model, dict(input_ids=ids, labels=ids, position_ids=torch.arange(14)[None])) / len(ids)
 
-        for folder, trains in zip(map(Path, sys.argv[1:]), ["lora", "lora", "lora", "full"], strict=True):
+        for folder, trains in zip(map(Path, sys.argv[1:]), ["lora"] * 4 + ["full"], strict=True):
             whole, sharded = build(folder, trains), build(folder, trains)
             for layer in sharded.get_decoder().layers:
                 fully_shard(layer, mesh=mesh)

@@ -110,7 +110,8 @@ def test_tensor_parallelism_over_two_ranks(tmp_path):
         for folder in map(Path, sys.argv[1:]):
             whole, cut = load(folder), load(folder, distributed_config=DistributedConfig(tp_size=2))
             assert dist.get_world_size() == 2
-            assert len(cut.model.layers[0].self_attn.twin.q_proj.weight.to_local()) == 32
+            twins = 1 if "grouped" in folder.name else 2
+            assert len(cut.model.layers[0].self_attn.twin.q_proj.weight.to_local()) == 16 * twins
             assert_same(logits(cut), logits(whole), name=folder.name)
             for model in (whole, cut):
                 model(token_ids(), labels=token_ids()).loss.backward()
