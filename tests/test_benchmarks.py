@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import diffattn
-from benchmarks import long_rows
+from benchmarks import defaults, long_rows
 from benchmarks.cost.arms import ARMS, load_arms
 from benchmarks.cost.measuring import with_peak
 from benchmarks.cost.workloads import decode, prefill
@@ -98,3 +98,16 @@ def test_peak_memory_counts_what_is_held_at_once():
 def test_gpu_check_stops_a_part_that_runs_out_of_time_and_tells_a_failure():
     assert run_module(["timeit", "-n", 1, "import time; time.sleep(100)"], 0.5) == "out of time"
     assert run_module(["timeit", "-n", 1, "1 / 0"], 60) == "failed"
+
+
+@pytest.mark.slow
+def test_the_check_of_the_defaults_names_a_variant_that_loses(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "VARIANTS", ["grouped"])
+    monkeypatch.setattr(defaults, "SEEDS", [0])
+    text = "One two three four. " * 100
+    bench = defaults.Bench(str(zoo.smallest()), tmp_path, text, text)
+    row, lost = defaults.compare_variants(bench)
+    assert float(row[2]) < float(row[1]) and not lost
+    control = bench.result("control-0")["held_out"]
+    (tmp_path / "smallest-grouped-0.json").write_text(json.dumps({"held_out": control + 0.04}))
+    assert defaults.compare_variants(bench)[1] == ["grouped on smallest"]
