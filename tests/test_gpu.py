@@ -44,6 +44,8 @@ def test_a_conversion_starts_exact_in_bf16(wide, device, variant):
     padded = {"attention_mask": (torch.arange(200) >= torch.tensor([[0], [9]])).long().to(device), **GREEDY}
     assert torch.equal(model.generate(ids, **padded), source.generate(ids, **padded))
     model.model.layers[0].self_attn.twin.q_proj.weight.data.neg_()
+    if variant == "grouped":  # whose noise heads count for nothing at first
+        model.model.layers[0].self_attn.diff_mix.g.data.fill_(1)
     assert_differs(logits(model, ids), logits(source, ids))
 
 

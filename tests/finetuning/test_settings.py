@@ -36,8 +36,9 @@ SEEN_IN = {
 }
 LORA_ONLY = {"load_in_4bit", "lora_rank", "lora_scale", "lora_dropout", "lora_targets"}
 ALWAYS = {"norm_ramp", "sync_each_batch"}  # these need a `paper` model, and several processes
+NOT_FOR_TEMPERATURES = {"weight_decay", "equal_steps"}
 REFUSED = {
-    **{"lora": ALWAYS, "qlora": ALWAYS | {"trains"}, "temperature": ALWAYS | LORA_ONLY | {"weight_decay"}},
+    **{"lora": ALWAYS, "qlora": ALWAYS | {"trains"}, "temperature": ALWAYS | LORA_ONLY | NOT_FOR_TEMPERATURES},
     **dict.fromkeys(("second-map", "attention"), ALWAYS | LORA_ONLY),
     "full": ALWAYS | LORA_ONLY | {"token_rows"},
 }
@@ -83,7 +84,8 @@ def test_each_setting_has_an_effect_or_is_refused_by_name(observe, recipe, names
     assert OTHER_VALUES.keys() == SETTINGS.keys()
     if recipe == "qlora":
         pytest.importorskip("bitsandbytes")
-    values = OTHER_VALUES | {"qlora": {"load_in_4bit": False}, "attention": {"trains": "full"}}.get(recipe, {})
+    own = {"qlora": {"load_in_4bit": False}, "attention": {"trains": "full"}, "temperature": {"equal_steps": True}}
+    values = OTHER_VALUES | own.get(recipe, {})
     idle = []
     for name, value in ((name, values[name]) for name in sorted(names)):
         if name in REFUSED[recipe]:
