@@ -16,7 +16,7 @@ import diffattn
 from diffattn.evaluation.settings import SAMPLE_TEXT
 from tests.support.processes import run, run_python
 from tests.support.tiny import edit_weights, load, logits
-from tests.support.tolerances import STORED, assert_differs, assert_same
+from tests.support.tolerances import SHIFTED, assert_differs, assert_same
 
 pytestmark = pytest.mark.hub
 
@@ -72,7 +72,7 @@ def test_fine_tuning_parts_the_groups_and_the_result_loads_anywhere(converted, t
     found, expected = load_file(tmp_path / "logits.safetensors"), logits(load(tuned.output), ids)
     assert_same(found["start"], logits(load(converted), ids))
     assert_same(found["end"], expected)
-    assert_same(found["adapter"], expected, STORED)  # the merged twins are shifted, so that they round well
+    assert_same(found["adapter"], expected, SHIFTED)
     assert_differs(found["start"], expected)
 
 

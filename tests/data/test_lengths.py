@@ -29,8 +29,8 @@ def planned(model, out, data, **settings):
 def test_long_rows_stay_whole_and_short_ones_are_packed_as_usual(model, out):
     data = rows(*[900] * 19, *[50] * 40)
     found = planned(model, out, data)
-    assert found.data[0].examples == 59 and 900 < found.recipe["seq_len"] < 950 and found.recipe["pack_len"] == 512
-    assert found.recipe["max_steps"] > 19 / 2
+    assert found.data[0].examples == 59 and 900 < found.recipe["seq_len"] < 950 and found.recipe["pack_len"] == 128
+    assert found.recipe["max_steps"] > 19
     assert planned(model, out, data, **found.recipe).data[0].fingerprint == found.data[0].fingerprint
     assert planned(model, out, rows(50, 50)).recipe["seq_len"] == 512
 
@@ -66,7 +66,7 @@ def test_more_distractors_make_a_longer_example_and_no_shorter_passages(model, t
         page = write_text(pages / f"{number}.md", 300, seed=number)
         page.write_text(page.read_text().replace(".\n", f". The code is X{number}.\n", 1))
     data = [{"question": f"Code {n}?", "answer": f"X{n}", "page": str(n)} for n in range(12)]
-    few, many = (planned(model, out, data, documents=pages, distractors=count) for count in (3, 9))
+    few, many = (planned(model, out, data, documents=pages, distractors=count, pack_len=512) for count in (3, 9))
     assert many.data[0].excerpt_chars == few.data[0].excerpt_chars > 300
     assert many.data[0].cut == 0 and many.data[0].tokens > 2 * few.data[0].tokens
 

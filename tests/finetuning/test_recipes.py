@@ -21,7 +21,7 @@ from tests.support.bad_input import ALIAS_BOMB
 from tests.support.processes import ROOT, cli, cli_error
 from tests.support.runs import changed, last_step, log, weights
 from tests.support.tiny import load, logits
-from tests.support.tolerances import BF16, assert_differs, assert_same
+from tests.support.tolerances import BF16, SHIFTED, assert_differs, assert_same
 
 
 @pytest.fixture
@@ -90,7 +90,9 @@ def test_a_bf16_checkpoint_keeps_its_dtype_and_loses_no_update(tmp_path, tune, t
     source = tiny.save(tiny.random_model("llama").bfloat16(), tmp_path / "source")
     tuned = tune("out", model=diffattn.convert(source, tmp_path / "converted").output)
     assert load(tuned, dtype="auto").dtype == torch.bfloat16
-    assert_same(logits(load(tuned)), live_logits(trainers[0]))
+    live = live_logits(trainers[0])
+    assert_same(logits(load(tuned)), live, SHIFTED)
+    assert_differs(logits(load(tuned, dtype=torch.bfloat16).float()), live, 2 * SHIFTED)
 
 
 @pytest.mark.slow

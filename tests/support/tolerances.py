@@ -5,6 +5,7 @@ FP32 = 3e-5  # another order of summation
 GRADIENT = 2e-4  # fp32 gradients against float64
 UPDATE = 1e-3  # the change in the weights after a few Adam steps, by norm
 STORED = 2e-4  # against values from another machine or library version
+SHIFTED = 1e-3  # a tuned model whose twins were shifted to round well, against the same as it was trained
 FP16 = 1e-2  # a whole model in fp16 against fp32
 BF16 = 8e-2
 DIFFERENT = 1e-2  # the least by which a control must differ
