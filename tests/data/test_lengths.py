@@ -32,7 +32,7 @@ def test_long_rows_stay_whole_and_short_ones_are_packed_as_usual(model, out):
     assert found.data[0].examples == 59 and 900 < found.recipe["seq_len"] < 950 and found.recipe["pack_len"] == 128
     assert found.recipe["max_steps"] > 19
     assert planned(model, out, data, **found.recipe).data[0].fingerprint == found.data[0].fingerprint
-    assert planned(model, out, rows(50, 50)).recipe["seq_len"] == 512
+    assert planned(model, out, rows(50, 50)).recipe["seq_len"] == 128
 
 
 def test_the_context_and_the_memory_bound_the_length(model, out, monkeypatch):
