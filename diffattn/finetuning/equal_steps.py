@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 
 from diffattn.core.sharding import own_part
 from diffattn.modeling_diff.diff_heads import features
+from diffattn.weights.adapters import ADAPTER_PREFIX
 from diffattn.weights.clones import clones
 from diffattn.weights.model import Checkpoint
 
@@ -23,7 +24,7 @@ _LORA_B = "lora_B.default.weight"
 
 def step_factors(model: Any, start: Checkpoint) -> dict[str, Tensor]:
     """By the name of a trained parameter, the share of Adam's step that it takes. That broadcasts to its shape."""
-    prefix = "base_model.model." if hasattr(model, "peft_config") else ""
+    prefix = ADAPTER_PREFIX if hasattr(model, "peft_config") else ""
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     factors: dict[str, Tensor] = {}
 
