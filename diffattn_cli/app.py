@@ -9,10 +9,9 @@ import typer
 from diffattn_cli.console import library, say_pushed
 from diffattn_cli.convert import families, show_collapse, show_conversion, show_export, show_summary
 from diffattn_cli.evaluate import show_evaluation, show_view
+from diffattn_cli.experiments import show_pretraining, show_retrofit
 from diffattn_cli.finetune import preset, show_training
 from diffattn_cli.flags import command
-from diffattn_cli.pretrain import show_pretraining
-from diffattn_cli.retrofit import show_retrofit
 from diffattn_settings import commands
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)

@@ -4,12 +4,16 @@ import gc
 import logging
 import os
 import sys
+import threading
+import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 
 import typer
+
+_LONGEST_SILENCE = 60  # seconds
 
 
 def _is_first_rank() -> bool:
@@ -46,11 +50,14 @@ def say_table(rows: dict[str, str]) -> None:
 
 def say_columns(rows: list[list[str]]) -> None:
     say()
-    say_aligned(rows, to_right=range(1, 5))
+    say_aligned(rows, to_right=range(1, len(rows[0])))
 
 
 class _Notes(logging.Handler):
+    said_at = 0.0
+
     def emit(self, record: logging.LogRecord) -> None:
+        _Notes.said_at = time.monotonic()
         if _is_first_rank():
             lead = "Warning: " if record.levelno >= logging.WARNING else ""
             print(lead + printable(record.getMessage()), file=sys.stderr)
@@ -82,3 +89,21 @@ def library() -> Iterator[ModuleType]:
         raise typer.Exit(1) from None
     finally:
         logger.removeHandler(notes)
+
+
+@contextmanager
+def signs_of_life() -> Iterator[None]:
+    """A log file gets no progress bars, and some stages of a large model take minutes."""
+    started = _Notes.said_at = time.monotonic()
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_Notes.said_at + _LONGEST_SILENCE - time.monotonic()):
+            if time.monotonic() - _Notes.said_at >= _LONGEST_SILENCE:
+                logging.getLogger("diffattn").info("Still working, after %.0f min.", (time.monotonic() - started) / 60)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -6,24 +6,19 @@ from diffattn_cli.console import say, say_columns
 
 
 def show_evaluation(result: Any) -> None:
-    from diffattn.evaluation.results import comparison_rows, number
-
-    results = result.results
-    for comparison in results["comparisons"]:
-        header = ["", comparison["against"], comparison["model"], "difference [interval]", "differ", ""]
-        say_columns([header, *comparison_rows(results, comparison)])
-    if not results["comparisons"]:
-        for name, means in results["means"].items():
-            rows = [["", name]]
-            for key, mean in means.items():
-                measure = results["measures"][key]
-                rows.append([measure["label"], number(mean, measure["style"])])
-            say_columns(rows)
-    say()
-    for line in (*result.verdicts, *results["notes"]):
+    for line in result.verdicts:
         say(line)
-    say(result.next_step)
-    say(f"Wrote {result.report}")
+    say_verdict(result)
+
+
+def say_verdict(result: Any) -> None:
+    from diffattn.evaluation.tables import score_table
+
+    say(f"\n{result.next_step}")
+    for scaling in result.results.get("scaling", []):
+        say(scaling["verdict"])
+    say_columns(score_table(result.results))
+    say(f"\nWrote {result.report}")
 
 
 def show_view(result: Any) -> None:

@@ -4,18 +4,21 @@ import inspect
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
 from inspect import Parameter
-from types import NoneType
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
 
-from diffattn_cli.console import library
-from diffattn_settings.commands import Training
+from diffattn_cli.console import library, signs_of_life
+from diffattn_settings.commands import Comparing, Training
 from diffattn_settings.declaring import settings_of
 from diffattn_settings.recipe import RecipeSettings
+from diffattn_settings.values import plain_type
 
 _SET_FLAG = typer.Option("--set", metavar="KEY=VALUE", help="Any setting of the recipe. It may be repeated.")
 _SET = Parameter("settings", Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[list[str] | None, _SET_FLAG])
+_FILE_FLAG = typer.Option("--config", metavar="FILE", help="A YAML file with any of the arguments. Flags win over it.")
+_FILE = Parameter("file", Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, _FILE_FLAG])
+_CONTEXT = Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context)
 
 
 def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
@@ -26,7 +29,9 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
     settings = settings_of(declared)
     names = {found.name for found in settings}
     always_on = {found.name: True for found in settings if found.metadata.get("on_in_cli")}
-    parameters = [_parameter(found, found.default) for found in settings if found.name not in always_on]
+    has_file = issubclass(declared, Comparing)  # which may hold the arguments too
+    defaults = {found.name: None if has_file and found.default is MISSING else found.default for found in settings}
+    parameters = [_parameter(found, defaults[found.name]) for found in settings if found.name not in always_on]
     trains = issubclass(declared, Training)
     if trains:
         flags = [found for found in fields(RecipeSettings) if found.metadata.get("flag") and found.name not in names]
@@ -34,15 +39,20 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
         parameters.append(_SET)
     _, *wanted = inspect.signature(show).parameters.values()
     only_here = [parameter for parameter in wanted if parameter.kind is Parameter.KEYWORD_ONLY]
+    only_here += [_CONTEXT, _FILE] if has_file else [_CONTEXT]
 
-    def run(**given: Any) -> None:
-        shown = {parameter.name: given[parameter.name] for parameter in wanted}
-        keywords = {parameter.name: given[parameter.name] for parameter in parameters}
+    def run(context: Any, file: str | None = None, **given: Any) -> None:
+        typed = [p.name for p in parameters if context.get_parameter_source(p.name).name != "DEFAULT"]
+        keywords = {name: given[name] for name in typed}
         if trains:
-            keywords = _with_settings(keywords, reserved=names | {_SET.name})
-        with library() as diffattn:
-            function = getattr(diffattn, run.__name__)
-            show(function(**keywords, **always_on), **shown)
+            keywords = _with_settings(keywords, reserved={*names, _SET.name} - {"lr"})
+        with library() as diffattn, signs_of_life():
+            if has_file:
+                from diffattn.experiments.command_file import with_file
+
+                keywords = with_file(declared, file, keywords)
+            result = getattr(diffattn, run.__name__)(**keywords, **always_on)
+            show(result, **{parameter.name: (given | keywords)[parameter.name] for parameter in wanted})
 
     run.__name__ = declared.__name__.lower()
     run.__doc__ = declared.__doc__
@@ -54,31 +64,23 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
 def _parameter(found: Field, default: Any) -> Parameter:
     words = found.metadata["help"].replace("`", "")
     metavar = found.metadata["metavar"]
-    if default is MISSING and not found.metadata.get("flag"):
+    if found.default is MISSING and not found.metadata.get("flag"):
         role = typer.Argument(help=words, metavar=metavar or found.name.upper())
     elif default is False:  # naming the switch leaves out its `--no-` form
         role = typer.Option("--" + found.name.replace("_", "-"), help=words, metavar=metavar)
     else:
         role = typer.Option(help=words, metavar=metavar)
-    kind = _flag_type(found.type)
+    kind = plain_type(found.type)
     if found.metadata.get("several"):
         kind = list[kind]  # type: ignore[valid-type]
     default = Parameter.empty if default is MISSING else default
     return Parameter(found.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, role])
 
 
-def _flag_type(kind: Any) -> Any:
-    """Typer reads switches and numbers. All else is passed on as text, which the library reads."""
-    choices = [choice for choice in get_args(kind) if choice is not NoneType]
-    if get_origin(kind) is Annotated or (NoneType in get_args(kind) and len(choices) == 1):
-        return _flag_type(choices[0])
-    return kind if kind in (bool, int, float) else str
-
-
 def _with_settings(given: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
     """The keywords with one more for each `--set KEY=VALUE`. A setting's own flag wins."""
     added = {}
-    for setting in given.pop(_SET.name) or []:
+    for setting in given.pop(_SET.name, []):
         key, equals, value = setting.partition("=")
         key = key.strip().replace("-", "_")
         if not equals or key in reserved:

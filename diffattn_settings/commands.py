@@ -95,8 +95,12 @@ class Measuring(ReadsRows):
     qa: PathLike | None = setting(None, "Questions with passages and answers, for `qa`. Generated ones by default.")
     as_is: bool = setting(False, "Ask each row of `--qa` once, with its own passages in their order.")
     lengths: str | Sequence[int] | None = setting(None, "Context lengths in tokens, as in `1024,4096`.")
-    samples: int | None = setting(None, "The examples in each cell of a task. By default 20, or 4 on a CPU.")
-    ablation: bool = setting(True, "Also measure each differential model collapsed, and with its second map off.")
+    samples: int | None = setting(
+        None,
+        "The examples in a cell of a task: 20, or 4 on a CPU. Without it, all your questions are asked.",
+    )
+    ablation: bool = setting(True, "Also measure each second map switched off, and the collapse of a winner.")
+    collapse: bool = setting(False, "Measure the collapse of every differential model.")
 
 
 @declared
@@ -158,18 +162,32 @@ class Evaluate(Evaluating, WritesFolder):
 
 
 @declared
-class Retrofit(Converting, Training, Measuring, ReadsModel, WritesModel):
+class Comparing(Training, Measuring, ReadsModel, WritesModel):
+    """What `retrofit` and `pretrain` share. Both also take `config`, a YAML file with any of their arguments."""
+
+    _: KW_ONLY
+    lr: float | str | Sequence[float] | None = setting(
+        None, "Peak learning rates, as in `3e-4,1e-3`. Each arm keeps its best. The default goes by the model."
+    )
+    seeds: int = setting(1, "How often to train each arm. It takes 3 to learn much about the luck of a run.")
+    dry_run: bool = setting(False, "Show the arms and what they would cost, and write nothing.")
+
+
+@declared
+class Retrofit(Converting, Comparing):
     """Convert, fine-tune, evaluate and report. Run it again to go on after an interruption."""
 
     source: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
     output: PathLike = required("The folder to write, with one folder inside for each stage.")
     _: KW_ONLY
+    variant: Any = setting("split", "The forms of the second map to try: some of `split,shared,grouped,v2,paper`.")
+    context_length: int | None = setting(None, "Extend the context of all arms to this many tokens, by scaling RoPE.")
     control: bool = setting(False, "Also train the source with the same data and recipe, for a fair comparison.")
     recipe: PathLike | None = setting(None, "As for `finetune`. By default `lora`, or `qlora` if the GPU is small.")
 
 
 @declared
-class Pretrain(Training, Measuring, ReadsModel, WritesModel):
+class Pretrain(Comparing):
     """Train from random weights, beside a plain control of equal size. Run it again to go on after an interruption."""
 
     config: PathLike | Sequence[PathLike] = required(
@@ -185,19 +203,12 @@ class Pretrain(Training, Measuring, ReadsModel, WritesModel):
         None, "Some of `v2,paper,split,shared,grouped,diffllama`. By default the config's own, or else `v2`."
     )
     control: bool = setting(False, "Also train plain attention, with as many parameters and the same tokens.")
-    seeds: int = setting(1, "How often to train each model. An interval takes at least 2.")
-    lr: float | str | Sequence[float] | None = setting(
-        None, "Peak learning rates, as in `1e-3,3e-3`. Each model keeps its best. By default 0.5 divided by the width."
-    )
     tokenizer: PathLike | None = setting(
         None, "A folder or Hub id. By default the config's, or one made from the data."
     )
     vocab_size: int | None = setting(None, "The most tokens in a tokenizer that is made from the data: 8,192.")
     recipe: PathLike | None = setting(None, "A YAML file with settings of the recipe.")
     prepare_only: bool = setting(False, "Stop once the data is tokenized. That needs no GPU, and can take hours.")
-    dry_run: bool = setting(
-        False, "Show the models with their parameters and FLOPs. It reads no data, and writes nothing."
-    )
 
 
 @declared

@@ -79,3 +79,11 @@ def parse(value: Any, kind: Any) -> Any:
     if not isinstance(value, str):  # click would turn anything into text
         raise ValueError("it should be text")
     return value
+
+
+def plain_type(kind: Any) -> Any:
+    """`bool`, `int` or `float` for a setting that takes nothing else. Any other may be given as text."""
+    choices = [choice for choice in get_args(kind) if choice is not NoneType]
+    if get_origin(kind) is Annotated or (NoneType in get_args(kind) and len(choices) == 1):
+        return plain_type(choices[0])
+    return kind if kind in (bool, int, float) else str

@@ -19,7 +19,8 @@ def released_in(path):
 def breaks(released, now, place=()):
     """All that was released must be as it was, and nothing new may be required."""
     if not isinstance(released, dict) or not isinstance(now, dict):
-        return [] if released == now else [f"{' / '.join(place)} was {released!r} and is {now!r}"]
+        is_relaxed = place[-1:] == ("required",) and now is False
+        return [] if released == now or is_relaxed else [f"{' / '.join(place)} was {released!r} and is {now!r}"]
     found = [fault for key in released for fault in breaks(released[key], now.get(key), (*place, key))]
     for key in now.keys() - released.keys():
         if isinstance(now[key], dict) and (now[key].get("required") is True or now[key].get("default") == "required"):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.pretraining.protocol import pretrain_on_recall, pretrain_on_text
-from benchmarks.pretraining.summary import tables
+from benchmarks.pretraining.summary import tables, with_figures
 from benchmarks.pretraining.two_maps import collapse_all, convert_midway
 
 
@@ -45,7 +45,7 @@ def main() -> None:
             results = pretrain_on_text(out, arguments.books, arguments.scale)
         else:
             results = pretrain_on_recall(out, arguments.scale)
-        found = {"pretrain": results, "collapsed": collapse_all(out, part)}
+        found = {"pretrain": {"arms": with_figures(results)}, "collapsed": collapse_all(out, part)}
     rounded = json.loads(json.dumps(found), parse_float=lambda text: float(f"{float(text):.6g}"))
     (out / f"results/{part}.json").write_text(json.dumps(rounded, separators=(",", ":")) + "\n")
 

@@ -6,24 +6,39 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.markdown import table
-from diffattn.experiments.pretrain.arms import CONTROL
-from diffattn.experiments.pretrain.results import in_words
-from diffattn.experiments.pretrain.scaling import over_seeds
+from diffattn.evaluation.comparison import CONFIDENCE, half_width
+from diffattn.evaluation.results import scores_of
+from diffattn.experiments.arms import CONTROL
+
+
+def with_figures(results: dict[str, Any]) -> list[dict[str, Any]]:
+    """The arms of a pretraining, with each run's test figures in place of its scores."""
+    for arm in results["arms"]:
+        for name, key in (("test_loss", "held_out.loss"), ("test_accuracy", "held_out.right")):
+            for run in arm["runs"]:
+                run[name] = fmean(scores_of(results, arm["name"], key)[str(run["seed"])])
+    return results["arms"]
+
+
+def _over_seeds(values: list[float]) -> str:
+    mean, half = fmean(values), half_width(values, CONFIDENCE)
+    return f"{mean:+.3f} ({mean - half:+.3f} to {mean + half:+.3f})"
 
 
 def _minus(rows: list[dict[str, Any]], first: str, second: str) -> str:
-    return in_words(over_seeds([row[first] - row[second] for row in rows]), "+.3f")
+    return _over_seeds([row[first] - row[second] for row in rows])
 
 
 def arms_table(results: dict[str, Any], collapses: list[dict[str, Any]]) -> str:
-    differences, rows = {(c["size"], c["arm"]): c["test_loss"] for c in results["comparisons"]}, []
-    sizes = list(results["evaluations"])
-    for arm in sorted(results["arms"], key=lambda arm: (sizes.index(arm["size"]), arm["arm"] != CONTROL)):
-        key = arm["size"], arm["arm"]
-        own = [row for row in collapses if (row["size"], row["arm"]) == key]
-        seeds = ", ".join(f"{run['test_loss']:.3f}" for run in arm["runs"])
-        against = [in_words(differences[key], "+.3f"), _minus(own, "collapsed_loss", "loss")] if own else ["", ""]
-        figures = [f"{arm['test_loss']['mean']:.3f}", seeds, f"{arm['test_accuracy']['mean']:.1%}", *against]
+    controls = {arm["size"]: arm for arm in results["arms"] if arm["arm"] == CONTROL}
+    rows = []
+    for arm in sorted(results["arms"], key=lambda arm: (list(controls).index(arm["size"]), arm["arm"] != CONTROL)):
+        own = [row for row in collapses if (row["size"], row["arm"]) == (arm["size"], arm["arm"])]
+        losses = [run["test_loss"] for run in arm["runs"]]
+        gaps = [loss - run["test_loss"] for loss, run in zip(losses, controls[arm["size"]]["runs"], strict=True)]
+        against = [_over_seeds(gaps), _minus(own, "collapsed_loss", "loss")] if own else ["", ""]
+        right = fmean(run["test_accuracy"] for run in arm["runs"])
+        figures = [f"{fmean(losses):.3f}", ", ".join(f"{loss:.3f}" for loss in losses), f"{right:.1%}", *against]
         rows.append([arm["size"].replace("x", "×"), arm["arm"], f"{arm['parameters']:,}", f"{arm['lr']:g}", *figures])
     header = [
         "size",

@@ -12,9 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import diffattn
 from benchmarks.pretraining.protocol import TEXT_STEP
-from diffattn.experiments.pretrain.arms import CONTROL, Arm
+from diffattn.experiments.arms import CONTROL
 from diffattn.experiments.pretrain.prepared import Prepared
-from diffattn.finetuning.held_out import loss_and_accuracy
+from diffattn.finetuning.held_out import mean_loss
+from diffattn.finetuning.sizing import flops_per_token
 from diffattn.modeling_diff.diff_mix import TWIN_NAME
 from diffattn.runs.state import checkpoint_folders
 from diffattn.weights.inference import load_for_scoring
@@ -38,7 +39,7 @@ def arms_of(out: Path, task: str) -> list[dict[str, Any]]:
 
 def loss_of(model: Path, out: Path, task: str) -> float:
     loaded = load_for_scoring(open_model(model), torch.float32)
-    return loss_and_accuracy(loaded, Prepared(out / task / "data").test.examples())[0]
+    return mean_loss(loaded, Prepared(out / task / "data").test.examples())
 
 
 def collapsed(model: Path, out: Path, task: str) -> dict[str, float]:
@@ -72,8 +73,8 @@ def convert_far(control: Path, folder: Path, seed: int) -> None:
 def go_on(out: Path, run: dict[str, Any], lr: float, scale: float) -> dict[str, Any]:
     control, folder = out / "text" / run["folder"], out / f"midway/seed{run['seed']}"
     convert_far(control, folder / "start", run["seed"])
-    length = Prepared(out / "text/data").tokens_per_example
-    ours, plain = (Arm("", "", open_model(m), None).flops_per_token(length) for m in (folder / "start", control))
+    length = Prepared(out / "text/data").inputs.tokens_per_example
+    ours, plain = (flops_per_token(open_model(m), length) for m in (folder / "start", control))
     settings: dict[str, Any] = TEXT_STEP | {"recipe": "full", "scheduler": "constant_with_warmup", "lr": lr / 2}
     settings |= {"weight_decay": 0.1, "adam_beta2": 0.95, "micro_batch_size": 8, "seed": run["seed"]}
     settings |= {"data": out / "text-inputs/second.jsonl", "max_rows": round(MIDWAY_ROWS * scale) + 1}
@@ -85,7 +86,7 @@ def go_on(out: Path, run: dict[str, Any], lr: float, scale: float) -> dict[str, 
         length_of_run = {"max_steps": POINTS * steps, "save_every": steps, "keep_checkpoints": POINTS}
         diffattn.finetune(start, folder / name, held_out_examples=0, **settings, **length_of_run, **own)
         checkpoints[name] = checkpoint_folders(folder / name)
-    per_point = between * TEXT_STEP["batch_size"] * Prepared(out / "text/data").tokens_per_sequence
+    per_point = between * TEXT_STEP["batch_size"] * Prepared(out / "text/data").inputs.tokens_per_sequence
     pairs = zip([folder / "start", *checkpoints["converted"]], [control, *checkpoints["control"]], strict=True)
     points = [
         {"tokens": number * per_point, "control_loss": loss_of(other, out, "text")} | collapsed(model, out, "text")

@@ -57,7 +57,7 @@ class Corpus:
     folder: Path
     settings: CorpusSettings
     report: DataReport
-    questions: list[Question] = field(default_factory=list)  # the held-out ones, which `held_out` fills in
+    questions: dict[tuple[int, ...], Question] = field(default_factory=dict)  # `held_out` fills these in
 
     @property
     def train(self) -> Packs:
@@ -83,7 +83,7 @@ class Corpus:
                 packs.add(Example(**draft["example"]))
                 if draft["question"] and len(self.questions) < _MOST_QUESTIONS:
                     passages = [Passage(**passage) for passage in draft["question"].pop("passages")]
-                    self.questions.append(Question(passages=passages, **draft["question"]))
+                    self.questions[tuple(draft["example"]["ids"])] = Question(passages=passages, **draft["question"])
         return Packs(path)
 
 

@@ -1,15 +1,13 @@
 """The plain answer that opens a report, and which model to ship."""
 
-import math
 import shlex
 from dataclasses import dataclass
-from typing import Any
 
-from diffattn.evaluation.comparison import TIE, TOO_FEW, compare
-from diffattn.evaluation.settings import Measure
+from diffattn.evaluation.comparison import TIE, TOO_FEW
+from diffattn.evaluation.results import HELD_OUT, TEXT, Results, compared, is_differential, own_measures
+from diffattn.evaluation.tables import difference_in_words
 
 COLLAPSE_DATA_FILE = "collapse-data.jsonl"
-_HELD_OUT = "held_out.loss"
 
 
 @dataclass(frozen=True)
@@ -17,7 +15,6 @@ class Advice:
     answer: str
     next_step: str = ""
     command: str = ""
-    lead: int | None = None  # the comparison that the answer rests on
 
     @property
     def in_words(self) -> str:
@@ -25,170 +22,114 @@ class Advice:
         return f"{words}\n  {self.command}" if self.command else words
 
 
-@dataclass(frozen=True)
-class Standing:
-    """How one model does against another, in each measure of quality."""
-
-    verdicts: dict[str, str]
-    deciding: str | None  # the verdict on the user's own data, if it shows a difference
-    has_higher_loss: bool  # on the held-out data, whether measurably or not
-
-    @property
-    def is_better(self) -> bool:
-        return "better" in self.verdicts.values()
-
-    @property
-    def is_worse(self) -> bool:
-        return "worse" in self.verdicts.values()
-
-    @property
-    def wins(self) -> bool:
-        return self.deciding == "better" or (self.is_better and not self.is_worse)
-
-    @property
-    def falls_short(self) -> bool:
-        return self.deciding != "better" and (self.is_worse or self.has_higher_loss)
-
-
-@dataclass(frozen=True)
-class _Comparison:
-    number: int  # among the comparisons of the results
-    ours: str  # the differential model, if only one of the two is
-    other: str
-    against_plain: bool  # a differential model against a plain one
-    against_control: bool  # and the plain one was fine-tuned
-
-
-@dataclass(frozen=True)
-class _Results:
-    content: dict[str, Any]  # of results.json
-
-    def is_differential(self, name: str) -> bool:
-        model = self.content["models"][name]
-        return bool(model["variant"]) or model["model_type"] == "diffllama"
-
-    def is_tuned(self, name: str) -> bool:
-        return self.content["models"][name]["tuned"]
-
-    def is_finite(self, name: str) -> bool:
-        model = (self.content["models"] | self.content["collapsed"])[name]
-        means = self.content["means"][name]
-        return model["finite"] and all(means[key] is not None for key in self._scores(name))
-
-    def main_comparison(self) -> _Comparison | None:
-        """The first of those that say most about what the second map adds."""
-        comparisons = []
-        for number, comparison in enumerate(self.content["comparisons"]):
-            ours, other = comparison["model"], comparison["against"]
-            if ours not in self.content["models"]:
-                continue
-            against_plain = self.is_differential(ours) != self.is_differential(other)
-            if against_plain and self.is_differential(other):
-                ours, other = other, ours
-            comparisons.append(_Comparison(number, ours, other, against_plain, against_plain and self.is_tuned(other)))
-        return max(comparisons, key=lambda found: (found.against_control, found.against_plain), default=None)
-
-    def sources(self) -> list[str]:
-        """The models that a tuned one has to beat. The baseline is one even if it was tuned, as in a second round."""
-        names = list(self.content["models"])
-        untuned = [name for name in names if not self.is_tuned(name)]
-        return [name for name in [*untuned, names[0]] if self.is_finite(name)]
-
-    def standing(self, name: str, against: str) -> Standing:
-        ours, theirs = self._scores(name), self._scores(against)
-        verdicts = {}
-        has_higher_loss = False
-        for key in ours.keys() & theirs.keys():
-            measure = Measure(**self.content["measures"][key])
-            found = compare(ours[key], theirs[key], measure, self.content["interval_level"])
-            verdicts[key] = found["verdict"]
-            if key == _HELD_OUT and found["difference"] is not None:
-                has_higher_loss = found["difference"] > 0
-        return Standing(verdicts, self._deciding(verdicts), has_higher_loss)
-
-    def _deciding(self, verdicts: dict[str, str]) -> str | None:
-        settings = self.content["settings"]
-        for key, is_own_data in (("qa.f1", settings["qa"]), (_HELD_OUT, True), ("perplexity.loss", settings["text"])):
-            if is_own_data and verdicts.get(key) in ("better", "worse"):
-                return verdicts[key]
-        return None
-
-    def _scores(self, name: str) -> dict[str, list[float]]:
-        return {
-            f"{task}.{key}": [math.nan if value is None else value for value in values]
-            for task, outcome in self.content["outcomes"][name].items()
-            for key, values in outcome["scores"].items()
-            if self.content["measures"][f"{task}.{key}"]["better"]
-        }
-
-
-def advise(content: dict[str, Any], folders: dict[str, str], report_folder: str = ".") -> Advice:
+def advise(results: Results, folders: dict[str, str], report_folder: str = ".") -> Advice:
     """`folders` says where each model is, by its name in the results. A loaded model has none."""
-    results = _Results(content)
-    comparison = results.main_comparison()
-    if comparison is None:
-        return Advice("One model was measured, so there is nothing to compare it with.")
-    ours, other = comparison.ours, comparison.other
-    standing = results.standing(ours, other)
-    if not standing.verdicts:
-        return Advice("No measure of quality was taken, so there is no verdict.", lead=comparison.number)
-
-    answer = _answer(results, standing, ours, other)
-    if results.is_differential(ours) and not comparison.against_control:
-        answer += " No fine-tuned control was measured, so this does not show what the second map adds."
-
-    faults: list[str] = []
-    candidates = (ours, other) if standing.wins else (other, ours)
-    for name in candidates:
-        fault = _fault(results, name)
-        if fault is None:
-            step, command = _shipping(results, name, folders.get(name), report_folder)
-            return Advice(answer, " ".join([*faults, step]), command, comparison.number)
-        faults.append(fault)
-    sources = results.sources()
-    step = f"Keep {sources[0]}." if sources else "Ship neither."
-    return Advice(answer, " ".join([*faults, step]), lead=comparison.number)
+    if not results["headline"]:
+        reason = "No measure of quality was taken" if len(results["models"]) > 1 else "One model was measured"
+        return Advice(f"{reason}, so there is no verdict.")
+    name, faults = to_ship(results)
+    step, command = _shipping(results, name, folders.get(name), report_folder) if name else ("Ship neither.", "")
+    return Advice(_answer(results), " ".join([*faults, step]), command)
 
 
-def _answer(results: _Results, standing: Standing, ours: str, other: str) -> str:
-    broken = [name for name in (ours, other) if not results.is_finite(name)]
+def _lead(results: Results) -> tuple[str, str, dict]:
+    """The headline's pair in which the first model does best, with their comparison."""
+    key = results["headline"]["measure"]
+    sign = results["measures"][key]["better"]
+    pairs = [(ours, other, compared(results, ours, other, key)) for ours, other in results["headline"]["pairs"]]
+    finite = [pair for pair in pairs if pair[2]["difference"] is not None]
+    return max(finite or pairs, key=lambda pair: (pair[2]["verdict"] == "better", sign * (pair[2]["difference"] or 0)))
+
+
+def _answer(results: Results) -> str:
+    headline = results["headline"]
+    ours, other, found = _lead(results)
+    broken = [name for name in (ours, other) if not _is_finite(results, name)]
     if broken:
         return f"This run cannot tell. The output of {' and of '.join(broken)} is not finite."
-    if standing.is_better and standing.is_worse:
-        return f"Partly. {ours} is better than {other} in some measures, and worse in others."
-    if standing.is_better:
-        return f"Yes. {ours} is better than {other}."
-    if standing.is_worse:
-        return f"No. {ours} is worse than {other}."
-    if set(standing.verdicts.values()) == {TOO_FEW}:
-        return f"This run cannot tell. It has too few samples to compare {ours} with {other}."
-    return f"Not measurably. This run finds no difference between {ours} and {other}."
+    measure = results["measures"][headline["measure"]]
+    verdict = found["verdict"]
+    is_one_seed = headline["has_control"] and found["seeds"] == 1
+    openings = {"better": "Yes.", "worse": "No.", TIE: "Not measurably.", TOO_FEW: "This run cannot tell."}
+    if is_one_seed:
+        openings |= {"better": "Perhaps.", "worse": "Perhaps not."}
+    difference = difference_in_words(found, measure["style"])
+    parts = [openings[verdict], f"In {measure['label']}, {ours} minus {other} is {difference}."]
+    if verdict == TOO_FEW:
+        needs = [f"{found['needed_seeds']} seeds"] if found.get("needed_seeds", 0) > found["seeds"] else []
+        if found["needed"] > found["units"]:
+            units = "questions" if headline["measure"].startswith("qa.") else "samples"
+            needs.append(f"{found['needed']:,} {units} in place of {found['units']:,}")
+        parts.append(f"To tell would take about {' and '.join(needs)}.")
+    if is_one_seed:
+        parts.append("That is one seed, and a second could reverse it.")
+    if headline["measure"] == TEXT and not results["settings"]["text"]:
+        parts.append("None of your data was scored, so this is only a check for forgetting.")
+    if is_differential(results, ours) and not headline["has_control"]:
+        parts.append("No fine-tuned control was measured, so this does not show what the second map adds.")
+    return " ".join(parts)
 
 
-def _fault(results: _Results, name: str) -> str | None:
-    """Why a model must not be shipped, if it must not."""
-    if not results.is_finite(name):
-        return f"Do not ship {name}, whose output is not finite."
-    for source in results.sources():
-        if results.is_tuned(name) and results.standing(name, source).falls_short:
-            return f"Do not ship {name}, which did worse than {source}."
-    return None
+def to_ship(results: Results) -> tuple[str | None, list[str]]:
+    """A model, if any will do, and why those before it will not."""
+    ours, other, found = _lead(results)
+    faults = []
+    for name in (ours, other) if found["verdict"] == "better" else (other, ours):
+        beaten_by = [source for source in _sources(results) if _falls_short(results, name, source)]
+        if not _is_finite(results, name):
+            faults.append(f"Do not ship {name}, whose output is not finite.")
+        elif beaten_by and results["models"][name]["tuned"]:
+            faults.append(f"Do not ship {name}, which did worse than {beaten_by[0]}.")
+        else:
+            return name, faults
+    return next(iter(_sources(results)), None), faults
 
 
-def _shipping(results: _Results, name: str, folder: str | None, report_folder: str) -> tuple[str, str]:
+def _quality(results: Results, name: str) -> list[str]:
+    return [key for key in results["means"][name] if results["measures"][key]["better"]]
+
+
+def _is_finite(results: Results, name: str) -> bool:
+    model = (results["models"] | results["collapsed"])[name]
+    return model["finite"] and all(results["means"][name][key] is not None for key in _quality(results, name))
+
+
+def _sources(results: Results) -> list[str]:
+    """The models that a tuned one has to beat. The baseline is one even if it was tuned, as in a second round."""
+    untuned = [name for name, model in results["models"].items() if not model["tuned"]]
+    return [name for name in [*untuned, next(iter(results["models"]))] if _is_finite(results, name)]
+
+
+def _standing(results: Results, name: str, against: str) -> dict[str, dict]:
+    """Of the first seed, since that is the one to be shipped."""
+    return {key: compared(results, name, against, key, first_seed=True) for key in _quality(results, name)}
+
+
+def _falls_short(results: Results, name: str, source: str) -> bool:
+    """Where the measures disagree, the first difference on the user's own data decides."""
+    found = _standing(results, name, source)
+    for key in own_measures(results):
+        if found[key]["verdict"] in ("better", "worse"):
+            return found[key]["verdict"] == "worse"
+    has_higher_loss = HELD_OUT in found and found[HELD_OUT]["difference"] > 0  # whether measurably or not
+    return has_higher_loss or any(one["verdict"] == "worse" for one in found.values())
+
+
+def _shipping(results: Results, name: str, folder: str | None, report_folder: str) -> tuple[str, str]:
     """What to do with the model, in words and as a command."""
-    variant = results.content["models"][name]["variant"]
-    if not results.is_tuned(name) and not variant:
+    model = results["models"][name]
+    is_source = name == next(iter(results["models"])) and name not in _lead(results)[:2]
+    if is_source or not (model["tuned"] or model["variant"]):
         return f"Keep {name}.", ""
     if folder is None:
         return f"Save {name}, and ship it.", ""
     push = shlex.join(["diffattn", "push", _as_argument(folder), "YOUR_NAME/model"])
-    if not variant:
+    if not model["variant"]:
         return f"Ship {name}, since nothing shows that two maps are worth their cost.", push
     collapsed = f"{name}, collapsed"
-    if collapsed not in results.content["collapsed"] or not _is_as_good(results, collapsed, name):
+    if collapsed not in results["collapsed"] or not _is_as_good(results, collapsed, name):
         return f"Ship {name} with both its maps.", push
-    fit = results.content["collapsed"][collapsed]
+    fit = results["collapsed"][collapsed]
     command = ["diffattn", "collapse", _as_argument(folder), "collapsed", "--all"]
     command += ["--tokens", str(fit["tokens"]), "--seq-len", str(fit["seq_len"])]
     if fit["has_data"]:
@@ -197,12 +138,13 @@ def _shipping(results: _Results, name: str, folder: str | None, report_folder: s
     return words, shlex.join(command)
 
 
-def _is_as_good(results: _Results, name: str, against: str) -> bool:
-    """Too few samples are no tie."""
-    if any(results.standing(name, source).falls_short for source in results.sources() if source != against):
+def _is_as_good(results: Results, name: str, against: str) -> bool:
+    """In the headline's measure, too few samples are no tie."""
+    if any(_falls_short(results, name, source) for source in _sources(results) if source != against):
         return False
-    verdicts = set(results.standing(name, against).verdicts.values())
-    return results.is_finite(name) and bool(verdicts) and verdicts <= {TIE, "better"}
+    verdicts = {key: found["verdict"] for key, found in _standing(results, name, against).items()}
+    is_level = verdicts.get(results["headline"]["measure"]) in (TIE, "better")
+    return _is_finite(results, name) and is_level and "worse" not in verdicts.values()
 
 
 def _as_argument(path: str) -> str:

@@ -13,22 +13,14 @@ from diffattn.evaluation.pages import template
 from diffattn.evaluation.tasks.qa import words
 
 
-def take_replies(outcomes: dict[str, dict[str, Any]]) -> dict[str, list[str]]:
-    """Remove the rows from the outcomes, and return each arm's replies."""
-    replies = {}
-    for arm, by_task in outcomes.items():
-        if "qa" in by_task:
-            replies[arm] = [answer["prediction"] for answer in by_task["qa"]["details"].pop("answers")]
-    return replies
-
-
-def answer_rows(questions: list[dict[str, Any]], replies: dict[str, list[str]]) -> list[dict[str, Any]]:
+def answer_rows(questions: list[dict[str, Any]], replies: dict[str, list[str]], rivals: set[str]) -> list[Any]:
+    """A row says whether the `rivals` differ, since the source differs from both on nearly every question."""
     rows = []
     for number, question in enumerate(questions):
         gold = question["answers"] or [NO_ANSWER]
         given = {name: all_replies[number] for name, all_replies in replies.items()}
         right = {name: words(reply) in map(words, gold) for name, reply in given.items()}
-        differ = len({tuple(words(reply)) for reply in given.values()}) > 1
+        differ = len({tuple(words(given[name])) for name in rivals}) > 1
         rows.append(question | {"answers": gold, "replies": given, "right": right, "differ": differ})
     return rows
 

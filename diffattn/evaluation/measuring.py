@@ -7,7 +7,6 @@ import time
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from functools import cache, partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,6 @@ from diffattn.conversion.collapsing.layers import Fitted
 from diffattn.data.forms import Reading
 from diffattn.data.readers import InMemory
 from diffattn.devices.hardware import Hardware
-from diffattn.devices.ranks import Ranks
 from diffattn.errors import SettingsError
 from diffattn.evaluation.costs import describe
 from diffattn.evaluation.maps.probe import NotProbeable
@@ -45,33 +43,30 @@ logger = logging.getLogger(__name__)
 Part = tuple[Arm, Task | None]  # `None` stands for the model's costs
 
 
-def measure(
-    plan: EvaluationPlan, models: list[Checkpoint], arms: list[Arm], scores: Scores, ranks: Ranks
-) -> dict[str, dict[str, Any]]:
-    """The outcomes by arm and by task. Each model also has an entry `costs`."""
-    workers = ranks.count if ranks.count > 1 and all(_fits_one_device(model, plan) for model in models) else 1
+def measure(arms: list[Arm], scores: Scores) -> dict[str, dict[str, Any]]:
+    """The outcomes by model and by task. Each also has an entry `costs`, unless its second map is off."""
+    plan, ranks = scores.plan, scores.run.ranks
+    workers = ranks.count if ranks.count > 1 and all(_fits_one_device(arm.model, plan) for arm in arms) else 1
     if workers < ranks.count:
         logger.info("A model does not fit one device, so the first process evaluates alone, on all of its GPUs.")
-    parts: list[Part] = [(arm, task) for arm in arms for task in plan.tasks if task.ablated or not arm.form]
-    costs: list[Part] = [(arm, None) for arm in arms if arm.form != OFF]
-    # Costs are timed on one device, to be comparable. A model is collapsed only once.
-    on_first = [part for part in parts if part[0].form == COLLAPSED] + costs
-    divided = [part for part in parts if part[0].form != COLLAPSED]
-    own = divided[ranks.index :: workers] if ranks.index < workers else []
-    if ranks.index == 0:
-        own += on_first
+    parts: list[Part] = [(arm, task) for arm in arms for task in plan.tasks if arm.takes(task)]
+    parts += [(arm, None) for arm in arms if arm.form != OFF]
+    # A model is collapsed only once, and so on the first rank.
+    own = [part for n, part in enumerate(parts) if ranks.index == (0 if part[0].form == COLLAPSED else n % workers)]
 
     def work() -> dict[tuple[str, str], Any]:
+        by_model: dict[tuple[int, bool], list[Part]] = {}
+        for arm, task in own:
+            by_model.setdefault((id(arm.model), arm.form == COLLAPSED), []).append((arm, task))
         found: dict[tuple[str, str], Any] = {}
-        for (index, model), collapsed in product(enumerate(models), (False, True)):
-            its = [(arm, task) for arm, task in own if (arm.model, arm.form == COLLAPSED) == (index, collapsed)]
-            found |= _measure_model(plan, model, its, scores, workers)
+        for its in by_model.values():
+            found |= _measure_model(its, scores, workers)
             free_memory()
         return found
 
     found = {key: outcome for share in ranks.each(work) for key, outcome in share.items()}
     outcomes: dict[str, dict[str, Any]] = {arm.name: {} for arm in arms}
-    for arm, task in parts + costs:
+    for arm, task in parts:
         outcomes[arm.name][_name(task)] = found[arm.name, _name(task)]
     return outcomes
 
@@ -98,20 +93,20 @@ def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[
     fitted = Fitted(model, calibration, scratch)
     (found,) = fitted.measure([list(fitted.errors)], calibration.reporting)
     by_layer = [(layer, math.sqrt(error)) for layer, error in fitted.errors.items()]
-    details = {"kl": found.kl, "agreement": found.agreement, "error_by_layer": by_layer, "lambda_over_training": []}
+    details = {"kl": found.kl, "agreement": found.agreement, "error_by_layer": by_layer}
     details |= {"tokens": tokens, "seq_len": length, "has_data": has_data}  # for `collapse`, to make the same model
     return Computed.of(model, *fitted.checkpoint(list(fitted.errors))), details
 
 
 @torch.no_grad()
-def _measure_model(
-    plan: EvaluationPlan, checkpoint: Checkpoint, parts: list[Part], scores: Scores, workers: int
-) -> dict[tuple[str, str], Any]:
+def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tuple[str, str], Any]:
     """The model is loaded only if something is left to do."""
+    plan, checkpoint = scores.plan, parts[0][0].model
     borrowing = ExitStack()
 
     @cache
     def collapse() -> tuple[Checkpoint, dict[str, Any]]:
+        logger.info("Fitting %s.", parts[0][0].name)
         return _collapsed(checkpoint, plan, Path(tempfile.mkdtemp(dir=scores.run.scratch)))
 
     @cache
@@ -124,9 +119,9 @@ def _measure_model(
 
     def run(arm: Arm, task: Task | None) -> dict[str, Any]:
         if task is None and arm.form == COLLAPSED:
-            return describe(subject(), collapse()[0], min(plan.settings.lengths)) | collapse()[1]
+            return describe(subject(), collapse()[0]) | collapse()[1]
         if task is None:
-            return describe(subject(), checkpoint, min(plan.settings.lengths))
+            return describe(subject(), checkpoint)
         started = time.perf_counter()
         try:
             with second_map(subject().model, 0) if arm.form == OFF else nullcontext():
@@ -138,7 +133,7 @@ def _measure_model(
 
     try:
         return {
-            (arm.name, _name(task)): scores.kept(arm, checkpoint, _name(task), partial(run, arm, task))
+            (arm.name, _name(task)): scores.kept(checkpoint, arm.form, task, partial(run, arm, task))
             for arm, task in parts
         }
     except RuntimeError as error:

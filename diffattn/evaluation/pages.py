@@ -1,17 +1,19 @@
 """What the pages share: their templates, and line charts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
-from diffattn.evaluation.results import number, short_number
+from diffattn.evaluation.tables import number, short_number
 
-# Okabe and Ito's colours, which stay apart under colour blindness.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+# Okabe and Ito's colours, which stay apart under colour blindness. Lines that lie on each other differ by their dashes.
+_COLOURS = ("#8c8c8c", "#0a84c6", "#e06c0c", "#009e73", "#cc79a7", "#e6b400", "#56b4e9")
+_DASHES = ("2 3", "none", "7 4", "10 3 2 3")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 388, 10, 176  # of the plot, in a picture of 400 × 216
 _LABEL_WIDTH = 48
 
@@ -27,14 +29,26 @@ def template(path: Path) -> Template:
     return environment.get_template(path.name)
 
 
-def line_chart(series: Mapping[str, Any], names: Sequence[str], log_x: bool = False) -> dict[str, Any] | None:
-    """A point is `(x, y)`, or `(x, y, low, high)` for a line with a band. The order of `names` gives the colours."""
-    series = {name: [point for point in points if point[1] is not None] for name, points in series.items()}
-    series = {name: points for name, points in series.items() if points}
+def _banded(points: Iterable[Sequence[Any]]) -> list[tuple[float, ...]]:
+    values: dict[float, list[float]] = {}
+    for x, y in points:
+        if y is not None:
+            values.setdefault(x, []).append(y)
+    return [(x, fmean(ys), min(ys), max(ys)) for x, ys in sorted(values.items())]
+
+
+def line_chart(
+    series: Mapping[str, Any], names: Sequence[str], log_x: bool = False, showing: Sequence[float] = ()
+) -> dict[str, Any] | None:
+    """A line follows the mean of the points at each x, in a band from the lowest to the highest.
+
+    The order of `names` gives the colours. The vertical axis reaches the values in `showing` too.
+    """
+    series = {name: banded for name, points in series.items() if (banded := _banded(points))}
     if not series:
         return None
     xs = sorted({point[0] for points in series.values() for point in points})
-    ys = sorted(y for points in series.values() for point in points for y in point[1:])
+    ys = sorted([*showing, *(y for points in series.values() for point in points for y in point[1:])])
     spread = math.log if log_x else float
     width = spread(xs[-1]) - spread(xs[0]) or 1
     margin = (ys[-1] - ys[0]) * 0.05 or abs(ys[0]) * 0.05 or 1
@@ -47,12 +61,12 @@ def line_chart(series: Mapping[str, Any], names: Sequence[str], log_x: bool = Fa
         return round(_BOTTOM - (_BOTTOM - _TOP) * (y - low) / (high - low), 1)
 
     def line(name: str, points: Any) -> dict[str, Any]:
-        banded = [point for point in points if len(point) == 4]
-        lower = [(left(x), top(y)) for x, _, y, _ in banded]
-        upper = [(left(x), top(y)) for x, _, _, y in banded]
+        lower = [(left(x), top(y)) for x, _, y, _ in points]
+        upper = [(left(x), top(y)) for x, _, _, y in points]
         return {
             "name": name,
             "colour": _COLOURS[names.index(name) % len(_COLOURS)],
+            "dashes": _DASHES[names.index(name) % len(_DASHES)],
             "points": [(left(x), top(y)) for x, y, *_ in points],
             "band": lower + upper[::-1],
         }

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -13,13 +13,14 @@ from diffattn.core.interface import takes
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import Ranks
 from diffattn.errors import OutputError, SettingsError
-from diffattn.evaluation.advice import COLLAPSE_DATA_FILE, advise
-from diffattn.evaluation.answers import answer_rows, take_replies, write_answers
+from diffattn.evaluation.advice import COLLAPSE_DATA_FILE, advise, to_ship
+from diffattn.evaluation.answers import answer_rows, write_answers
 from diffattn.evaluation.measuring import measure
 from diffattn.evaluation.planning import EvaluationPlan, plan_evaluation
 from diffattn.evaluation.report import render_report
-from diffattn.evaluation.results import COLLAPSED, OFF, Arm, assemble, finite_or_null
-from diffattn.evaluation.scores import Scores
+from diffattn.evaluation.results import COLLAPSED, OFF, Arm, Pair, Results, assemble, finite_or_null
+from diffattn.evaluation.scores import COSTS, Scores
+from diffattn.evaluation.tables import HasResults
 from diffattn.evaluation.tasks.qa import QA
 from diffattn.runs.fingerprints import Inputs, with_tokenizer
 from diffattn.runs.output import Output
@@ -30,20 +31,20 @@ from diffattn.weights.json_files import write_object
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import library_versions
 from diffattn.weights.location import CONFIG_FILE
-from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import listed, open_several, short_names
 from diffattn.weights.tensors import dtype_name
+from diffattn.weights.training_log import LOG_FILE, read_curves
 from diffattn_settings.commands import Evaluate
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class EvaluationResult:
+class EvaluationResult(HasResults):
     report: Path
     verdicts: list[str]  # a sentence for each comparison
-    results: dict[str, Any]  # as in results.json
-    next_step: str = ""  # which model to ship, with the command
+    results: Results
+    next_step: str = ""  # the answer, and which model to ship, with the command
     answers: list[dict[str, Any]] = field(default_factory=list)  # each question of `qa`, with the models' replies
 
 
@@ -69,52 +70,99 @@ def evaluate(options: Evaluate) -> EvaluationResult:
                 logger.warning("--%s has no effect without the qa task.", name)
     plan.announce()
 
-    named = dict(zip(short_names(models), models, strict=True))
+    names = short_names(models)
+    arms = [Arm(name, model, None if name == names[0] else names[0]) for name, model in zip(names, models, strict=True)]
     ranks = Ranks.join() if options.all_ranks else Ranks()
-    inputs = ranks.first(lambda: _inputs(plan, named))
+    inputs = ranks.first(lambda: _inputs(plan, arms))
     step = Step(ITSELF, inputs)
     with Run.locked(output, ranks, inputs) as run, run.doing([step], models) as run:
-        return evaluate_step(run, step, plan, named)
+        return Evaluation.of(run, step, plan, arms).publish()
 
 
-def _inputs(plan: EvaluationPlan, models: dict[str, Checkpoint]) -> Inputs:
+def _inputs(plan: EvaluationPlan, arms: list[Arm]) -> Inputs:
     return {
         "settings": {key: value for key, value in plan.record().items() if key != "dtype"},
-        "models": [[name, with_tokenizer(model)] for name, model in models.items()],
+        "models": [[arm.name, with_tokenizer(arm.model)] for arm in arms],
         "examples": plan.fingerprints(),
     }
 
 
-def evaluate_step(
-    run: Run,
-    step: Step,
-    plan: EvaluationPlan,
-    models: dict[str, Checkpoint],
-    folders: dict[str, Path] | None = None,
-    extra_pairs: Sequence[tuple[str, str]] = (),
-) -> EvaluationResult:
-    """Measure what has no stored score, and write the report. All ranks call this.
+@dataclass(frozen=True)
+class Evaluation:
+    """All ranks make the same calls."""
 
-    The first of `models` is the baseline. `folders` says where the models that this run made will be in the end.
-    `extra_pairs` are further comparisons, which lead the report.
-    """
-    inputs = step.inputs or run.ranks.first(lambda: _inputs(plan, models))
-    plan = replace(plan, dtype=run.ranks.first(lambda: _dtype(run.folder(step), inputs, plan.dtype)))
-    step = replace(step, inputs=inputs, defaults={"dtype": dtype_name(plan.dtype)})
-    run.keep_progress(step)
-    results, answers = _results(plan, models, Scores(run, step, plan), extra_pairs, run.ranks)
+    scores: Scores
+    arms: list[Arm]
+    results: Results
+    answers: list[dict[str, Any]]  # the user's rows, which stay out of the results
 
-    report = run.final_folder(step)
-    places = {name: model.name for name, model in models.items() if not isinstance(model, Loaded)}
-    ends = {name: name for name in places}  # results get shared, so they name a folder only by the end of its path
-    for name, folder in (folders or {}).items():
-        places[name] = str(folder)
-        ends[name] = folder.name
-    results["advice"] = asdict(advise(results, ends, report.name))
-    run.ranks.first(lambda: _write(run, step, results, answers, plan.training_texts))
-    verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
-    next_step = advise(results, places, str(report)).in_words
-    return EvaluationResult(report / "report.html", verdicts, results, next_step, answers)
+    @classmethod
+    def of(cls, run: Run, step: Step, plan: EvaluationPlan, arms: list[Arm], pairs: Sequence[Pair] = ()) -> Self:
+        """Measure what has no stored score. The first arm is the baseline, and `pairs` are further comparisons."""
+        inputs = step.inputs or run.ranks.first(lambda: _inputs(plan, arms))
+        plan = replace(plan, dtype=run.ranks.first(lambda: _dtype(run.folder(step), inputs, plan.dtype)))
+        step = replace(step, inputs=inputs, defaults={"dtype": dtype_name(plan.dtype)})
+        run.keep_progress(step)
+        scores = Scores(run, step, plan)
+        ablated = [arm for arm in arms if not arm.repeats and any(task.ablated for task in plan.tasks)]
+        if plan.ablation:
+            arms = arms + [arm.in_form(OFF) for arm in ablated if arm.model.is_differential or arm.model.is_diffllama]
+        found = cls._measured(scores, arms, pairs)
+        shipped = to_ship(found.results)[0] if plan.ablation and found.results["headline"] else None
+        can_collapse = [arm for arm in ablated if arm.model.is_differential and not isinstance(arm.model, Loaded)]
+        collapsed = [arm.in_form(COLLAPSED) for arm in can_collapse if plan.collapse or arm.name == shipped]
+        return cls._measured(scores, arms + collapsed, pairs) if collapsed else found
+
+    @classmethod
+    def _measured(cls, scores: Scores, arms: list[Arm], pairs: Sequence[Pair]) -> Self:
+        plan = scores.plan
+        outcomes = measure(arms, scores)
+        described = {arm.name: outcomes[arm.name].pop(COSTS) | _facts(arm, plan) for arm in arms if arm.form != OFF}
+        models = {arm.name: described.pop(arm.name) for arm in arms if not arm.form}
+        precisions = ", or in ".join(dict.fromkeys(model["precision"] for model in models.values()))
+        replies = {name: found["qa"]["details"].pop("answers") for name, found in outcomes.items() if "qa" in found}
+        measured = {
+            "settings": plan.record(),
+            "examples": plan.fingerprints(),
+            "overlap": plan.overlap,
+            "notes": [f"Scored in {precisions}.", *plan.notes],
+            "device": Hardware.detect().name,
+            "versions": library_versions(),
+            "models": models,
+            "collapsed": described,
+            "outcomes": outcomes,
+        }
+        results = finite_or_null(assemble(arms, plan.tasks, measured, pairs))
+        listed = {name: [row["prediction"] for row in replies[name]] for name in replies if name in models}
+        listed = {name: said for name, said in listed.items() if name in results["seeds"]}
+        rivals = {name for pair in results["headline"]["pairs"] for name in pair} if results["headline"] else set()
+        questions = next((task.questions() for task in plan.tasks if isinstance(task, QA)), [])
+        return cls(scores, arms, results, answer_rows(questions, listed, rivals))
+
+    def publish(self, files: dict[str, str] | None = None) -> EvaluationResult:
+        """Write the report, with these further `files` beside it."""
+        run, step, results = self.scores.run, self.scores.step, self.results
+        report = run.final_folder(step)
+        stored = [arm for arm in self.arms if not isinstance(arm.model, Loaded)]
+        places = {arm.name: run.final_place(arm.model) or arm.model.name for arm in stored}
+        shown = {name: _shown(place) for name, place in places.items()}
+        results["advice"] = asdict(advise(results, shown, _shown(str(report))))
+        run.ranks.first(lambda: self._write(files or {}))
+        verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
+        next_step = advise(results, places, str(report)).in_words
+        return EvaluationResult(report / "report.html", verdicts, results, next_step, self.answers)
+
+    def _write(self, files: dict[str, str]) -> None:
+        files = files | {"report.html": render_report(self.results)}
+        if COLLAPSE_DATA_FILE in self.results["advice"]["command"]:
+            texts = self.scores.plan.training_texts
+            files[COLLAPSE_DATA_FILE] = "".join(json.dumps({"text": text}) + "\n" for text in texts)
+        with self.scores.run.writing(self.scores.step, {}) as folder:
+            write_object(folder / "results.json", self.results)
+            for name, content in files.items():
+                (folder / name).write_text(content, encoding="utf-8", errors="replace")
+            if self.answers:
+                write_answers(self.answers, folder)
 
 
 def _dtype(folder: Path, inputs: Inputs, usual: torch.dtype) -> torch.dtype:
@@ -125,59 +173,22 @@ def _dtype(folder: Path, inputs: Inputs, usual: torch.dtype) -> torch.dtype:
     return usual
 
 
-def _write(
-    run: Run, step: Step, results: dict[str, Any], answers: list[dict[str, Any]], training_texts: Sequence[str]
-) -> None:
-    with run.writing(step, {}) as folder:
-        write_object(folder / "results.json", results)
-        (folder / "report.html").write_text(render_report(results), encoding="utf-8", errors="replace")
-        if answers:
-            write_answers(answers, folder)
-        if COLLAPSE_DATA_FILE in results["advice"]["command"]:
-            lines = (json.dumps({"text": text}) + "\n" for text in training_texts)
-            (folder / COLLAPSE_DATA_FILE).write_text("".join(lines), encoding="utf-8")
-
-
-def _results(
-    plan: EvaluationPlan,
-    models: dict[str, Checkpoint],
-    scores: Scores,
-    extra_pairs: Sequence[tuple[str, str]],
-    ranks: Ranks,
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The content of `results.json`, and the rows that stay out of it."""
-    arms: list[Arm] = []
-    for index, (name, checkpoint) in enumerate(models.items()):
-        arms.append(Arm(name, index, "", arms[0].name if index else None))
-        if plan.ablation and any(task.ablated for task in plan.tasks):
-            if checkpoint.is_differential or checkpoint.is_diffllama:
-                arms.append(Arm(f"{name}, second map off", index, OFF, name))
-            if checkpoint.is_differential and not isinstance(checkpoint, Loaded):
-                arms.append(Arm(f"{name}, collapsed", index, COLLAPSED, name))
-    checkpoints = list(models.values())
-    outcomes = measure(plan, checkpoints, arms, scores, ranks)
-    descriptions = {
-        arm.name: outcomes[arm.name].pop("costs")
-        | {"precision": precision_of(checkpoints[arm.model], plan.dtype, plan.load_in_4bit)}
-        | {"tuned": checkpoints[arm.model].last_finetune is not None}
-        for arm in arms
-        if arm.form != OFF
+def _facts(arm: Arm, plan: EvaluationPlan) -> dict[str, Any]:
+    model = arm.model
+    curves = {}
+    if LOG_FILE in model.origin.files and not arm.form:
+        model.origin.fetch([LOG_FILE])
+        curves = read_curves(model.origin.folder)
+    return {
+        "precision": precision_of(model, plan.dtype, plan.load_in_4bit),
+        "tuned": model.last_finetune is not None,
+        "curves": {key: curves[key] for key in ("loss", "eval_loss", "grad_norm", "lambda") if key in curves},
     }
 
-    by_precision: dict[str, list[str]] = {}
-    for name in models:
-        by_precision.setdefault(descriptions[name]["precision"], []).append(name)
-    precisions = [f"Scored in {precision}: {', '.join(names)}." for precision, names in by_precision.items()]
-    context = {
-        "settings": plan.record(),
-        "examples": plan.fingerprints(),
-        "overlap": plan.overlap,
-        "notes": [*precisions, *plan.notes],
-        "device": Hardware.detect().name,
-        "versions": library_versions(),
-        "models": {name: descriptions.pop(name) for name in models},
-        "collapsed": descriptions,
-    }
-    replies = {name: found for name, found in take_replies(outcomes).items() if name in models}
-    questions = next((task.questions() for task in plan.tasks if isinstance(task, QA)), [])
-    return finite_or_null(assemble(arms, plan.tasks, outcomes, extra_pairs) | context), answer_rows(questions, replies)
+
+def _shown(place: str) -> str:
+    """Results get shared, so they name a folder from the working directory, or else by the end of its path."""
+    path = Path(place)
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    return str(Path(*path.parts[-2:])) if path.is_absolute() or ".." in path.parts else place

@@ -1,11 +1,11 @@
 """Checks an evaluation's input and builds its examples, before any model is loaded."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from diffattn.evaluation.tasks.icl import ICL
 from diffattn.evaluation.tasks.needles import Needles
 from diffattn.evaluation.tasks.numerics import Outliers, Quantization
 from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
-from diffattn.evaluation.tasks.qa import QA, USUAL_DISTRACTORS, request_size
+from diffattn.evaluation.tasks.qa import POSITIONS, QA, USUAL_DISTRACTORS, request_size
 from diffattn.weights.inference import scoring_dtype
 from diffattn.weights.loading import require_bitsandbytes
 from diffattn.weights.model import Checkpoint
@@ -46,6 +46,7 @@ class EvaluationPlan:
     load_in_4bit: bool
     batch_size: int
     ablation: bool
+    collapse: bool  # every differential model, and not just one that the advice could ship
     notes: list[str]  # where the examples are not what was asked for
     overlap: dict[str, int]  # by task, the examples that were left out because a model was trained on them
     training_texts: Sequence[str] = ()  # to fit a collapsed model on; without them, general text serves
@@ -57,7 +58,7 @@ class EvaluationPlan:
 
     def without_held_out(self) -> "EvaluationPlan":
         """Without the tasks whose examples were held out of the training data."""
-        kinds = (HeldOut, QA) if self.settings.questions else HeldOut
+        kinds = (HeldOut, QA) if self.settings.questions and not self.settings.qa else HeldOut
         return replace(self, tasks=[task for task in self.tasks if not isinstance(task, kinds)])
 
     def announce(self) -> None:
@@ -65,7 +66,7 @@ class EvaluationPlan:
         for task in self.tasks:
             if isinstance(task, HeldOut):
                 continue  # `finetune` speaks for its data
-            if task.units < self.fewest_units and any(measure.better for measure in task.measures.values()):
+            if task.units < self.fewest_units and task.measures_quality:
                 message = "The %s task has %d samples, which is too few samples to tell. It takes at least %d. %s."
                 logger.warning(message, task.name, task.units, self.fewest_units, task.more_units)
         for note in self.notes:
@@ -91,7 +92,7 @@ class EvaluationPlan:
         }
 
     def fingerprints(self) -> dict[str, str]:
-        return {task.name: hashlib.sha256(repr(task.examples).encode()).hexdigest() for task in self.tasks}
+        return {task.name: task.fingerprint for task in self.tasks}
 
 
 def plan_evaluation(
@@ -103,7 +104,8 @@ def plan_evaluation(
 ) -> EvaluationPlan:
     """The first model is the baseline, whose tokenizer sizes the examples.
 
-    `trained_on`, `held_out` and the held-out `questions` come from a run that is yet to make some of the models.
+    `trained_on`, `held_out` and the held-out `questions` come from an experiment that is yet to make some of the
+    models. It has no flag for the distractors, so they rise to four times the passages of its training.
     """
     names = task_names(options)
     for flag, value in (("--samples", options.samples), ("--batch-size", options.batch_size)):
@@ -114,13 +116,19 @@ def plan_evaluation(
 
     settings = _settings(models, options, trained_on or TrainedOn.by(models))
     encoder = Encoder(models[0].tokenizer, rows=models[0].vocabulary)
-    if questions and not options.qa:
-        room = min(model.context for model in models)
-        fitting = [row for row in questions if request_size(row, settings.prompt, encoder) <= room]
-        if any(row.answers for row in fitting):
-            settings = replace(settings, questions=fitting, as_is=True)
+    context = min(model.context for model in models)
+    fitting = [row for row in questions if request_size(row, settings.prompt, encoder) <= context]
+    if any(row.answers for row in fitting):
+        settings = replace(settings, questions=fitting)
+    is_rising = held_out is not None and bool(options.qa or settings.questions)
+    if is_rising:
+        passages = max(round(fmean([len(row.passages) for row in questions] or [1])), 2)
+        settings = replace(settings, distractors=[0, passages - 1, 2 * passages - 1, 4 * passages - 1])
     built: list[Task] = [held_out] if held_out else []
     built += [task(settings, encoder) for name, task in TASKS.items() if name in names]
+    for task in built:
+        if isinstance(task, QA) and is_rising and not options.as_is:
+            task.keep_within(context, encoder)
     usable = [task for task in built if task.examples]
     for model in models:
         _check_fits(model, models[0], usable, settings)
@@ -130,9 +138,8 @@ def plan_evaluation(
     if (options.text or options.qa) and (lacks_pages or not all(map(has_all_hashes, models))):
         notes.append("Some of the fine-tuning data is not on record, so overlap with it was not checked.")
     overlap = {task.name: task.overlap for task in built if task.overlap}
-    dtype = scoring_dtype(models)
-    batch_size = options.batch_size or 1
-    return EvaluationPlan(settings, usable, dtype, options.load_in_4bit, batch_size, options.ablation, notes, overlap)
+    loading = (scoring_dtype(models), options.load_in_4bit, options.batch_size or 1)
+    return EvaluationPlan(settings, usable, *loading, options.ablation, options.collapse, notes, overlap)
 
 
 def task_names(options: Evaluating) -> set[str]:
@@ -164,6 +171,7 @@ def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: Tra
             f"--lengths asks for {max(lengths)} tokens, and the context of {shortest.name} is {shortest.context}."
         )
     distractors = USUAL_DISTRACTORS if options.distractors is None else options.distractors
+    most_questions = len(POSITIONS) * options.samples if options.samples else Settings.most_questions
     return Settings(
         lengths=lengths,
         samples=options.samples or (4 if on_cpu else 20),
@@ -175,6 +183,7 @@ def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: Tra
         trained_on=trained_on,
         reading=Reading.of(options),
         as_is=options.as_is,
+        most_questions=MAX_SAMPLES if options.as_is else most_questions,
     )
 
 
@@ -191,9 +200,10 @@ def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task],
                 f"cannot be compared. Use --tasks {others}."
             )
     for task in tasks:
-        needed = task.longest(encoder)
+        needed = max(task.sizes(encoder))
         if needed > checkpoint.context:
-            of_questions = "Shorten the rows" if settings.as_is else "Lower --distractors"
+            is_bare = settings.as_is or 0 in settings.distractors
+            of_questions = "Shorten the rows" if is_bare else "Lower --distractors"
             cure = of_questions if task.name == "qa" else "Lower --lengths"
             raise SettingsError(
                 f"The {task.name} task needs {needed} tokens, and the context of {checkpoint.name} is "

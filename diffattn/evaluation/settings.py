@@ -1,5 +1,6 @@
 """The settings of an evaluation, and what a task is."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,7 +32,8 @@ class Settings:
     trained_on: TrainedOn = field(default_factory=TrainedOn)  # by any of the models; such examples are left out
     reading: Reading = field(default_factory=Reading)
     as_is: bool = False  # each question is asked once, with its own passages in their order
-    questions: Sequence[Question] = ()  # in place of a file
+    questions: Sequence[Question] = ()  # held out of a training. They are asked unless `qa` names others.
+    most_questions: int = 1000  # of the user's own
 
     @cached_property
     def corpus(self) -> str:
@@ -86,8 +88,16 @@ class Task:
         """Build the examples. `encoder` is the baseline's, and sizes them."""
         raise NotImplementedError
 
-    def longest(self, encoder: Encoder) -> int:
-        """The most tokens that a model with this tokenizer is given."""
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(self.examples).encode()).hexdigest()
+
+    @property
+    def measures_quality(self) -> bool:
+        return any(measure.better for measure in self.measures.values())
+
+    def sizes(self, encoder: Encoder) -> list[int]:
+        """The tokens of each example, for a model with this tokenizer."""
         raise NotImplementedError
 
     def run(self, subject: Subject) -> Outcome:

@@ -54,19 +54,20 @@ def held_out_losses(job: Job, folder: Path, scratch: Path) -> dict[str, Any]:
 
 
 def _loss(job: Job, model: Checkpoint, dtype: torch.dtype, scratch: Path) -> float:
+    if job.score:
+        return job.score(model, dtype)
     placement = on_own_device() if job.hardware.ranks > 1 else {}  # the other ranks are waiting
     loaded = load_for_scoring(model, dtype, scratch=scratch, **placement)
-    loss, _ = loss_and_accuracy(loaded, job.inputs.held_out_examples(), job.inputs.scored)
+    loss = mean_loss(loaded, job.inputs.held_out_examples(), job.inputs.scored)
     del loaded
     free_memory()
     return loss
 
 
 @torch.no_grad()
-def loss_and_accuracy(model: Any, examples: Iterable[Example], count: int | None = None) -> tuple[float, float]:
-    """Means over the supervised tokens. The accuracy is how often the top token is the right one."""
+def mean_loss(model: Any, examples: Iterable[Example], count: int | None = None) -> float:
+    """Over the supervised tokens."""
     total = 0.0
-    right = 0
     tokens = 0
     for example in tqdm(examples, desc="Scoring", total=count, disable=None, leave=False):
         ids = torch.tensor(example.ids, device=model.device)
@@ -75,6 +76,5 @@ def loss_and_accuracy(model: Any, examples: Iterable[Example], count: int | None
         targets = ids[first:].to(logits.device)
         supervised = example.supervised[first:]
         total += token_losses(logits, targets)[supervised].sum().item()
-        right += (logits.argmax(-1) == targets)[supervised].sum().item()
         tokens += sum(supervised)
-    return total / tokens, right / tokens
+    return total / tokens

@@ -5,9 +5,10 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from diffattn.data.account import Account
@@ -43,16 +44,33 @@ class Inputs:
     trained_on: TrainedOn  # by this run, and by those that made its starting model
     scored: int  # the examples in `held_out`
     end_token: int | None  # which ends the assistant's turn, if the data has turns
-    held_out_questions: list[Question]  # of the user's own
+    held_out_questions: dict[tuple[int, ...], Question]  # the user's own, by their tokens
     pack_len: int | None = None  # if it was fitted to the data
 
     def held_out_examples(self) -> Iterator[Example]:
         return chain.from_iterable(packs.examples() for packs in self.held_out)
 
+    def unscored(self) -> "Inputs":
+        """For a run that may have trained on any part of its data."""
+        return self if self.has_eval_data else replace(self, held_out=[], scored=0)
+
     def some_training_texts(self, tokenizer: Any, most: int) -> list[str]:
         per_source = most // len(self.train)
         examples = chain.from_iterable(islice(packs.examples(), per_source) for packs in self.train)
         return [tokenizer.decode(example.ids, clean_up_tokenization_spaces=False) for example in examples]
+
+    @property
+    def shares(self) -> list[float]:
+        return self.weights or [len(packs) for packs in self.train]
+
+    @property
+    def tokens_per_sequence(self) -> float:
+        return fmean([packs.lengths.mean() for packs in self.train], self.shares)
+
+    @property
+    def tokens_per_example(self) -> float:
+        reports = self.reports[: len(self.train)]
+        return sum(report.tokens for report in reports) / sum(report.examples for report in reports)
 
     @property
     def overlap(self) -> int:
@@ -142,7 +160,7 @@ def prepare_inputs(
     held_out = [corpus.held_out(trained_on) for corpus in corpora]
     reports = [corpus.report for corpus in corpora]
     candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)
-    questions = [row for corpus in corpora if corpus.report.source != GENERATED for row in corpus.questions]
+    questions = {ids: row for own in corpora if own.report.source != GENERATED for ids, row in own.questions.items()}
     return Inputs(
         train=[corpus.train for corpus in training],
         weights=weights,

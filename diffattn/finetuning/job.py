@@ -1,7 +1,8 @@
 """A fine-tuning run that has been checked and whose data is ready."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +27,10 @@ class Job:
     inputs: Inputs
     match: Match | None = None
     base_folder: str | None = None  # where `start` will stand in the end, if it is yet to be moved
-    follows_training: bool = False  # it is a control, whose settings must stay those of a model that is trained
+    follows_training: bool = False  # its settings must stay those of other work that is done
+    # An experiment keeps the held-out losses for its report, and has more to do afterwards, which is counted in steps.
+    score: Callable[[Checkpoint, Any], float] | None = None
+    later_steps: float = 0
 
     @property
     def base_name(self) -> str:
@@ -41,12 +45,6 @@ class Job:
         if self.memory.peak > self.hardware.memory:
             harmless, others = cures(self.recipe, self.hardware, self.start)
             logger.warning("This run is unlikely to fit. Try this, in order: %s.", "; ".join(harmless + others))
-
-    def without_held_out(self) -> "Job":
-        """For a run that may have trained on any part of its data."""
-        if self.inputs.has_eval_data:
-            return self
-        return replace(self, inputs=replace(self.inputs, held_out=[], scored=0))
 
     def step(self, name: str, run: Run, source: Checkpoint, **settings: Any) -> Step:
         """The model starts as `source`, or as what an earlier step makes of that with `settings`."""

@@ -4,6 +4,7 @@ import json
 import logging
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,12 +18,16 @@ from diffattn.weights.training_log import lambda_by_layer
 
 logger = logging.getLogger(__name__)
 
+_TIMED_STEPS = 4
+
 
 class Progress(TrainerCallback):
     """A bar on a terminal, a line for each log entry, and the JSONL log."""
 
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, later_steps: float) -> None:
         self.log = log
+        self.later_steps = later_steps
+        self._ends: list[float] = []  # of the first few steps
         self.bar = tqdm(disable=True)  # only the first rank shows one
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
@@ -38,6 +43,17 @@ class Progress(TrainerCallback):
             control.should_log = control.should_save = True
             control.should_evaluate = args.eval_strategy != "no"
         self.bar.update()
+        if len(self._ends) < _TIMED_STEPS:
+            self._ends.append(time.perf_counter())
+            if len(self._ends) == _TIMED_STEPS:
+                self._say_time_left(state.max_steps - state.global_step)
+
+    def _say_time_left(self, steps: int) -> None:
+        minutes = (steps + self.later_steps) * (self._ends[-1] - self._ends[0]) / (_TIMED_STEPS - 1) / 60
+        if minutes >= 1.5:
+            left = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
+            with tqdm.external_write_mode():
+                logger.info("At this pace, the whole command takes about %s more.", left)
 
     def on_log(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         entry = state.log_history[-1]

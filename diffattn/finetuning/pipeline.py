@@ -49,7 +49,7 @@ def finetune(options: Finetune) -> FinetuneResult:
         job = plan.job
         step = plan.steps[ITSELF]
         with run.doing([step], [start]) as run:
-            train_step(run, step, job.without_held_out() if run.data_was_reread else job)
+            train_step(run, step, replace(job, inputs=job.inputs.unscored()) if run.data_was_reread else job)
             result = read_result(job, run, step)
     return replace(result, commit_url=ranks.first(lambda: finish_push(output.path, destination)))
 
@@ -85,7 +85,7 @@ def train_step(run: Run, step: Step, job: Job, label: str = "") -> None:
     if run.is_done(step):
         return
     if label:
-        logger.info("Training the %s.", label)
+        logger.info("Training %s.", label)
     recipe, hardware = job.recipe, job.hardware
     start = run.ranks.first(lambda: job.start.fingerprint)
     sharding = hardware.sharding and [hardware.sharding, hardware.ranks]  # its optimizer state loads only as saved

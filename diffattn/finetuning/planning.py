@@ -41,10 +41,10 @@ class TrainingPlan:
     effects: Effects
     fitted: frozenset[str]  # settings that the job fits to the data; the recipe has the most that they can be
 
-    def read_data(self, scratch: Path, prompt_is_used_later: bool = False) -> Inputs:
+    def read_data(self, scratch: Path, prompt_is_used_later: bool = False, most_tokens: float = math.inf) -> Inputs:
         reading = Reading.of(self.options)
         fits = "pack_len" in self.fitted
-        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading, fits_pack_len=fits)
+        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading, most_tokens, fits)
         if not self.effects.resumed:
             inputs.refuse_losing_most(self.recipe.seq_len)
         if not getattr(self.options, "qa", None):  # else they may be meant for that file

@@ -104,6 +104,10 @@ def _read_with_base(name: str) -> dict[str, Any]:
 def _read(path: Path) -> dict[str, Any]:
     if not os.path.isfile(path):
         raise SettingsError(f"There is no recipe {path}. Give a YAML file or one of {', '.join(RECIPES)}.")
+    return read_settings(path)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
     with open_text(path) as stream:
         text = require_text(stream.read(MAX_YAML_CHARS + 1), path, 1)
     try:

@@ -23,7 +23,7 @@ from diffattn.weights.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPT
 from diffattn.weights.record import read_record
 from diffattn.weights.tensors import Tensors, total_bytes
 from diffattn.weights.trained import merge_checkpoint, trained_tensors
-from diffattn.weights.training_log import LOG_FILE, read_lambdas
+from diffattn.weights.training_log import LOG_FILE, lambda_by_layer, read_curves
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,6 @@ def read_result(job: Job, run: Run, step: Step) -> FinetuneResult:
         data=job.inputs.reports,
         estimated_memory=job.memory.peak,
         trained_parameters=details["trained_parameters"],
-        lambda_by_layer=next(reversed(read_lambdas(folder).values()), {}),
+        lambda_by_layer=lambda_by_layer({key: points[-1][1] for key, points in read_curves(folder).items()}),
         **{key: details[key] for key in ("loss_before", "loss_after", "loss_precision") if is_measured},
     )

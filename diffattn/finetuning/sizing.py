@@ -42,3 +42,21 @@ def disk_needed(checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, matc
     """The most bytes that a run needs: for the merged model, the kept checkpoints and the one being written."""
     merged = sum(t.nbytes * max(1, recipe.dtype.itemsize // t.dtype.itemsize) for t in checkpoint.tensors.values())
     return merged + (recipe.keep_checkpoints + 1) * checkpoint_bytes(checkpoint, recipe, hardware, match)
+
+
+def flops_per_token(model: Checkpoint, length: float) -> float:
+    """Of the matrix products, forward and back, in examples of `length` tokens. LoRA saves what recomputing adds."""
+    layout = model.layout
+    products = 0.0
+    for name, parameter in layout.model.named_parameters():
+        if layout.experts in name and parameter.ndim == 3:
+            products += parameter[0].numel() * getattr(model.text_config, "num_experts_per_tok", 1)
+        elif parameter.ndim > 1 and layout.within_layer(name):
+            products += parameter.numel()
+    products += layout.model.get_output_embeddings().weight.numel()
+    for layer in layout.attending:
+        heads = layout.heads(layer)
+        maps = layout.maps_per_head(layer)
+        values = 2 * heads.value_size if model.is_diffllama else heads.value_size
+        products += maps * heads.count * (heads.size + values) * length / 2
+    return 6 * products

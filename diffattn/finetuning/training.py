@@ -146,7 +146,7 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
             raise
         raise SettingsError(f"Cannot report to {', '.join(recipe.report_to)}: {error}") from error
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(Progress(checkpoints.log))
+    trainer.add_callback(Progress(checkpoints.log, job.later_steps))
     if recipe.equal_steps:
         trainer.add_callback(EqualSteps(model, checkpoint))
     if checkpoint.ramps_norm:

@@ -4,8 +4,15 @@ from typing import Any
 
 
 def upgraded_results(results: dict[str, Any]) -> dict[str, Any]:
-    """Add what format 1 may lack. Releases wrote that number with different keys, so only the keys are looked at."""
-    upgraded: dict[str, Any] = {"notes": [], "collapsed": {}, "advice": None} | results
+    """Add what formats 1 and 2 lack. Releases wrote one number with different keys, so only the keys are looked at."""
+    seeds = {name: {"": name} for name in results["outcomes"]}
+    upgraded: dict[str, Any] = {"notes": [], "collapsed": {}, "headline": None, "seeds": seeds} | results
+    upgraded["advice"] = results.get("advice") or {"answer": "See the comparisons.", "next_step": "", "command": ""}
     for group in ("models", "collapsed"):
-        upgraded[group] = {name: {"tuned": False, "finite": True} | model for name, model in upgraded[group].items()}
+        upgraded[group] = {name: _upgraded_model(model) for name, model in upgraded[group].items()}
     return upgraded
+
+
+def _upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
+    lambdas = [(entry["step"], entry["mean"]) for entry in model.get("lambda_over_training", [])]
+    return {"tuned": False, "finite": True, "curves": {"lambda": lambdas}} | model

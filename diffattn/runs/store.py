@@ -6,9 +6,10 @@ built beside the earlier one, which stays until the new one is finished.
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -94,17 +95,26 @@ class Run:
         with ranks.first_enters(output.locked):
             yield cls(output, ranks, call, ranks.first(find), resume)
 
-    def defaults(self) -> dict[str, Any]:
-        """Those of the work that this call goes on with. Any rank may ask."""
+    def defaults(self, **settings: Any) -> dict[str, Any]:
+        """Those of the work that this call goes on with, or of its steps with these `settings`. Any rank may ask."""
         state = read_state(self.root)
         if self.output.overwrite:
             starts_again = self.root == self.output.path and not is_unfinished(self.root)
             if starts_again or not self.keeps_defaults or changes(state.get("call", {}), self.call):
                 return {}
         found: dict[str, Any] = {}
-        for name in precious_work(self.root):
-            found |= saved_step(self.root / name).get("defaults", {})
+        for saved in (saved_step(self.root / name) for name in precious_work(self.root)):
+            if settings.items() <= saved.get("inputs", {}).get("settings", {}).items():
+                found |= saved.get("defaults", {})
         return found
+
+    def as_begun(self, step: Step, other_names: Iterable[str]) -> Step:
+        """The step under the name that it had before the command grew, and needed more names to tell steps apart."""
+        for name, root in product(other_names, (self.root, self.output.path)):
+            inputs = saved_step(root / name).get("inputs") if has_work(root / name) else None
+            if inputs and name in steps_of(root) and not changes(inputs, step.inputs):
+                return replace(step, name=name)
+        return step
 
     def plan(self, make: Callable[["Run"], Plan], models: Sequence[Checkpoint]) -> Plan:
         """Work that `--overwrite` is about to discard must not decide the defaults, and only a plan shows if it is."""
@@ -216,6 +226,11 @@ class Run:
     def final_folder(self, step: Step) -> Path:
         """Where the step will be when the command has ended."""
         return self.output.path / step.name
+
+    def final_place(self, model: Checkpoint) -> str | None:
+        """The same for a model, if it is the result of a step."""
+        folder = model.origin.folder
+        return str(self.output.path / folder.name) if folder.parent == self.root else None
 
     def is_done(self, step: Step, may_reuse: bool = True) -> bool:
         """Whether the step has a result for these inputs, if need be from the run that is being replaced."""

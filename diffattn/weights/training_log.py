@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 LOG_FILE = "training_log.jsonl"
@@ -13,14 +14,15 @@ def lambda_by_layer(entry: dict[str, Any]) -> dict[int, float]:
     return {layer: entry[f"{LAMBDA_PREFIX}{layer}"] for layer in layers}
 
 
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / LOG_FILE).read_text(encoding="utf-8").splitlines()]
-
-
-def read_lambdas(folder: Path) -> dict[int, dict[int, float]]:
-    """λ by step and layer. Empty if the log is missing or some other tool's, since nothing depends on it."""
+def read_curves(folder: Path) -> dict[str, list[tuple[int, float]]]:
+    """Each figure by step, and the mean λ too. Empty if the log is missing or some other tool's."""
+    curves: dict[str, list[tuple[int, float]]] = {}
     try:
-        by_step = {int(entry["step"]): lambda_by_layer(entry) for entry in read_log(folder)}
-        return {step: {n: float(value) for n, value in found.items()} for step, found in by_step.items() if found}
+        for entry in map(json.loads, (folder / LOG_FILE).read_text(encoding="utf-8").splitlines()):
+            if lambdas := lambda_by_layer(entry):
+                entry["lambda"] = fmean(lambdas.values())
+            for key, value in entry.items():
+                curves.setdefault(key, []).append((int(entry["step"]), float(value)))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OSError):
         return {}
+    return curves

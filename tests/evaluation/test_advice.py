@@ -10,49 +10,39 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.evaluation import advice
+from diffattn.evaluation import advice, pipeline
 from diffattn.evaluation.advice import advise
-from diffattn.evaluation.results import Arm, assemble, finite_or_null
 from diffattn.evaluation.subject import Subject
-from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
 from tests.support import tiny
 from tests.support.processes import cli
+from tests.support.results import made_up
 from tests.support.runs import weights
 
 FOLDERS = {"source": "s", "retrofit": "model", "control": "my control"}
+TASKS = ("held_out.loss", "perplexity.loss")
 COLLAPSE = "collapse model collapsed --all --tokens 99 --seq-len 33"
 
 
 def results(units=40, **losses):
     """Each model has its loss on held-out data and on the packaged text. Its samples scatter around those."""
-    names = {"collapsed": "retrofit, collapsed"}
-    arms, outcomes = [], {}
+    scores = {}
     for name, pair in losses.items():
-        against = {"source": None, "collapsed": "retrofit"}.get(name, "source")
-        arms.append(Arm(names.get(name, name), 0, "", against))
         scatter = [0.01 * (-1) ** (unit + len(name)) for unit in range(units)]
-        outcomes[arms[-1].name] = {
-            task: {"scores": {"loss": [mean + step for step in scatter]}}
-            for task, mean in zip(("held_out", "perplexity"), pair, strict=True)
-        }
-    content = assemble(arms, [HeldOut, Perplexity], outcomes, [("retrofit", "control")] if "control" in losses else [])
-    plain = {"variant": None, "model_type": "llama", "tuned": True, "finite": True}
-    models = {"source": plain | {"tuned": False}, "retrofit": plain | {"variant": "v2"}, "control": plain}
-    content["models"] = {name: model for name, model in models.items() if name in losses}
-    content["collapsed"] = {"retrofit, collapsed": {"tokens": 99, "seq_len": 33, "has_data": False, "finite": True}}
-    return finite_or_null(content | {"settings": {"qa": None, "text": None}})
+        by_task = {task: [mean + step for step in scatter] for task, mean in zip(TASKS, pair, strict=True)}
+        scores["retrofit, collapsed" if name == "collapsed" else name] = [by_task]
+    return made_up(scores)
 
 
 @pytest.mark.parametrize(
     ("retrofit", "control", "collapsed", "answer", "command"),
     [
         ((2, 3), (2, 3), (2, 3), "Not measurably", "push 'my control'"),
-        ((2, 4), (2, 3), (2, 4), "No.", "push 'my control'"),
-        ((2, 2), (1, 3), (2, 2), "Partly", "push 'my control'"),
-        ((1, 4), (2, 3), (1, 4), "Partly", COLLAPSE),
-        ((1, 3), (2, 3), (1, 3), "Yes.", COLLAPSE),
-        ((1, 3), (2, 3), (2, 3), "Yes.", "push model"),
-        ((1, 3), (2, 3), (nan, nan), "Yes.", "push model"),
+        ((2, 4), (2, 3), (2, 4), "Not measurably", "push 'my control'"),
+        ((2, 2), (1, 3), (2, 2), "Perhaps not.", "push 'my control'"),
+        ((1, 4), (2, 3), (1, 4), "Perhaps.", COLLAPSE),
+        ((1, 3), (2, 3), (1, 3), "Perhaps.", COLLAPSE),
+        ((1, 3), (2, 3), (2, 3), "Perhaps.", "push model"),
+        ((1, 3), (2, 3), (nan, nan), "Perhaps.", "push model"),
         ((1, 3), None, (1, 3), "No fine-tuned control", COLLAPSE),
         ((1, 3), (nan, nan), (2, 3), "control is not finite", "push model"),
         ((nan, nan), (1, 3), (nan, nan), "retrofit is not finite", "push 'my control'"),
@@ -110,7 +100,8 @@ def test_the_command_makes_the_collapse_that_was_scored(zoo, tmp_path, out, monk
 
     monkeypatch.setattr(Subject, "load", load)
     monkeypatch.setattr(advice, "_is_as_good", lambda *args: True)
-    monkeypatch.setattr(advice.Standing, "wins", True)
+    for module in (advice, pipeline):
+        monkeypatch.setattr(module, "to_ship", lambda results: ("retrofit", []))
     monkeypatch.chdir(tmp_path)
     rows = [{"prompt": f"Box {n}?", "completion": f"Shelf {n}."} for n in range(60)]
     settings = {"max_steps": 4, "lr": 0.01, "seq_len": 64, "tasks": "perplexity", "lengths": [64], "samples": 2}
@@ -140,7 +131,8 @@ def test_retrofit_asks_its_held_out_questions_and_the_card_asks_alike(zoo, out, 
     settings = {"max_steps": 2, "seq_len": 64, "prompt": "'{context}\n```{question}", "lengths": [64], "samples": 1}
     result = diffattn.retrofit(zoo.smallest(), out, data=rows, control=True, tasks="qa", **settings)
     questions = result.evaluation.answers
-    assert len(questions) == 3 and all(row["question"].startswith("Who is") for row in questions)
+    assert all(row["question"].startswith("Who is") for row in questions)
+    assert [len(row["passages"]) for row in questions] == [1] * 3 + [2] * 3 + [3] * 3
     assert f"{out}/control" in result.evaluation.next_step and str(out) not in json.dumps(result.evaluation.results)
 
     code = re.search(r"````python\n(.*?)\n````", (out / "model/README.md").read_text(), re.DOTALL)[1]

@@ -38,7 +38,7 @@ def results(out):
 
 @pytest.mark.slow
 def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
-    printed = cli("evaluate", *models, "--out", out, *SMALL)
+    printed = cli("evaluate", *models, "--out", out, *SMALL, "--collapse")
     found = results(out)
     first, ablation, collapsed = found["comparisons"]
     assert {key.split(".")[0] for key in first["measures"]} == set(TASKS)
@@ -50,7 +50,7 @@ def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
             < 1e-4
         )
     assert f"converted against source: {TOO_FEW} in needles found, easy; " in printed
-    assert "No measurable difference in loss on text" in printed
+    assert "No measurable difference in forgetting" in printed
     assert (
         printed.index("The needles task has 3 samples") < printed.index("It takes at least 9") < printed.index("took")
     )
@@ -142,7 +142,7 @@ def test_four_bits(models, out):
 def test_a_model_that_gives_nan_loses_and_is_still_reported(models, tmp_path, out):
     broken = shutil.copytree(models[1], tmp_path / "broken")
     tiny.edit_weights(broken, lambda tensors: tensors["model.layers.0.self_attn.diff_mix.g"].fill_(torch.nan))
-    assert "broken against source: worse in loss on text" in cli("evaluate", models[0], broken, "--out", out, *SMALL)
+    assert "broken against source: worse in forgetting" in cli("evaluate", models[0], broken, "--out", out, *SMALL)
     assert "NaN" not in (out / "results.json").read_text()
 
 
@@ -171,11 +171,11 @@ def test_the_report_is_self_contained_and_markup_stays_text(models, tmp_path, ou
     assert re.findall('href="(.*?)"', render_report(found)) == ["answers.html", "answers.csv"]
     assert "url(" not in page.text
     parts = [
+        "cache bytes per token",
         f"{MARKUP} against source",
         "Needles found",
         "From the token before",
         "λ over training",
-        "cache bytes per token",
     ]
     assert [page.text.index(part) for part in parts] == sorted(page.text.index(part) for part in parts)
 

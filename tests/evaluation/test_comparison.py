@@ -28,7 +28,8 @@ def test_too_few_samples_are_no_tie():
     found = compare([0.05, 0.04, 0.06, 0.05], [1.3, 1.4, 1.2, 1.42], LOSS, 0.95)
     assert (found["verdict"], found["interval"], found["needed"]) == (TOO_FEW, None, 6)
     assert compare([1] * 5 + [0] * 5, [0] * 9 + [1], SHARE, 0.95)["verdict"] == TOO_FEW  # 50% against 10%
-    assert compare([1] * 5 + [0] * 95, [0] * 99 + [1], SHARE, 0.95)["verdict"] == TIE  # 5% against 1%
+    assert compare([1] * 5 + [0] * 95, [0] * 99 + [1], SHARE, 0.95)["verdict"] == TOO_FEW  # 5% against 1%
+    assert compare([1] * 5 + [0] * 495, [0] * 499 + [1], SHARE, 0.95)["verdict"] == TIE
 
 
 @pytest.mark.parametrize("measures", range(1, 10))

@@ -5,11 +5,13 @@ import json
 import re
 
 import pytest
+import torch
 
 import diffattn
+from diffattn.evaluation.answers import answer_rows
 from diffattn.evaluation.subject import Reply, Subject
 from tests.support import tiny
-from tests.support.browser import WIDTHS, opened
+from tests.support.browser import SCHEMES, WIDTHS, opened
 from tests.support.processes import cli, cli_error
 
 MARKUP = "</script><img src=x onerror=alert(1)> & <!--"
@@ -46,8 +48,51 @@ def test_the_maps(browser, zoo, viewed, width):
         assert signed.min() < -0.005
         assert "213, 94, 0" in panels.nth(2).locator("span").nth(int(signed.argmin())).get_attribute("style")
         for number, choose in ((1, lambda button: button.click()), (2, lambda button: button.press("Enter"))):
-            choose(button := page.locator("#ranking button").nth(number))
+            choose(button := page.locator(".ranking button").nth(number))
             assert chosen()[:2] == list(map(int, re.findall(r"\d+", button.text_content())))
+
+
+@WIDTHS
+@SCHEMES
+@pytest.mark.slow
+def test_who_looks_at_this(browser, zoo, tmp_path, width, scheme):
+    text, folders = "Ada was born.\n\nIt rains\nhere.\n\nWho?", [zoo.perturbed(), zoo.source("llama")]
+    ids = tiny.tokenizer()(text).input_ids
+    layers = [diffattn.attention_maps(tiny.load(folder), ids, queries=-1).values() for folder in folders]
+    by_head = [torch.stack([maps.signed[0, :, 0] for maps in found]) for found in layers]
+
+    def share(words):
+        return float(re.findall(r"(−?[\d.e+-]+)%", words)[0].replace("−", "-")) / 100
+
+    with opened(browser, diffattn.view(folders, text, tmp_path / "out").page, width, scheme) as page:
+        tokens = page.locator(".text").nth(2).locator("span")
+        assert page.locator(".break").first.bounding_box()["width"] > 3
+        tokens.nth(5).click(modifiers=["Shift"])
+        assert page.input_value("#target") == "5,6"
+        page.select_option("#target", index=2)
+        start, end = map(int, page.input_value("#target").split(","))
+        assert "".join(tokens.all_text_contents()[start:end]) == "It rains\nhere.\n\n"
+        for model, weights in enumerate(heads[..., start:end].sum(-1) for heads in by_head):
+            best = page.locator(".ranking").nth(model).locator("li").first.text_content()
+            assert best.startswith("layer {}, head {} ".format(*divmod(int(weights.argmax()), weights.shape[1])))
+            assert share(best) == pytest.approx(weights.max().item(), rel=0.01)
+            total = page.locator("#passages tr").nth(2).locator("td").nth(1 + model).text_content()
+            assert share(total) == pytest.approx(weights.mean().item(), rel=0.01)
+
+        page.locator(".text").nth(2).focus()
+        for _ in range(4):  # past the last passage, to the third token
+            page.keyboard.press("Shift+ArrowRight")
+        layer, head = (int(page.input_value(name)) for name in ("#layer", "#head"))
+        read = share(page.locator("#panels .note").nth(2).text_content())
+        assert read == pytest.approx(by_head[0][layer, head, 2].item(), rel=0.01, abs=1e-4)
+
+        tokens.nth(3).hover()
+        tooltip = tokens.nth(3).get_attribute("title")
+        page.keyboard.press("ArrowLeft")
+        assert tokens.nth(3).get_attribute("title") != tooltip
+        shown = page.locator("#panels").inner_text()
+        page.reload()
+        assert page.locator("#panels").inner_text() == shown and page.input_value("#target") == "2,3"
 
 
 @pytest.mark.slow
@@ -97,11 +142,11 @@ def report(zoo, tmp_path_factory):
 
 
 @WIDTHS
+@SCHEMES
 @pytest.mark.slow
-def test_the_report(browser, report, width):
-    with opened(browser, report / "report.html", width) as page:
-        assert page.locator(".plain").is_visible() and page.locator("#differences circle").count() == 5
-        assert width < 1000 or page.locator("#comparisons").bounding_box()["y"] < 800
+def test_the_report(browser, report, width, scheme):
+    with opened(browser, report / "report.html", width, scheme) as page:
+        assert page.locator(".plain").is_visible() and page.locator("#scores tr").count() == 3
         assert not page.locator("#comparisons table").is_visible()
         page.locator("#comparisons summary").press("Enter")
         assert page.locator("#comparisons table").is_visible()
@@ -127,6 +172,12 @@ def test_the_users_rows_are_only_in_the_files_of_answers(report):
     ):
         content = (report / name).read_text(encoding="utf-8")
         assert [part in content for part in ("near 0", "=1+1", "=cmd")] == [holds_rows] * 3, name
+
+
+def test_the_source_has_no_say_in_whether_the_answers_differ():
+    questions = [{"answers": ["a"]}] * 2
+    replies = {"source": ["x", "y"], "retrofit": ["b", "b"], "control": ["B.", "c"]}
+    assert [row["differ"] for row in answer_rows(questions, replies, {"retrofit", "control"})] == [False, True]
 
 
 @pytest.mark.slow

@@ -10,9 +10,10 @@ from transformers import AutoConfig
 
 import diffattn
 from diffattn.core.families import MLP_WIDTHS
-from diffattn.experiments.pretrain.arms import arms_of
 from diffattn.experiments.pretrain.configs import SIZES, read_sizes
+from diffattn.experiments.pretrain.equal_sizes import equal_models
 from diffattn.experiments.pretrain.start import initialized
+from diffattn.finetuning.sizing import flops_per_token, parameter_sizes
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.modeling_diff import INSTALLED
 from tests.support.configs import settings
@@ -23,47 +24,52 @@ ALL_ARMS = ["v2", "paper", "split", "shared", "grouped", "diffllama", "control"]
 
 
 def arms(config, names, **changes):
-    return {arm.name: arm for arm in arms_of(read_sizes(config, None)[0], names, changes)}
+    return equal_models(read_sizes(config, None)[0], names, changes)
+
+
+def count(model):
+    return sum(parameter_sizes(model).values())
 
 
 @pytest.mark.slow
 def test_all_arms_have_as_many_parameters_as_their_real_models_and_as_each_other():
     found = arms("3m", ALL_ARMS, vocab_size=512)
-    real = {name: initialized(arm.model.config, 0).num_parameters() for name, arm in found.items()}
-    assert real == {name: arm.parameters for name, arm in found.items()}
+    real = {name: initialized(arm.config, 0).num_parameters() for name, arm in found.items()}
+    assert real == {name: count(arm) for name, arm in found.items()}
+    widths = {name: arm.config.intermediate_size for name, arm in found.items()}
     assert max(real.values()) < 1.01 * min(real.values())
-    assert found["paper"].mlp_width == 512 < found["v2"].mlp_width < found["control"].mlp_width
-    assert arms("3m", ["control"], vocab_size=512)["control"].parameters < 0.9 * real["control"]
+    assert widths["paper"] == 512 < widths["v2"] < widths["control"]
+    assert count(arms("3m", ["control"], vocab_size=512)["control"]) < 0.9 * real["control"]
 
 
 @pytest.mark.parametrize("name", SIZES)
 def test_a_size_has_about_the_parameters_that_its_name_says(name):
     named = float(name[:-1]) * {"m": 1e6, "b": 1e9}[name[-1]]
     vocabulary = 100_288 if named >= 830e6 else 8192
-    found = arms(name, ["control"], vocab_size=vocabulary)["control"].parameters
+    found = count(arms(name, ["control"], vocab_size=vocabulary)["control"])
     assert found == pytest.approx(named, rel=0.17 if name == "3b" else 0.12)  # the paper's 3B has 3.48 billion
 
 
 @pytest.mark.parametrize("name", ["v2", "paper", "control"])
 def test_the_flops_are_those_that_torch_counts(configs, name):
     arm = arms(configs["large"], [name], vocab_size=64)[name]
-    model, ids = initialized(arm.model.config, 0), torch.zeros(1, 48, dtype=torch.long)
+    model, ids = initialized(arm.config, 0), torch.zeros(1, 48, dtype=torch.long)
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(ids, use_cache=False).logits.sum().backward()
     # Eager attention computes the masked half too, so it costs what causal attention does at twice the length.
-    assert 48 * arm.flops_per_token(2 * 48) == pytest.approx(counter.get_total_flops(), rel=0.01)
-    assert 48 * arm.flops_per_token(48) < 0.95 * counter.get_total_flops()
+    assert 48 * flops_per_token(arm, 2 * 48) == pytest.approx(counter.get_total_flops(), rel=0.01)
+    assert 48 * flops_per_token(arm, 48) < 0.95 * counter.get_total_flops()
 
 
 def test_diffllama_costs_its_control_and_the_product_with_twice_the_values(configs):
-    theirs, control = (arm.flops_per_token(48) for arm in arms(configs["large"], ["diffllama", "control"]).values())
+    theirs, control = (flops_per_token(arm, 48) for arm in arms(configs["large"], ["diffllama", "control"]).values())
     assert theirs - control == pytest.approx(6 * 32 * 48 / 2, abs=6 * 96)  # to within one unit of the MLP
 
 
 def test_the_groups_start_independent_and_lambda_as_the_authors_publish():
     found = arms("3m", ["paper", "v2"], vocab_size=64)
-    paper, v2 = (initialized(found[name].model.config, 0) for name in ("paper", "v2"))
+    paper, v2 = (initialized(found[name].config, 0) for name in ("paper", "v2"))
     for depth, layer in enumerate(paper.model.layers):
         attention = layer.self_attn
         for name in ("q_proj", "k_proj"):
@@ -80,7 +86,7 @@ def test_the_groups_start_independent_and_lambda_as_the_authors_publish():
 
 
 def test_a_seed_gives_its_own_weights_and_leaves_the_callers_generator_alone(configs):
-    config, state = arms(configs["small"], ["v2"], vocab_size=64)["v2"].model.config, torch.get_rng_state()
+    config, state = arms(configs["small"], ["v2"], vocab_size=64)["v2"].config, torch.get_rng_state()
     first, again, other = (initialized(config, seed).lm_head.weight for seed in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, other) and torch.equal(state, torch.get_rng_state())
 
@@ -91,7 +97,7 @@ def test_a_config_brings_its_variant_and_its_tokenizer(zoo, tmp_path, out):
     assert found[0]["parameters"] == load(zoo.converted("llama", "shared")).num_parameters()
     (config := tmp_path / "theirs.json").write_text(json.dumps({"model_type": "diffllama", "num_hidden_layers": 2}))
     printed = cli("pretrain", config, out, "--control", "--tokens", "1.5B", "--seeds", 2, "--dry-run")
-    assert "theirs diffllama" in printed and "theirs control" in printed and "1.5B tokens" in printed
+    assert "diffllama" in printed and "control" in printed and "1.5B tokens" in printed
 
 
 def test_no_width_of_a_coarse_model_matches(tmp_path, out):

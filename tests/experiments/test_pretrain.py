@@ -3,14 +3,15 @@
 import json
 import shutil
 from itertools import count
+from statistics import fmean
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 import diffattn
+from diffattn.evaluation.report import render_report
 from diffattn.experiments.pretrain.prepared import Prepared
-from diffattn.experiments.pretrain.report import render_report
 from diffattn.finetuning.trainer import DiffTrainer
 from tests.support.browser import WIDTHS, opened
 from tests.support.launching import on_two_ranks
@@ -38,7 +39,7 @@ def whole(arguments, configs, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DiffTrainer, "training_step", training_step)
-        flags = ["--control", "--seeds", 2, "--lr", "1e-5,2e-2", "--tokens", "1K", "--ablation"]
+        flags = ["--control", "--seeds", 2, "--lr", "1e-5,2e-2", "--tokens", "1K", "--collapse"]
         printed = cli(*arguments(folder, *flags, config=",".join(map(str, configs.values()))))
     return folder, printed, seen
 
@@ -57,7 +58,7 @@ def test_the_arms_get_the_same_tokens_and_schedule_and_each_keeps_its_best_rate(
     ours, control = (folder / f"large-{arm}-lr0.02-seed1" for arm in ("v2", "control"))
     assert last_step(ours)["recipe"] == last_step(control)["recipe"]
     assert last_step(ours)["trained_parameters"] == pytest.approx(last_step(control)["trained_parameters"], rel=0.01)
-    assert "at an end of --lr" in printed and "report.html" in printed
+    assert "report.html" in printed
     assert not [*folder.glob("*.start"), *folder.glob("*-seed*/checkpoints")]
 
 
@@ -69,27 +70,25 @@ def test_the_figures_are_the_models_own_on_data_that_chose_nothing(whole):
     for arm in found["arms"]:
         run = arm["runs"][1]
         model, (validation, test) = load(folder / run["folder"]), map(torch.tensor, parts[1:])
-        assert run["test_loss"] == pytest.approx(model(test, labels=test).loss.item(), abs=1e-4)
-        assert run["validation_loss"][-1][1] == pytest.approx(
-            model(validation, labels=validation).loss.item(), abs=1e-4
-        )
-        assert run["test_loss"] < run["validation_loss"][0][1] - 0.5
-        assert bool(run["lambda"][-1][1]) == (arm["arm"] == "v2") and len(run["gradient_norm"]) > 3
-    assert len(found["scaling"]) == 1 and all(c["test_loss"]["interval"] for c in found["comparisons"])
-    assert "v2, collapsed" in found["evaluations"]["large"]["collapsed"]
+        name = found["seeds"][arm["name"]]["1"]
+        loss, curves = fmean(found["outcomes"][name]["held_out"]["scores"]["loss"]), found["models"][name]["curves"]
+        assert loss == pytest.approx(model(test, labels=test).loss.item(), abs=1e-4)
+        assert curves["eval_loss"][-1][1] == pytest.approx(model(validation, labels=validation).loss.item(), abs=1e-4)
+        assert loss < curves["eval_loss"][0][1] - 0.5
+        assert ("lambda" in curves) == (arm["arm"] == "v2") and len(curves["grad_norm"]) > 3
+    assert len(found["scaling"]) == 1 and "large-v2, collapsed" in found["collapsed"]
+    assert found["headline"]["pairs"] == [["small-v2", "small-control"], ["large-v2", "large-control"]]
 
 
 @WIDTHS
 def test_the_report_in_a_browser(browser, whole, width):
     with opened(browser, whole[0] / "report/report.html", width) as page:
         captions = page.locator("figcaption").all_text_contents()
-        wanted = ("Test loss", "against tokens", "against FLOPs", "Gradient norm", "λ of v2", "by rate")
+        wanted = ("against size", "Training loss", "against FLOPs", "Gradient norm", "λ over", "by rate")
         assert all(any(words in caption for caption in captions) for words in wanted)
-        assert page.locator("polygon").count() >= 14 and page.locator("#arms tr").count() == 5
+        assert page.locator("polygon").count() >= 14 and page.locator("#scores tr").count() == 5
         page.locator("summary").first.click()
         assert page.get_by_text("largest attention logit").first.is_visible()
-        page.locator("details a").first.click()
-        assert page.locator("h1").text_content() == "Did it help?"
 
 
 def test_markup_stays_text(whole):
@@ -109,7 +108,10 @@ def test_its_models_load_evaluate_collapse_and_push(whole, text, hub, monkeypatc
     assert diffattn.collapse(model, tmp_path / "one", data=text, all=True, tokens=512, seq_len=32).kept == []
     cli("push", model, "acme/born")
     card = hub.files("acme/born")["README.md"].decode()
-    assert "from random weights" in card and "Pretrained for 7 steps" in card and "minus the control" in card
+    assert (
+        "from random weights" in card and "Pretrained for 7 steps" in card
+    assert "large-v2 against large-control" in card
+    )
 
 
 @pytest.fixture(scope="module")
@@ -175,23 +177,16 @@ def test_another_call_is_refused_and_overwrite_keeps_the_users_files(
 ):
     monkeypatch.setenv("HF_TOKEN", "writer")
     flags, before = unbroken[1], listing(shutil.copytree(unbroken[0], out))
-    assert "would not make paper" in cli_error(*arguments(out, *flags, "--seeds", 2))
+    assert "would not make paper" in cli_error(*arguments(out, *flags, "--variant", "v2"))
     assert "the data changed" in cli_error(*arguments(out, *flags, data=write_text(tmp_path / "other.txt", 5000, 1)))
     assert "a folder of its own" in cli_error("evaluate", out / "paper", "--out", out, "--tasks", "outliers")
     assert listing(out) == before
     (out / "paper/notes.txt").write_text("mine")
     cli(*arguments(out, "--variant", "diffllama", "--overwrite", "--push-to-hub", "acme/theirs"))
-    assert {path.name for path in out.iterdir()} == {
-        "checkpoints",
-        "data",
-        "diffllama",
-        "evaluation",
-        "report",
-        "paper",
-    }
+    assert {path.name for path in out.iterdir()} == {"checkpoints", "data", "diffllama", "report", "paper"}
     assert list(listing(out / "paper")) == ["notes.txt"] and "lambda/layer_0" in log(out / "diffllama")[-2]
     assert json.loads(hub.files("acme/theirs")["config.json"])["model_type"] == "diffllama"
-    assert "No control was trained" in (out / "report/report.html").read_text()
+    assert "One model was measured" in (out / "report/report.html").read_text()
 
 
 def test_prepared_by_itself_the_data_serves_another_recipe(arguments, zoo, hub, monkeypatch, tmp_path, out):
@@ -217,7 +212,7 @@ def test_a_rate_that_diverges_is_noted_and_more_rates_can_be_added(arguments, tm
     (arm,) = results_in(out)["arms"]
     assert arm["lr"] == 0.01 and arm["validation_loss_by_lr"][1] == [1e30, None]
     printed = cli(*arguments(out, "--lr", "3e-3,1e-2,1e30"))
-    assert "model v2-lr0.003" in printed and "model v2-lr0.01" not in printed and "end of --lr" not in printed
+    assert "Training v2-lr0.003" in printed and "Training v2-lr0.01" not in printed and "end of --lr" not in printed
     assert "would not make v2-lr0.003" in cli_error(*arguments(out, "--lr", "1e-2,1e30"))
     assert "`warmup` was" in cli_error(*arguments(out, "--lr", "1e-3,3e-3,1e-2,1e30", "--set", "warmup=0.5"))
     assert "with every rate" in cli_error(*arguments(tmp_path / "all", "--lr", "1e30"))
@@ -231,7 +226,7 @@ def test_it_reads_no_more_of_a_stream_than_it_needs(zoo, configs, out):
     options = {"seq_len": 32, "batch_size": 2, "held_out_examples": 4, "ablation": False, "keep_checkpoints": 3}
     result = diffattn.pretrain(configs["small"], out, data=Endless(), tokens=300, tokenizer=zoo.smallest(), **options)
     assert 300 < Prepared(out / "data").inputs.reports[0].tokens < 3000 and result.model == out / "v2"
-    assert any("needles task is left out" in note for note in result.results["evaluations"]["small"]["notes"])
+    assert any("needles task is left out" in note for note in result.results["notes"])
     assert AutoTokenizer.from_pretrained(result.model).chat_template
     (saved,) = out.glob("v2/checkpoints/checkpoint-*")
     assert diffattn.inspect(saved).variant == "v2"

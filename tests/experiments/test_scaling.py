@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from diffattn.experiments.pretrain.results import assemble
-from diffattn.experiments.pretrain.scaling import over_seeds, size_ratio
+from diffattn.experiments.pretrain.scaling import scaling_of, size_ratio
 
 SIZES = np.array([1e6, 3e6, 1e7])
 
@@ -13,20 +12,17 @@ def losses(worth, noise, rng, exponent=-0.08, seeds=3):
     return 9 * (worth * SIZES[:, None]) ** exponent * np.exp(noise * rng.standard_normal((3, seeds)))
 
 
-def results(ours, plain):
-    return assemble(
-        [
-            {"size": f"s{n}", "arm": name, "parameters": int(size)}
-            | {"runs": [{"seed": s, "test_loss": x, "test_accuracy": 0.5} for s, x in enumerate(side[n]) if x > 0]}
-            for n, size in enumerate(SIZES)
-            for name, side in (("v2", ours), ("control", plain))
-        ]
-    )
-
-
-def test_the_interval_over_seeds_is_students():
-    assert over_seeds([1, 2, 3])["interval"] == pytest.approx([2 - 2.4841, 2 + 2.4841], abs=1e-3)
-    assert over_seeds([1])["interval"] is None
+def scaling(ours, plain):
+    """A loss below zero stands for a run that diverged."""
+    results = {"arms": [], "seeds": {}, "outcomes": {}}
+    for n, size in enumerate(SIZES):
+        for kind, side in (("v2", ours), ("control", plain)):
+            name = f"{n}-{kind}"
+            results["arms"].append({"name": name, "arm": kind, "parameters": int(size)})
+            results["seeds"][name] = {str(seed): f"{name}{seed}" for seed, loss in enumerate(side[n]) if loss > 0}
+            for seed, loss in enumerate(side[n]):
+                results["outcomes"][f"{name}{seed}"] = {"held_out": {"scores": {"loss": [loss]}}}
+    return scaling_of(results)[0]
 
 
 @pytest.mark.parametrize("worth", [1, 11 / 6.8, 0.7])
@@ -38,26 +34,23 @@ def test_the_interval_holds_the_true_ratio_nineteen_times_in_twenty(worth):
 
 
 @pytest.mark.parametrize(
-    ("worth", "changes", "outcome", "words"),
+    ("worth", "changes", "words"),
     [
-        (1.6, {}, "better", "plain attention needs 1.60 times as many"),
-        (0.5, {}, "worse", "needs 0.50 times"),
-        (30, {}, "better", "outside those that were trained"),
-        (1, {}, "no measurable difference", "cannot tell that from 1"),
-        (1.6, {"seeds": 1}, "one seed", "cannot tell what size v2 is worth: that takes at least two seeds"),
-        (1.6, {"exponent": 0}, "no measurable difference", "does not clearly fall"),
+        (1.6, {}, "plain attention needs 1.60 times as many"),
+        (0.5, {}, "needs 0.50 times"),
+        (30, {}, "outside those that were trained"),
+        (1, {}, "cannot tell that from 1"),
+        (1.6, {"seeds": 1}, "cannot tell what size v2 is worth: that takes at least two seeds"),
+        (1.6, {"exponent": 0}, "does not clearly fall"),
     ],
 )
-def test_the_verdicts(worth, changes, outcome, words):
+def test_the_verdicts(worth, changes, words):
     rng = np.random.default_rng(1)
-    found = results(losses(worth, 1e-4, rng, **changes), losses(1, 1e-4, rng, **changes))
-    assert {comparison["outcome"] for comparison in found["comparisons"]} == {outcome}
-    assert words in found["scaling"][0]["verdict"]
+    assert words in scaling(losses(worth, 1e-4, rng, **changes), losses(1, 1e-4, rng, **changes))["verdict"]
 
 
-def test_differences_are_paired_by_seed_even_if_one_diverged():
-    plain = np.array([[3.0, 5.0, 4.0]] * 3) - np.arange(3)[:, None] / 10
-    ours = plain - [0.100, 0.101, 0.102]
-    ours[0, 1] = -1  # it has no such run
-    first = results(ours, plain)["comparisons"][0]
-    assert first["test_loss"]["mean"] == pytest.approx(-0.101) and first["outcome"] == "better"
+def test_a_seed_that_diverged_at_one_size_is_left_out_at_all():
+    rng = np.random.default_rng(1)
+    ours, plain = losses(1.6, 1e-4, rng), losses(1, 1e-4, rng)
+    ours[0, 1], ours[1, 1] = -1, 99
+    assert scaling(ours, plain)["ratio"] == pytest.approx(1.6, abs=0.02)

@@ -46,8 +46,8 @@ class Attention(Task):
         self.examples = [build_haystack("easy", min(settings.lengths), depth, encoder, rng) for depth in depths]
         self.units = len(self.examples)
 
-    def longest(self, encoder: Encoder) -> int:
-        return max(example.size(encoder) for example in self.examples)
+    def sizes(self, encoder: Encoder) -> list[int]:
+        return [example.size(encoder) for example in self.examples]
 
     def run(self, subject: Subject) -> Outcome:
         shares: dict[str, list[Tensor]] = {key: [] for key in self.measures}

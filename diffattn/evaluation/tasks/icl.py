@@ -75,8 +75,8 @@ class ICL(Task):
         if not self.examples:
             raise SettingsError(f"{max(settings.lengths)} tokens cannot hold four shots. Raise --lengths.")
 
-    def longest(self, encoder: Encoder) -> int:
-        return max(example.length(encoder) for example in self.examples[-ORDERS:])
+    def sizes(self, encoder: Encoder) -> list[int]:
+        return [example.length(encoder) for example in self.examples]
 
     def run(self, subject: Subject) -> Outcome:
         right = [self._classify(subject, example) for example in self.examples]

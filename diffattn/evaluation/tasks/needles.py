@@ -109,8 +109,8 @@ class Needles(Task):
         self.examples = [build_haystack(setting, length, depth, encoder, rng) for setting, length, depth, _ in cells]
         self.units = len(self.examples) // len(self.measures)
 
-    def longest(self, encoder: Encoder) -> int:
-        return max(example.size(encoder) for example in self.examples)
+    def sizes(self, encoder: Encoder) -> list[int]:
+        return [example.size(encoder) for example in self.examples]
 
     def run(self, subject: Subject) -> Outcome:
         """A value is found if greedy decoding would write it, given the answer so far."""

@@ -65,8 +65,8 @@ class OnText(Task):
                 f"and are left out of {self.name}."
             ]
 
-    def longest(self, encoder: Encoder) -> int:
-        return max(map(len, self.examples))
+    def sizes(self, encoder: Encoder) -> list[int]:
+        return list(map(len, self.examples))
 
 
 class Perplexity(OnText):
@@ -93,10 +93,10 @@ class Perplexity(OnText):
 
 
 class HeldOut(Task):
-    """The loss on held-out examples. Only `retrofit` runs it, since it knows what no model was trained on."""
+    """The loss on held-out examples. Only an experiment runs it, since it knows what no model was trained on."""
 
     name = "held_out"
-    measures: ClassVar = {"loss": Measure("loss on held-out data", -1, ".4f")}
+    measures: ClassVar = {"loss": Measure("loss on held-out data", -1, ".4f"), "right": Measure("top token right")}
     ablated = True
     counts_tokens = True
 
@@ -113,12 +113,13 @@ class HeldOut(Task):
         if len(first) > MOST_HELD_OUT:
             self.notes.append(f"The report scores the first {MOST_HELD_OUT} held-out examples.")
 
-    def longest(self, encoder: Encoder) -> int:
-        return max(len(example.ids) for example in self.examples)
+    def sizes(self, encoder: Encoder) -> list[int]:
+        return [len(example.ids) for example in self.examples]
 
     def run(self, subject: Subject) -> Outcome:
         scored = subject.score([list(ids) for ids, _ in self._copies])
-        losses = []
+        losses, right = [], []
         for piece, ((_, supervised), copies) in zip(scored, self._copies.items(), strict=True):
             losses.append(piece.losses[list(supervised[1:])].repeat(copies))
-        return Outcome({"loss": unit_means(losses)})
+            right.append(piece.is_greedy[list(supervised[1:])].repeat(copies))
+        return Outcome({"loss": unit_means(losses), "right": unit_means(right)})

@@ -26,7 +26,6 @@ from diffattn.evaluation.subject import Subject
 
 POSITIONS = {"first": 0.0, "middle": 0.5, "last": 1.0}
 USUAL_DISTRACTORS = (3, 9)
-MOST_AS_IS = 10_000
 ANSWER_TOKENS = 24  # the least room for a reply
 
 _SYLLABLES = "bel cor dun fal gar hol kir lam mor nes pol ros tav ven wick zan".split()
@@ -114,7 +113,7 @@ def _lines(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Asked:
-    number: int  # of the question, which a small file lends to several cells
+    number: int  # of the question
     position: str
     row: Question
 
@@ -132,14 +131,16 @@ class QA(Task):
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         self.prompt = settings.prompt
         self.notes: list[str] = []
-        documents = settings.reading.documents if settings.qa else None
-        # Pages are cut so that the passages fill about the longest length, at three characters a token. More than the
-        # usual distractors make a longer context, and not shorter passages.
-        self._chars = 3 * max(settings.lengths) // (min(max(settings.distractors), max(USUAL_DISTRACTORS)) + 2)
+        is_own = bool(settings.qa or settings.questions)
+        documents = settings.reading.documents if is_own else None
+        # Pages are cut as in the training, or else so that the passages fill about the longest length, at three
+        # characters a token. More than the usual distractors make a longer context, and not shorter passages.
+        filling = 3 * max(settings.lengths) // (min(max(settings.distractors), max(USUAL_DISTRACTORS)) + 2)
+        self._chars = max((len(p.text) for row in settings.questions for p in row.passages), default=filling)
         self._cut = self._uncuttable = 0
         self._rng = random.Random(settings.seed)
         self._pool = DistractorPool(settings.seed, documents.pieces(self._chars) if documents else ())
-        wanted = MOST_AS_IS if settings.as_is else len(settings.distractors) * len(POSITIONS) * settings.samples
+        wanted = settings.most_questions if is_own else len(POSITIONS) * settings.samples
         rows = self._unseen(settings, wanted)
         if settings.as_is:
             chosen = list(islice(rows, wanted))
@@ -162,27 +163,30 @@ class QA(Task):
         self.notes += [f"{count} {what}" for what, count in counts.items() if count]
 
     def _in_cells(self, chosen: list[Question], settings: Settings) -> list[Asked]:
-        """The examples for each number of distractors and each place of the gold passage."""
-        in_a_cell = min(settings.samples, len(chosen))
-        examples: dict[tuple[int, int, str], Asked] = {}
+        """Each question with each number of distractors. Its gold passage keeps its place among them."""
+        examples: dict[tuple[int, int], Asked] = {}
         shortfalls: dict[int, list[int]] = {}
-        for index, (count, position, _) in enumerate(product(settings.distractors, POSITIONS, range(in_a_cell))):
-            number = index % len(chosen)
+        for count, number in product(settings.distractors, range(len(chosen))):
+            position = list(POSITIONS)[number * len(POSITIONS) // len(chosen)]
             row = self._with_distractors(chosen[number], count, position)
             given = _distractors(row)
             if given < count:
                 shortfalls.setdefault(count, []).append(given)
-            examples.setdefault((number, given, position), Asked(number, position, row))
+            examples.setdefault((number, given), Asked(number, position, row))
         self.notes += [
             f"{count} distractors were asked for, and {len(given)} contexts got fewer, down to {min(given)}: "
             "the other questions have too few passages without the answer."
             for count, given in shortfalls.items()
         ]
-        if 0 < in_a_cell < settings.samples:
-            self.notes.append(
-                f"There are only {in_a_cell} distinct questions, so a cell has that many and not {settings.samples}."
-            )
         return list(examples.values())
+
+    def keep_within(self, context: int, encoder: Encoder) -> None:
+        """Leave out the numbers of distractors with which a question is too long, since its passages stay whole."""
+        counts = [_distractors(example.row) for example in self.examples]
+        too_many = [count for count, size in zip(counts, self.sizes(encoder), strict=True) if size > context]
+        if too_many and min(too_many) > min(counts):
+            self.examples = [example for example in self.examples if _distractors(example.row) < min(too_many)]
+            self.notes.append(f"With {min(too_many)} distractors, some questions do not fit the model's context.")
 
     def questions(self) -> list[dict[str, Any]]:
         """For the report, in the order of each model's `answers`."""
@@ -230,23 +234,21 @@ class QA(Task):
         gold = [passage for passage in row.passages if passage.gold]
         return replace(row, passages=others[:at] + gold + others[at:])
 
-    def longest(self, encoder: Encoder) -> int:
-        return max(request_size(example.row, self.prompt, encoder) for example in self.examples)
+    def sizes(self, encoder: Encoder) -> list[int]:
+        return [request_size(example.row, self.prompt, encoder) for example in self.examples]
 
     def run(self, subject: Subject) -> Outcome:
         requests = [_request(example.row, self.prompt, subject.encoder) for example in self.examples]
-        distinct = list(dict.fromkeys(requests))  # without distractors, every place of the gold passage is the same
-        replies = dict(zip(distinct, subject.complete(distinct), strict=True))
         by_question: dict[int, list[dict[str, float]]] = {}
         by_cell: dict[tuple[int, str], list[dict[str, float]]] = {}
         answers = []
         cut_by_lines = cut_by_tokens = 0
-        for example, request in zip(self.examples, requests, strict=True):
-            lines = _lines(replies[request].text)
+        for example, reply in zip(self.examples, subject.complete(requests), strict=True):
+            lines = _lines(reply.text)
             read = reply_lines(example.row)
             if len(lines) > read:
                 cut_by_lines += 1
-            elif not replies[request].ended:
+            elif not reply.ended:
                 cut_by_tokens += 1
             prediction = "\n".join(lines[:read])
             grades = grade(prediction, example.row)
@@ -255,7 +257,8 @@ class QA(Task):
             answers.append({"question": example.row.question, "answers": example.row.answers, "prediction": prediction})
         scores = {key: [fmean(g[key] for g in group) for group in by_question.values()] for key in self.measures}
         cells = [
-            {"distractors": count, "position": position} | {key: fmean(g[key] for g in group) for key in self.measures}
+            {"distractors": count, "position": position, "questions": len(group)}
+            | {key: fmean(g[key] for g in group) for key in self.measures}
             for (count, position), group in by_cell.items()
         ]
         note = (

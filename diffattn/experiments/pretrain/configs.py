@@ -1,8 +1,6 @@
 """Reads what `pretrain` is given as CONFIG: named sizes, config files, or the configs of existing models."""
 
 import difflib
-import hashlib
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ from typing import Any
 from diffattn.core.families import DIFFLLAMA
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.modeling_diff.diff_families import FAMILIES, source_type
+from diffattn.runs.fingerprints import digest_of
 from diffattn.weights.json_files import read_object
 from diffattn.weights.location import CONFIG_FILE, Location, locate, require_config
 from diffattn.weights.model import require_supported
@@ -61,10 +60,6 @@ class Size:
 def initial_spread(width: int) -> float:
     """The standard deviation of Nguyen and Salazar (2019). The usual 0.02 is far too small for a narrow model."""
     return round((2 / (5 * width)) ** 0.5, 4)
-
-
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def read_sizes(given: Any, revision: str | None) -> list[Size]:

@@ -1,34 +1,42 @@
-"""Pretraining from end to end: check the call, prepare the data once, and run the experiment."""
+"""Pretraining from end to end: check the call, prepare the data once, and train from random weights."""
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+from diffattn.conversion.collapsing.calibration import MOST_EXAMPLES
 from diffattn.core.interface import takes_recipe
 from diffattn.data.forms import Reading
+from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import Ranks
-from diffattn.errors import OutputError, SettingsError
-from diffattn.evaluation.planning import task_names
-from diffattn.experiments.pretrain.experiment import Experiment
-from diffattn.experiments.pretrain.planning import (
-    PretrainingPlan,
-    plan_pretraining,
-    read_recipe,
-)
+from diffattn.errors import DataError, OutputError, SettingsError
+from diffattn.evaluation.planning import TASKS, EvaluationPlan, plan_evaluation, task_names
+from diffattn.evaluation.results import Results
+from diffattn.evaluation.tables import HasResults
+from diffattn.evaluation.tasks.perplexity import HeldOut
+from diffattn.experiments.arms import Arm
+from diffattn.experiments.command_file import takes_file
+from diffattn.experiments.experiment import REPORT, Experiment
+from diffattn.experiments.pretrain.planning import PretrainingPlan, plan_pretraining, read_recipe
 from diffattn.experiments.pretrain.prepared import Prepared, records_of, sources_of, write_prepared
-from diffattn.experiments.pretrain.steps import Steps
+from diffattn.experiments.pretrain.scaling import scaling_of
+from diffattn.experiments.pretrain.start import write_start
 from diffattn.experiments.pretrain.vocabulary import DEFAULT_VOCABULARY, SAMPLE_CHARS, trained_tokenizer
 from diffattn.finetuning.effects import Effects
 from diffattn.finetuning.inputs import log_inputs, prepare_inputs
 from diffattn.finetuning.planning import data_names, data_of
+from diffattn.finetuning.refusals import check_length
+from diffattn.finetuning.sizing import disk_needed
 from diffattn.hub_configs.upload import finish_push, prepare_push
+from diffattn.runs.disk import require_space
 from diffattn.runs.fingerprints import call_of
 from diffattn.runs.output import Output
-from diffattn.runs.state import precious_work
+from diffattn.runs.state import precious_work, saved_step
 from diffattn.runs.store import Run, Step
 from diffattn.weights.location import CONFIG_FILE
+from diffattn.weights.model import Checkpoint
+from diffattn.weights.opening import open_model
 from diffattn_settings.commands import Evaluating, Measuring, Pretrain
 from diffattn_settings.declaring import values_of
 
@@ -36,21 +44,23 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class PretrainResult:
+class PretrainResult(HasResults):
     output: Path
-    results: dict[str, Any]  # as in results.json; without training, only `arms` with their sizes and costs
+    results: Results  # without training, only `arms` with their sizes and costs
     # The rest is empty after `dry_run` or `prepare_only`.
     report: Path | None = None
     verdicts: list[str] = field(default_factory=list)
+    next_step: str = ""
     model: Path | None = None  # the first variant at the last size, with its best rate and the first seed
     commit_url: str | None = None
 
 
+@takes_file(Pretrain)
 @takes_recipe(Pretrain)
 def pretrain(options: Pretrain) -> PretrainResult:
     """Train models from random weights, and write them and `report/` in `output`.
 
-    The same call again goes on where the last one stopped.
+    The same call again goes on where the last one stopped. `config` may also be a YAML file with any of the arguments.
     """
     request = read_recipe(options)
     output = Output.at(options.output, options.overwrite, command="pretrain")
@@ -58,40 +68,103 @@ def pretrain(options: Pretrain) -> PretrainResult:
         raise OutputError(f"{output.path} holds a model. Give pretrain a folder of its own.")
     task_names(Evaluating(**values_of(options, Measuring)))
     if options.dry_run:
-        return PretrainResult(output.path, {"arms": _costs(plan_pretraining(options, request, {}))})
+        return PretrainResult(output.path, _costs(plan_pretraining(options, request, {})))
 
     own = ("config", "tokens", "variant", "control", "seeds", "lr", "tokenizer")
     call = call_of(request.recipe.outcome_settings(), [str(getattr(options, key)) for key in own], *data_names(options))
     ranks = Ranks.join()
     with Run.locked(output, ranks, call) as run:
         plan = plan_pretraining(options, request, run.defaults())
-        steps = ranks.first(lambda: Steps.of(plan, run))
-        if options.prepare_only and set(precious_work(output.path)) - {steps.data.name}:
+        arms = plan.arms(plan.tokenizer)
+        data_step, steps = ranks.first(lambda: plan.steps(arms, run))
+        if options.prepare_only and set(precious_work(output.path)) - {data_step.name}:
             raise SettingsError(
                 f"Training has begun in {output.path}. Leave out --prepare-only, or choose another folder."
             )
-        largest = plan.arms(plan.tokenizer)[plan.sizes[-1].name][0].model
-        destination = ranks.first(lambda: prepare_push(options, largest))
-        with run.doing(steps.in_order()) as run:
-            if not run.is_done(steps.data, may_reuse=False):  # its inputs have only a glance at the data
-                ranks.first(lambda: _prepare(plan, run, steps.data))
-            data = Prepared(run.folder(steps.data))
+        shipped = arms[-len(plan.names)]
+        destination = ranks.first(lambda: prepare_push(options, shipped.model))
+        with run.doing([data_step, *map(_start_of, steps.values()), *steps.values(), REPORT]) as run:
+            if not run.is_done(data_step, may_reuse=False):  # its inputs have only a glance at the data
+                ranks.first(lambda: _prepare(plan, run, data_step))
+            data = Prepared(run.folder(data_step))
             ranks.first(data.require_whole)
             if options.prepare_only:
-                return PretrainResult(output.path, {"arms": _costs(plan)})
-            results = Experiment(plan, steps, data, run).conduct()
-    first = next(arm for arm in results["arms"] if arm["size"] == plan.sizes[-1].name)
-    model = output.path / first["runs"][0]["folder"]
-    verdicts = [found["verdict"] for found in (*results["comparisons"], *results["scaling"])]
+                return PretrainResult(output.path, _costs(plan))
+            tokens = [[report.fingerprint for report in data.inputs.reports], data.inputs.weights]
+            steps = {trial: step.with_inputs(tokens=tokens) for trial, step in steps.items()}
+            arms = plan.arms(data.tokenizer, _count_steps(plan, data))
+            tasks = _plan_tasks(options, arms, data)
+            experiment = _Pretraining(run, options, arms, steps, data.inputs, tasks, data=data)
+            found = experiment.conduct()
+    model = output.path / steps[experiment.chosen[shipped.name][0]].name
+    verdicts = [*found.verdicts, *(scaling["verdict"] for scaling in found.results["scaling"])]
     url = ranks.first(lambda: finish_push(model, destination))
-    return PretrainResult(output.path, results, run.final_folder(steps.report) / "report.html", verdicts, model, url)
+    return PretrainResult(output.path, found.results, found.report, verdicts, found.next_step, model, url)
 
 
-def _costs(plan: PretrainingPlan) -> list[dict[str, Any]]:
+@dataclass(kw_only=True)
+class _Pretraining(Experiment):
+    data: Prepared
+
+    def start(self, arm: Arm, step: Step, seed: int) -> Checkpoint:
+        run, start = self.run, _start_of(step)
+        if not run.is_done(start):  # it is kept, since another machine may draw other numbers from the same seed
+            run.ranks.first(lambda: require_space(run.root, disk_needed(arm.model, arm.recipe, Hardware.detect())))
+            run.ranks.first(lambda: write_start(arm.model, seed, self.data.tokenizer_files, run, start))
+        return open_model(run.folder(start))
+
+    def clean_up(self, step: Step) -> None:
+        """The checkpoints and the start take seven times the model's own space. Those that were asked for stay."""
+        recorded = saved_step(self.run.folder(step))["defaults"]
+        if step.defaults["keep_checkpoints"] == recorded.get("keep_checkpoints") == 0:
+            self.run.remove(step, only_progress=True)
+            self.run.remove(_start_of(step))
+
+    def conclude(self, results: Results) -> None:
+        results["experiment"]["model"] = ", ".join(dict.fromkeys(arm.facts["size"] for arm in self.arms))
+        results["scaling"] = scaling_of(results)
+
+
+def _start_of(step: Step) -> Step:
+    return Step(f"{step.name}.start", step.inputs, is_precious=False)
+
+
+def _costs(plan: PretrainingPlan) -> Results:
     recipe = plan.recipe
     tokens = plan.tokens or (recipe.max_steps and recipe.max_steps * recipe.batch_size * recipe.seq_len)
-    arms = [arm for of_size in plan.arms(plan.tokenizer).values() for arm in of_size]
-    return [a.described(recipe.seq_len) | {"planned_runs": plan.count_runs(a.size), "tokens": tokens} for a in arms]
+    return {"arms": [arm.described(tokens, recipe.seq_len) for arm in plan.arms(plan.tokenizer)]}
+
+
+def _count_steps(plan: PretrainingPlan, data: Prepared) -> int:
+    recipe = plan.recipe
+    in_data = recipe.epochs * sum(map(len, data.inputs.train))
+    sequences = plan.tokens / data.inputs.tokens_per_sequence if plan.tokens else in_data
+    steps = recipe.max_steps or max(int(sequences / recipe.batch_size), 1)
+    check_length(steps, recipe.batch_size)
+    return steps
+
+
+def _plan_tasks(options: Pretrain, arms: list[Arm], data: Prepared) -> EvaluationPlan:
+    """By default, the tasks that fit the length of the training, and `qa` only if there are questions for it."""
+    models, recipe = [arm.model for arm in arms], arms[0].recipe
+    wanted = Evaluating(**values_of(options, Measuring), seed=recipe.seed, prompt=recipe.prompt)
+    wanted = replace(wanted, lengths=wanted.lengths or [max(recipe.seq_len, 16)])
+    notes = []
+    if (passes := data.passes(recipe.max_steps * recipe.batch_size)) > 1.05:
+        notes.append(f"The data has fewer tokens than a run takes, so some of it is repeated {passes:.1f} times.")
+        logger.warning("%s", notes[0])
+    if wanted.tasks is None:
+        tasks = ["perplexity"] if wanted.qa is None else ["perplexity", "qa"]
+        for name in (name for name in TASKS if name not in ("perplexity", "qa")):
+            try:
+                plan_evaluation(models, replace(wanted, tasks=["perplexity", name], qa=None, as_is=False))
+                tasks.append(name)
+            except (SettingsError, DataError):
+                notes.append(f"The {name} task is left out, because it does not fit in so few tokens.")
+        wanted = replace(wanted, tasks=tasks)
+    found = plan_evaluation(models, wanted, data.inputs.trained_on, HeldOut(data.test.examples()))
+    texts = data.inputs.some_training_texts(data.tokenizer, MOST_EXAMPLES)
+    return replace(found, training_texts=texts, notes=[*found.notes, *notes])
 
 
 def _prepare(plan: PretrainingPlan, run: Run, step: Step) -> None:
@@ -101,7 +174,7 @@ def _prepare(plan: PretrainingPlan, run: Run, step: Step) -> None:
         size = options.vocab_size or DEFAULT_VOCABULARY
         tokenizer = trained_tokenizer(sources, SAMPLE_CHARS // len(sources), size, recipe.prompt)
         logger.info("Made a tokenizer of %s tokens from the data.", f"{len(tokenizer):,}")
-    model = plan.arms(tokenizer)[plan.sizes[0].name][0].model
+    model = plan.models(plan.sizes[0], tokenizer)[plan.names[0]]
     reading = Reading.of(options)
     wanted = plan.tokens or (recipe.max_steps or math.inf) * recipe.batch_size * recipe.seq_len
     inputs = prepare_inputs(*data_of(options), model, recipe, run.scratch, reading, wanted)
@@ -111,4 +184,4 @@ def _prepare(plan: PretrainingPlan, run: Run, step: Step) -> None:
     Effects(plan.request, resumed=False).check_data(inputs, prompt_is_used_later=bool(options.qa))
     log_inputs(inputs, recipe)
     with run.writing(step, {}) as folder:
-        write_prepared(inputs, tokenizer, recipe.pack_len, recipe.pack, folder)
+        write_prepared(inputs, tokenizer, recipe, folder)

@@ -1,7 +1,6 @@
 """The tokenizer and the tokens that all the runs share. They are kept, so that a rerun need not read the data."""
 
 import hashlib
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedConfig
 
 from diffattn.data.account import Account
@@ -18,13 +16,15 @@ from diffattn.data.corpus import DataReport
 from diffattn.data.files import data_files
 from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn
-from diffattn.data.packing import Packs, PackWriter
+from diffattn.data.packing import Packs
 from diffattn.data.readers import read_records
 from diffattn.data.records import Record
 from diffattn.data.splits import Purpose
 from diffattn.errors import DataError
+from diffattn.experiments.halves import write_halves
 from diffattn.finetuning.inputs import Inputs, Source, split_weights
 from diffattn.finetuning.planning import data_of
+from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.json_files import read_object, write_object
 from diffattn.weights.location import locate
 from diffattn.weights.record import read_record
@@ -70,8 +70,6 @@ def _glance_at(source: Source, purpose: Purpose, options: Training) -> list[Any]
 
 @dataclass(frozen=True)
 class Prepared:
-    """Half of the held-out examples choose the learning rates. The other half gives the final figures."""
-
     folder: Path
 
     @cached_property
@@ -108,49 +106,27 @@ class Prepared:
         reports = [DataReport(f"source {number}", **report) for number, report in enumerate(index["reports"], 1)]
         validation = Packs(self.folder / "validation.tokens")
         hashes = TrainedOn([self.folder / TRAINED_ON_FILE])
-        return Inputs(train, index["weights"], [validation], reports, hashes, index["validation"], index["end"], [])
+        return Inputs(train, index["weights"], [validation], reports, hashes, index["validation"], index["end"], {})
 
     @property
     def test(self) -> Packs:
         return Packs(self.folder / "test.tokens")
 
-    @property
-    def tokens_per_sequence(self) -> float:
-        train = self.inputs.train
-        return float(np.average([p.lengths.mean() for p in train], weights=self.inputs.weights or [*map(len, train)]))
-
-    @property
-    def tokens_per_example(self) -> float:
-        reports = self.inputs.reports[: len(self.inputs.train)]
-        return sum(report.tokens for report in reports) / sum(report.examples for report in reports)
-
     def passes(self, sequences: int) -> float:
         """How often a run of this length goes through the source that it repeats most."""
-        train = self.inputs.train
-        shares = self.inputs.weights or [*map(len, train)]
+        train, shares = self.inputs.train, self.inputs.shares
         return max(sequences * share / sum(shares) / len(packs) for share, packs in zip(shares, train, strict=True))
 
 
-def write_prepared(inputs: Inputs, tokenizer: Any, seq_len: int, pack: bool, folder: Path) -> None:
+def write_prepared(inputs: Inputs, tokenizer: Any, recipe: Recipe, folder: Path) -> None:
     """The files of `inputs` are moved."""
-    count = 0
-    with (
-        PackWriter(folder / "validation.tokens", seq_len, pack) as validation,
-        PackWriter(folder / "test.tokens", seq_len, pack) as test,
-    ):
-        for count, example in enumerate(inputs.held_out_examples(), 1):
-            (validation if count % 2 else test).add(example)
-    if count < 2:
-        raise DataError(
-            f"Comparing models takes at least 2 held-out examples that are not in the training data, and there "
-            f"{'is 1' if count else 'are none'}. Give more data, a lower --seq-len, or --eval-data."
-        )
+    validation, _ = write_halves(inputs.held_out_examples(), recipe, folder)
     for number, packs in enumerate(inputs.train):
         for suffix in (".tokens", ".ends"):
             packs.path.with_suffix(suffix).rename(folder / f"train-{number}{suffix}")
     inputs.trained_on.save(folder / TRAINED_ON_FILE)
     tokenizer.save_pretrained(folder)
     reports = [{key: getattr(report, key) for key in _REPORTED} for report in inputs.reports]
-    counts = {"sources": len(inputs.train), "validation": math.ceil(count / 2)}
+    counts = {"sources": len(inputs.train), "validation": sum(1 for _ in validation.examples())}
     counts["hashed_bytes"] = (folder / TRAINED_ON_FILE).stat().st_size
     write_object(folder / _INDEX, {**counts, "weights": inputs.weights, "end": inputs.end_token, "reports": reports})

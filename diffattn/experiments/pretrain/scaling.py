@@ -1,23 +1,55 @@
-"""Intervals over seeds, and how much larger a plain model must be to reach a differential one's loss."""
+"""How much larger a plain model must be to reach a differential one's loss."""
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from diffattn.evaluation.comparison import CONFIDENCE, t_quantile
+from diffattn.evaluation.results import HELD_OUT, Results, scores_of
+from diffattn.evaluation.tables import short_number
+from diffattn.experiments.arms import CONTROL
+
+_LEAST_SPREAD = 1.2  # of the largest size over the smallest
 
 
-def over_seeds(values: Sequence[float]) -> dict[str, Any]:
-    """The mean, with Student's interval if there are two values or more."""
-    mean = fmean(values)
-    count = len(values)
-    if count < 2:
-        return {"mean": mean, "interval": None}
-    half = t_quantile(CONFIDENCE, count - 1) * stdev(values) / math.sqrt(count)
-    return {"mean": mean, "interval": [mean - half, mean + half]}
+def scaling_of(results: Results) -> list[dict[str, Any]]:
+    """For each variant, if there are controls of several sizes."""
+    by_kind: dict[str, list[dict[str, Any]]] = {}
+    for arm in results["arms"]:
+        by_kind.setdefault(arm["arm"], []).append(arm)
+    controls = by_kind.pop(CONTROL, [])
+    found = []
+    for name, arms in by_kind.items() if len(controls) > 1 else ():
+        by_seed = [scores_of(results, arm["name"], HELD_OUT) for arm in arms + controls]
+        seeds = [seed for seed in by_seed[0] if all(seed in others for others in by_seed)]
+        losses = np.array([[fmean(scores[seed]) for seed in seeds] for scores in by_seed])
+        sizes, plain = ([arm["parameters"] for arm in side] for side in (arms, controls))
+        found.append({"arm": name} | worth(name, sizes, losses[: len(arms)], plain, losses[len(arms) :]))
+    return found
+
+
+def worth(name: str, sizes: Sequence[int], losses: Any, plain: Sequence[int], plain_losses: Any) -> dict[str, Any]:
+    cannot = f"The data cannot tell what size {name} is worth"
+    if max(sizes) < _LEAST_SPREAD * min(sizes) or min(losses.min(), plain_losses.min()) <= 0:
+        return {"ratio": None, "verdict": f"{cannot}: no curve can be fitted to these sizes."}
+    found = size_ratio(sizes, losses, plain, plain_losses)
+    if losses.shape[1] < 2:
+        return found | {"verdict": f"{cannot}: that takes at least two seeds."}
+    if found["ratio"] is None:
+        return found | {"verdict": f"{cannot}: the control's loss does not clearly fall with size."}
+    low, high = found["interval"]
+    verdict = (
+        f"To reach the loss of {name} at {short_number(found['parameters'])} parameters, plain attention needs "
+        f"{found['ratio']:.2f} times as many ({low:.2f} to {high:.2f})."
+    )
+    if low <= 1 <= high:
+        verdict += " The data cannot tell that from 1."
+    if not min(plain) <= found["parameters"] * found["ratio"] <= max(plain):
+        verdict += " That size is outside those that were trained."
+    return found | {"verdict": verdict}
 
 
 def size_ratio(ours: Sequence[int], our_losses: Any, plain: Sequence[int], plain_losses: Any) -> dict[str, Any]:
@@ -28,13 +60,11 @@ def size_ratio(ours: Sequence[int], our_losses: Any, plain: Sequence[int], plain
     There is none if the slope may be flat, since any ratio would then fit.
     """
     middle = float(np.log(ours).mean())
-    our_slopes, our_heights = np.polyfit(np.log(ours) - middle, np.log(our_losses), 1)
+    _, our_heights = np.polyfit(np.log(ours) - middle, np.log(our_losses), 1)
     slopes, heights = np.polyfit(np.log(plain) - middle, np.log(plain_losses), 1)
     gaps = our_heights - heights
     gap, slope = gaps.mean(), slopes.mean()
-    fit = {"loss": math.exp(our_heights.mean()), "exponent": float(our_slopes.mean())}
-    control_fit = {"loss": math.exp(heights.mean()), "exponent": float(slope)}
-    found = {"parameters": math.exp(middle), "ratio": None, "interval": None, "fit": fit, "control_fit": control_fit}
+    found = {"parameters": math.exp(middle), "ratio": None, "interval": None}
     seeds = len(slopes)
     if seeds < 2 or slope >= 0:
         return found

@@ -1,6 +1,5 @@
 """The models that are compared at one size. Their MLPs are widened until all have as many parameters as the largest."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,61 +8,24 @@ import torch
 from diffattn.conversion.conversion import differential_config
 from diffattn.core.families import DIFFLLAMA, MLP_WIDTHS
 from diffattn.errors import SettingsError
+from diffattn.experiments.arms import CONTROL
 from diffattn.experiments.pretrain.configs import Size
 from diffattn.finetuning.sizing import parameter_sizes
-from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.weights.location import Location
 from diffattn.weights.model import Checkpoint, require_supported
 from diffattn.weights.tensors import ComputedTensor
 from diffattn_settings.commands import Converting
 
-CONTROL = "control"
-DEFAULT_VARIANT = "v2"
-ARMS = (*VARIANTS, DIFFLLAMA)
 _TOLERANCE = 0.01
 _ROUNDING = 0.002  # a rounder width suits a GPU's kernels, and may cost this share of the match
 
 
-@dataclass(frozen=True)
-class Arm:
-    size: str
-    name: str  # a variant, `diffllama` or `control`
-    model: Checkpoint  # with shapes, and no weights
-    mlp_width: int | None
-
-    @property
-    def parameters(self) -> int:
-        return _count(self.model)
-
-    def described(self, length: float) -> dict[str, Any]:
-        sizes = {"parameters": self.parameters, "mlp_width": self.mlp_width}
-        return {"size": self.size, "arm": self.name, **sizes, "flops_per_token": self.flops_per_token(length)}
-
-    def flops_per_token(self, length: float) -> float:
-        """Of the matrix products, forward and back, in examples of `length` tokens. Recomputation is left out."""
-        layout = self.model.layout
-        products = 0.0
-        for name, parameter in layout.model.named_parameters():
-            if layout.experts in name and parameter.ndim == 3:
-                products += parameter[0].numel() * getattr(self.model.text_config, "num_experts_per_tok", 1)
-            elif parameter.ndim > 1 and layout.within_layer(name):
-                products += parameter.numel()
-        products += layout.model.get_output_embeddings().weight.numel()
-        for layer in layout.attending:
-            heads = layout.heads(layer)
-            maps = layout.maps_per_head(layer)
-            values = 2 * heads.value_size if self.model.is_diffllama else heads.value_size
-            products += maps * heads.count * (heads.size + values) * length / 2
-        return 6 * products
-
-
-def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
-    """`changes` go into every config."""
+def equal_models(size: Size, names: list[str], changes: dict[str, Any]) -> dict[str, Checkpoint]:
+    """By name, with shapes and no weights. `changes` go into every config."""
     plain = size.plain | changes | {"dtype": "float32"}
     plain = _unborn(size.name, plain).layout.with_true_mlp_width(plain)
     models = {name: _as_arm(size, name, plain) for name in names}
     wanted = max(map(_count, models.values()))
-    arms = []
     for name, model in models.items():
         key, width, growth = _mlp_of(model)
         if key and _count(model) < wanted:
@@ -76,8 +38,8 @@ def arms_of(size: Size, names: list[str], changes: dict[str, Any]) -> list[Arm]:
                 f"No MLP width brings {name} within 1% of the {wanted:,} parameters of the largest model of "
                 f"{size.name}. Use a larger config, or train one variant without --control."
             )
-        arms.append(Arm(size.name, name, model, width or None))
-    return arms
+        models[name] = model
+    return models
 
 
 def _rounded(exact: float, room: float, has_experts: bool) -> int:

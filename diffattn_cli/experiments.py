@@ -1,0 +1,46 @@
+"""What `retrofit` and `pretrain` print."""
+
+from typing import Any
+
+from diffattn_cli.console import say, say_columns, say_pushed
+from diffattn_cli.evaluate import say_verdict
+from diffattn_cli.finetune import show_training
+
+_H100_FLOPS_AN_HOUR = 0.4 * 989e12 * 3600
+
+
+def show_retrofit(result: Any) -> None:
+    if result.evaluation is None:
+        show_training(result.model, dry_run=True)
+        _show_costs(result.results["arms"])
+        return
+    say_pushed(result.commit_url)
+    say_verdict(result.evaluation)
+
+
+def show_pretraining(result: Any, dry_run: bool = False) -> None:
+    if result.report:
+        say_pushed(result.commit_url)
+        say_verdict(result)
+    elif dry_run:
+        _show_costs(result.results["arms"])
+    else:
+        say(f"The data is ready in {result.output}. To train, run the command again without --prepare-only.")
+
+
+def _show_costs(arms: list[dict[str, Any]]) -> None:
+    from diffattn.evaluation.tables import short_number
+    from diffattn.runs.disk import format_bytes
+
+    rows = [["", "runs", "parameters", "trained", "FLOPs a token", "memory a device", "disk a run"]]
+    for arm in arms:
+        counts = [f"{arm[key]:,}" for key in ("planned_runs", "parameters", "trained_parameters")]
+        sizes = [format_bytes(arm[key]) for key in ("memory", "disk")]
+        rows.append([arm["name"], *counts, short_number(arm["flops_per_token"]), *sizes])
+    say_columns(rows)
+    say(f"\nThe runs would take up to {format_bytes(sum(arm['planned_runs'] * arm['disk'] for arm in arms))} of disk.")
+    if tokens := arms[0]["tokens"]:
+        flops = tokens * sum(arm["planned_runs"] * arm["flops_per_token"] for arm in arms)
+        say(f"Each would train on {short_number(tokens)} tokens, and all together would take {flops:.2g} FLOPs.")
+        if (hours := flops / _H100_FLOPS_AN_HOUR) >= 1.5:
+            say(f"That is about {hours:,.0f} hours of one H100 at 40% of its peak.")
