@@ -55,6 +55,8 @@ Share = Annotated[float, _ShouldBe("from 0 to 1", FloatRange(0, 1))]
 PositiveInt = Annotated[int, _ShouldBe("at least 1", IntRange(1))]
 Count = Annotated[int, _ShouldBe("at least 0", IntRange(0))]
 Seed = Annotated[int, _ShouldBe("at least 0 and below 2³²", IntRange(0, 2**32, max_open=True))]
+Length = Annotated[int, _ShouldBe("at least 16", IntRange(16))]
+Distractors = Annotated[int, _ShouldBe("from 0 to 10,000", IntRange(0, 10_000))]
 SeqLen = Annotated[int, _ShouldBe("at least 8", IntRange(8))]
 
 

@@ -37,7 +37,7 @@ from benchmarks.study.summary import best_candidates, final_tables, screening_ta
 from diffattn.data.encoding import Encoder
 from diffattn.evaluation.report import render_report
 from diffattn.evaluation.settings import Settings
-from diffattn.evaluation.tasks.perplexity import windows
+from diffattn.evaluation.tasks.perplexity import OnText
 from diffattn.runs.locking import locked
 from diffattn.weights.opening import open_model
 from diffattn_settings.recipe import DEFAULT_PROMPT
@@ -69,7 +69,7 @@ def store_examples(study: Study, options: argparse.Namespace, stage: str) -> Non
             "test-passages": [encoder.bos + encoder.tokens(row["context"]) for row in asked[:: 1 + len(asked) // 32]],
         }
     stored: dict[str, Any] = {name: list(contexts(asked, TEST_PASSAGES)), **built}
-    stored[f"{name}-text"] = windows(_wikitext(options, text), encoder, options.window, count)
+    stored[f"{name}-text"] = OnText(_wikitext(options, text), encoder, options.window, count).examples
     fingerprint = hashlib.sha256(json.dumps(stored).encode()).hexdigest()[:16]
     budget: dict[str, Any] = {"screen_tokens": options.screen_tokens}
     if stage == "final":

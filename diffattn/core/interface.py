@@ -3,11 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import MISSING, Field
 from inspect import Parameter
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from diffattn.errors import SettingsError
 from diffattn_settings.declaring import settings_of
+from diffattn_settings.values import parse
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,3 +57,12 @@ def _publish(function: Callable[..., Any], declared: Any, with_recipe: bool) -> 
     public.__annotations__ = {p.name: p.annotation for p in parameters} | {"return": signature.return_annotation}
     public.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Args:", *lines])
     return public
+
+
+def read_list(given: Any, kind: Any, flag: str, wanted: str) -> list[Any]:
+    """The distinct values of a setting that takes one or several. `wanted` says in words what they should be."""
+    with suppress(TypeError, ValueError):
+        several = [given] if isinstance(given, int | float) else given
+        if values := parse(several if isinstance(several, str) else list(several), list[kind]):
+            return list(dict.fromkeys(values))
+    raise SettingsError(f"{flag} takes {wanted}, separated by commas; not {given!r}.")

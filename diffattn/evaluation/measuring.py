@@ -24,8 +24,8 @@ from diffattn.data.forms import Reading
 from diffattn.data.readers import InMemory
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
-from diffattn.evaluation.costs import describe
 from diffattn.evaluation.maps.probe import NotProbeable
+from diffattn.evaluation.maps.reading import observe
 from diffattn.evaluation.maps.second_map import second_map
 from diffattn.evaluation.planning import EvaluationPlan
 from diffattn.evaluation.results import COLLAPSED, OFF, Arm
@@ -79,7 +79,7 @@ def _fits_one_device(model: Checkpoint, plan: EvaluationPlan) -> bool:
     if isinstance(model, Loaded):
         return True
     weights = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in model.stored_tensors().values())
-    return weights * (0.6 if plan.load_in_4bit else plan.dtype.itemsize) < 0.75 * Hardware.detect().memory
+    return weights * (0.6 if plan.options.load_in_4bit else plan.dtype.itemsize) < 0.75 * Hardware.detect().memory
 
 
 def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:
@@ -112,16 +112,16 @@ def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tupl
     @cache
     def subject() -> Subject:
         if isinstance(checkpoint, Loaded):
-            return borrowing.enter_context(Subject.borrowed(checkpoint, plan.batch_size))
-        loading = (plan.dtype, plan.load_in_4bit, plan.batch_size, scores.run.scratch)
+            return borrowing.enter_context(Subject.borrowed(checkpoint, plan.options.batch_size or 1))
+        loading = (plan.dtype, plan.options.load_in_4bit, plan.options.batch_size or 1, scores.run.scratch)
         loaded = collapse()[0] if parts[0][0].form == COLLAPSED else checkpoint
         return Subject.load(loaded, *loading, **(on_own_device(workers) if workers > 1 else {}))
 
     def run(arm: Arm, task: Task | None) -> dict[str, Any]:
         if task is None and arm.form == COLLAPSED:
-            return describe(subject(), collapse()[0]) | collapse()[1]
+            return _described(subject(), collapse()[0]) | collapse()[1]
         if task is None:
-            return describe(subject(), checkpoint)
+            return _described(subject(), checkpoint)
         started = time.perf_counter()
         try:
             with second_map(subject().model, 0) if arm.form == OFF else nullcontext():
@@ -132,16 +132,30 @@ def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tupl
         return asdict(outcome)
 
     try:
-        return {
-            (arm.name, _name(task)): scores.kept(checkpoint, arm.form, task, partial(run, arm, task))
-            for arm, task in parts
-        }
+        with borrowing:
+            return {
+                (arm.name, _name(task)): scores.kept(arm.model, arm.form, task, partial(run, arm, task))
+                for arm, task in parts
+            }
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise SettingsError(
-            f"Out of memory while evaluating {checkpoint.name}. Lower --lengths; "
-            "`diffattn evaluate` also has --batch-size and --load-in-4bit."
-        ) from error
-    finally:
-        borrowing.close()
+        cure = "Lower --lengths; `diffattn evaluate` also has --batch-size and --load-in-4bit."
+        raise SettingsError(f"Out of memory while evaluating {checkpoint.name}. {cure}") from error
+
+
+def _described(subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:
+    """It has no speeds, since a model that is timed by itself on a busy machine can be off by a factor of three."""
+    ids = subject.encoder.bos + subject.encoder.tokens("The river runs to the sea.")
+    logits, cache = subject.extend(ids)
+    cached = [getattr(layer, name, None) for layer in getattr(cache, "layers", []) for name in ("keys", "values")]
+    has_lambdas = checkpoint.is_differential or checkpoint.is_diffllama
+    maps = observe(subject.model, subject.tensor([ids]), None, range(len(ids))) if has_lambdas else {}
+    return {
+        "model_type": checkpoint.config.model_type,
+        "variant": checkpoint.variant,
+        "finite": not logits.isnan().any().item(),
+        "parameters": subject.model.num_parameters(),
+        "cache_bytes_per_token": sum(tensor[..., :1, :].nbytes for tensor in cached if tensor is not None),
+        "lambda_by_layer": [(n, found.lambdas.mean().item()) for n, found in maps.items() if found.lambdas is not None],
+    }

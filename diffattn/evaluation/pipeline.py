@@ -105,12 +105,12 @@ class Evaluation:
         run.keep_progress(step)
         scores = Scores(run, step, plan)
         ablated = [arm for arm in arms if not arm.repeats and any(task.ablated for task in plan.tasks)]
-        if plan.ablation:
+        if plan.options.ablation:
             arms = arms + [arm.in_form(OFF) for arm in ablated if arm.model.is_differential or arm.model.is_diffllama]
         found = cls._measured(scores, arms, pairs)
-        shipped = to_ship(found.results)[0] if plan.ablation and found.results["headline"] else None
+        shipped = to_ship(found.results)[0] if plan.options.ablation and found.results["headline"] else None
         can_collapse = [arm for arm in ablated if arm.model.is_differential and not isinstance(arm.model, Loaded)]
-        collapsed = [arm.in_form(COLLAPSED) for arm in can_collapse if plan.collapse or arm.name == shipped]
+        collapsed = [arm.in_form(COLLAPSED) for arm in can_collapse if plan.options.collapse or arm.name == shipped]
         return cls._measured(scores, arms + collapsed, pairs) if collapsed else found
 
     @classmethod
@@ -180,7 +180,7 @@ def _facts(arm: Arm, plan: EvaluationPlan) -> dict[str, Any]:
         model.origin.fetch([LOG_FILE])
         curves = read_curves(model.origin.folder)
     return {
-        "precision": precision_of(model, plan.dtype, plan.load_in_4bit),
+        "precision": precision_of(model, plan.dtype, plan.options.load_in_4bit),
         "tuned": model.last_finetune is not None,
         "curves": {key: curves[key] for key in ("loss", "eval_loss", "grad_norm", "lambda") if key in curves},
     }

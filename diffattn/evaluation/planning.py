@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from diffattn.core.interface import read_list
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn, has_all_hashes, knows_its_pages
 from diffattn.data.records import Question
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
-from diffattn.evaluation.comparison import fewest_units, interval_level
 from diffattn.evaluation.settings import Settings, Task
 from diffattn.evaluation.tasks.attention import Attention
 from diffattn.evaluation.tasks.icl import ICL
@@ -30,7 +30,7 @@ from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import dtype_name
 from diffattn_settings.commands import Evaluating
 from diffattn_settings.recipe import DEFAULT_PROMPT
-from diffattn_settings.values import check_prompt, parse
+from diffattn_settings.values import Distractors, Length, check_prompt, parse
 
 logger = logging.getLogger(__name__)
 
@@ -43,18 +43,10 @@ class EvaluationPlan:
     settings: Settings
     tasks: list[Task]
     dtype: torch.dtype
-    load_in_4bit: bool
-    batch_size: int
-    ablation: bool
-    collapse: bool  # every differential model, and not just one that the advice could ship
+    options: Evaluating
     notes: list[str]  # where the examples are not what was asked for
     overlap: dict[str, int]  # by task, the examples that were left out because a model was trained on them
     training_texts: Sequence[str] = ()  # to fit a collapsed model on; without them, general text serves
-
-    @property
-    def fewest_units(self) -> int:
-        """The fewest samples that allow a verdict on a measure of quality."""
-        return fewest_units(interval_level(measure for task in self.tasks for measure in task.measures.values()))
 
     def without_held_out(self) -> "EvaluationPlan":
         """Without the tasks whose examples were held out of the training data."""
@@ -62,13 +54,6 @@ class EvaluationPlan:
         return replace(self, tasks=[task for task in self.tasks if not isinstance(task, kinds)])
 
     def announce(self) -> None:
-        """Say before the long work what the report will not be able to tell."""
-        for task in self.tasks:
-            if isinstance(task, HeldOut):
-                continue  # `finetune` speaks for its data
-            if task.units < self.fewest_units and task.measures_quality:
-                message = "The %s task has %d samples, which is too few samples to tell. It takes at least %d. %s."
-                logger.warning(message, task.name, task.units, self.fewest_units, task.more_units)
         for note in self.notes:
             logger.warning("%s", note)
 
@@ -86,9 +71,9 @@ class EvaluationPlan:
             "qa": Path(settings.qa).name if settings.qa else questions,
             "as_is": settings.as_is,
             "dtype": dtype_name(self.dtype),
-            "load_in_4bit": self.load_in_4bit,
+            "load_in_4bit": self.options.load_in_4bit,
             "tasks": [task.name for task in self.tasks],
-            "ablation": self.ablation,
+            "ablation": self.options.ablation,
         }
 
     def fingerprints(self) -> dict[str, str]:
@@ -138,8 +123,7 @@ def plan_evaluation(
     if (options.text or options.qa) and (lacks_pages or not all(map(has_all_hashes, models))):
         notes.append("Some of the fine-tuning data is not on record, so overlap with it was not checked.")
     overlap = {task.name: task.overlap for task in built if task.overlap}
-    loading = (scoring_dtype(models), options.load_in_4bit, options.batch_size or 1)
-    return EvaluationPlan(settings, usable, *loading, options.ablation, options.collapse, notes, overlap)
+    return EvaluationPlan(settings, usable, scoring_dtype(models), options, notes, overlap)
 
 
 def task_names(options: Evaluating) -> set[str]:
@@ -165,7 +149,7 @@ def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: Tra
         usual = (512, 1024) if on_cpu else (1024, 4096)
         lengths = sorted({min(length, shortest.context) for length in usual})
     else:
-        lengths = _numbers(options.lengths, "--lengths", least=16)
+        lengths = sorted(read_list(options.lengths, Length, "--lengths", "whole numbers of at least 16"))
     if max(lengths) > shortest.context:
         raise SettingsError(
             f"--lengths asks for {max(lengths)} tokens, and the context of {shortest.name} is {shortest.context}."
@@ -177,7 +161,7 @@ def _settings(models: Sequence[Checkpoint], options: Evaluating, trained_on: Tra
         samples=options.samples or (4 if on_cpu else 20),
         seed=options.seed,
         prompt=_prompt(options.prompt, models),
-        distractors=_numbers(distractors, "--distractors", least=0),
+        distractors=sorted(read_list(distractors, Distractors, "--distractors", "whole numbers from 0 to 10,000")),
         text=None if options.text is None else os.fspath(options.text),
         qa=None if options.qa is None else os.fspath(options.qa),
         trained_on=trained_on,
@@ -223,13 +207,3 @@ def _prompt(given: str | None, checkpoints: Sequence[Checkpoint]) -> str:
         return check_prompt(given)
     except ValueError as error:
         raise SettingsError(f"--prompt: {error}.") from None
-
-
-def _numbers(value: str | Sequence[int], flag: str, least: int) -> list[int]:
-    try:
-        numbers = parse(value if isinstance(value, str) else list(value), list[int])
-    except (TypeError, ValueError):
-        numbers = []
-    if not numbers or not all(least <= number < 10**8 for number in numbers):
-        raise SettingsError(f"{flag} takes whole numbers of at least {least}, separated by commas; not {value!r}.")
-    return sorted(set(numbers))

@@ -40,7 +40,7 @@ class Scores:
             "prompt": plan.settings.prompt,
             "may_think": ChatTemplate(model.tokenizer).may_think,
             "dtype": dtype_name(plan.dtype),
-            "load_in_4bit": plan.load_in_4bit,
+            "load_in_4bit": plan.options.load_in_4bit,
         }
         if form == COLLAPSED:
             inputs["fit"] = [length, plan.settings.samples, Hardware.detect().on_cpu, list(plan.training_texts)]

@@ -79,8 +79,6 @@ class Task:
     counts_tokens: ClassVar[bool] = False  # its scores are per token, and so need one tokenizer for all models
 
     examples: Sequence[Any]  # as text or ids; their `repr` identifies them
-    units: int  # in each measure
-    more_units = "Raise --samples"  # how the user gets more
     overlap = 0  # examples that were left out because a model was trained on them
     notes: Sequence[str] = ()  # where the examples are not what was asked for
 

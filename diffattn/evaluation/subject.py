@@ -15,7 +15,6 @@ from transformers import GenerationConfig
 
 from diffattn.core.compat import CACHE_ARGUMENT
 from diffattn.data.encoding import Encoder
-from diffattn.modeling_diff.diff_mix import Mix
 from diffattn.weights.inference import load_for_scoring, token_losses
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import keep_4bit_layout
@@ -81,10 +80,6 @@ class Subject:
         # Plain greedy decoding for all, whatever penalties the model's own settings ask for.
         model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=min(stops, default=0))
         return cls(model, encoder, batch_size)
-
-    @property
-    def mixes(self) -> list[Mix]:
-        return [module for module in self.model.modules() if isinstance(module, Mix)]
 
     def tensor(self, rows: Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(rows, device=self.model.device)

@@ -1,11 +1,11 @@
 """An arm is one kind of model. It is trained at every rate with the first seed, and at its best with the others."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
+from diffattn.core.interface import read_list
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
 from diffattn.finetuning.matching import Match
@@ -15,7 +15,7 @@ from diffattn.finetuning.sizing import count_trained, disk_needed, flops_per_tok
 from diffattn.runs.store import Run, Step
 from diffattn.weights.model import Checkpoint
 from diffattn_settings.commands import Comparing
-from diffattn_settings.values import Positive, parse
+from diffattn_settings.values import Positive
 
 CONTROL = "control"
 MAX_RUNS = 1000
@@ -68,21 +68,11 @@ class Arm:
 
 
 def read_variants(given: Any, known: Sequence[str]) -> list[str]:
-    with suppress(ValueError):
-        names = list(dict.fromkeys(parse(given, list[str])))
-        if names and set(names) <= set(known):
-            return names
-    raise SettingsError(f"--variant takes some of {', '.join(known)}, separated by commas; not {given!r}.")
+    return read_list(given, Literal[*known], "--variant", f"some of {', '.join(known)}")
 
 
 def read_rates(given: Any) -> list[float]:
-    """Empty if none was given."""
-    if given is None:
-        return []
-    with suppress(ValueError):
-        if rates := parse([given] if isinstance(given, int | float) else given, list[Positive]):
-            return sorted(set(rates))
-    raise SettingsError(f"--lr takes numbers above 0, separated by commas; not {given!r}.")
+    return [] if given is None else sorted(read_list(given, Positive, "--lr", "numbers above 0"))
 
 
 def read_seeds(options: Comparing, first: int, arms: int) -> range:

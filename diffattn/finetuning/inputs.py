@@ -174,8 +174,9 @@ def prepare_inputs(
     )
 
 
-def log_inputs(inputs: Inputs, recipe: Recipe, enough: int = FEWEST_HELD_OUT) -> None:
-    """Report what became of the data. With fewer than `enough` held-out examples, warn that they cannot tell."""
+def log_inputs(inputs: Inputs, recipe: Recipe) -> None:
+    """Report what became of the data, and warn if the held-out examples are too few to tell anything."""
+    enough = FEWEST_HELD_OUT
     if inputs.reports[0].source == GENERATED:
         logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
     for report in inputs.reports:

@@ -1,7 +1,8 @@
 """Fine-tuning from end to end: check, read the data, train, merge."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from diffattn.core.interface import takes_recipe
 from diffattn.devices.ranks import Ranks
@@ -39,42 +40,31 @@ def finetune(options: Finetune) -> FinetuneResult:
     start = open_model(options.model, options.revision, download=not options.dry_run)
     output = Output.at(options.output, options.overwrite, start.folders, "finetune")
     if options.dry_run:
-        return _dry_run(plan_training(start, options, request, {}, match), output)
+        with system_scratch() as scratch:
+            job = _read(plan_training(start, options, request, {}, match), Ranks(), scratch)
+        return FinetuneResult(output.path, asdict(job.recipe), job.inputs.reports, job.memory.peak)
+
+    def plan(run: Run) -> tuple[Job, list[Step]]:
+        job = _read(plan_training(start, options, request, run.defaults(), match), run.ranks, run.scratch)
+        return job, [run.ranks.first(lambda: job.step(ITSELF, run, start))]
 
     call = call_of(request.recipe.outcome_settings(), start.name, *data_names(options))
     ranks = Ranks.join()
     with Run.locked(output, ranks, call, options.resume) as run:
         destination = ranks.first(lambda: prepare_push(options, start))
-        plan = run.plan(lambda run: _plan(plan_training(start, options, request, run.defaults(), match), run), [start])
-        job = plan.job
-        step = plan.steps[ITSELF]
+        job, (step,) = run.plan(plan, [start])
         with run.doing([step], [start]) as run:
             train_step(run, step, replace(job, inputs=job.inputs.unscored()) if run.data_was_reread else job)
             result = read_result(job, run, step)
     return replace(result, commit_url=ranks.first(lambda: finish_push(output.path, destination)))
 
 
-@dataclass(frozen=True)
-class _Plan:
-    job: Job
-    steps: dict[str, Step]
-
-
-def _plan(training: TrainingPlan, run: Run) -> _Plan:
-    inputs = run.ranks.first(lambda: training.read_data(run.scratch))
+def _read(training: TrainingPlan, ranks: Ranks, scratch: Path) -> Job:
+    inputs = ranks.first(lambda: training.read_data(scratch))
     log_inputs(inputs, training.recipe)
     job = training.job(inputs)
     job.announce_memory()
-    return _Plan(job, {ITSELF: run.ranks.first(lambda: job.step(ITSELF, run, job.start))})
-
-
-def _dry_run(plan: TrainingPlan, output: Output) -> FinetuneResult:
-    with system_scratch() as scratch:
-        inputs = plan.read_data(scratch)
-        log_inputs(inputs, plan.recipe)
-        job = plan.job(inputs)
-        job.announce_memory()
-        return FinetuneResult(output.path, asdict(job.recipe), inputs.reports, job.memory.peak)
+    return job
 
 
 def train_step(run: Run, step: Step, job: Job, label: str = "") -> None:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from diffattn.devices.ranks import Ranks
 from diffattn.errors import DataError, OutputError, SettingsError
@@ -39,6 +39,8 @@ from diffattn.weights.record import files_under, write_record
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -52,14 +54,6 @@ class Step:
     def with_inputs(self, **more: Any) -> "Step":
         """For the inputs that are known only once the steps before it are done."""
         return replace(self, inputs=self.inputs | more)
-
-
-class Planned(Protocol):
-    @property
-    def steps(self) -> dict[str, Step]: ...
-
-
-Plan = TypeVar("Plan", bound=Planned)
 
 
 @dataclass(frozen=True)
@@ -116,15 +110,14 @@ class Run:
                 return replace(step, name=name)
         return step
 
-    def plan(self, make: Callable[["Run"], Plan], models: Sequence[Checkpoint]) -> Plan:
+    def plan(self, make: Callable[["Run"], tuple[T, list[Step]]], models: Sequence[Checkpoint]) -> tuple[T, list[Step]]:
         """Work that `--overwrite` is about to discard must not decide the defaults, and only a plan shows if it is."""
         if not (self.output.overwrite and self.defaults()):
             return make(self)
         with suppress(DataError):
-            plan = make(self)
-            outdated = self.ranks.first(lambda: self._outdated(list(plan.steps.values()), models))
-            if outdated.keys().isdisjoint(plan.steps):
-                return plan
+            plan, steps = make(self)
+            if self.ranks.first(lambda: self._outdated(steps, models)).keys().isdisjoint(step.name for step in steps):
+                return plan, steps
         return make(replace(self, keeps_defaults=False))
 
     @contextmanager

@@ -79,7 +79,7 @@ class LazyTensor:
 
 @dataclass(frozen=True)
 class StoredTensor(LazyTensor):
-    """A run of bytes in a safetensors file. It can be copied without passing through memory."""
+    """A run of bytes in a safetensors file."""
 
     file: WeightFile
     offset: int
@@ -87,8 +87,8 @@ class StoredTensor(LazyTensor):
     def load(self) -> torch.Tensor:
         return self._read(0, self.nbytes).view(self.dtype).reshape(self.shape)
 
-    def chunks(self, size: int, skip: int = 0) -> Iterator[memoryview]:
-        for start in range(skip, self.nbytes, size):
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        for start in range(0, self.nbytes, size):
             yield self._read(start, min(size, self.nbytes - start)).numpy().data
 
     def _read(self, start: int, count: int) -> torch.Tensor:

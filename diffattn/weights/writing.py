@@ -1,17 +1,14 @@
 """Writes safetensors shards one tensor at a time. The library's writer needs a whole shard in memory."""
 
 import json
-import os
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from huggingface_hub import split_state_dict_into_shards_factory
 from tqdm.auto import tqdm
 
 from diffattn.weights.json_files import write_object
-from diffattn.weights.tensors import DTYPES, LazyTensor, StoredTensor, Tensors, total_bytes
+from diffattn.weights.tensors import DTYPES, Tensors, total_bytes
 
 MAX_SHARD_BYTES = 5_000_000_000
 _CHUNK_BYTES = 1 << 24
@@ -33,7 +30,7 @@ def write_tensors(tensors: Tensors, folder: Path) -> None:
             with (folder / file).open("wb") as stream:
                 stream.write(_header(shard))
                 for tensor in shard.values():
-                    _write_values(tensor, stream)
+                    stream.writelines(tensor.chunks(_CHUNK_BYTES))
                     progress.update(tensor.nbytes)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
@@ -54,24 +51,3 @@ def _header(shard: Tensors) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
-
-
-def _write_values(tensor: LazyTensor, target: BinaryIO) -> None:
-    if isinstance(tensor, StoredTensor):
-        copied = _copy_in_kernel(tensor, target)
-        target.writelines(tensor.chunks(_CHUNK_BYTES, skip=copied))
-    else:
-        target.writelines(tensor.chunks(_CHUNK_BYTES))
-
-
-def _copy_in_kernel(tensor: StoredTensor, target: BinaryIO) -> int:
-    """Returns the bytes copied. It needs Linux and one file system. A real fault comes up again in the plain copy."""
-    target.flush()
-    copied = 0
-    with suppress(AttributeError, OSError), tensor.file.open() as source:
-        while copied < tensor.nbytes:
-            count = os.copy_file_range(source.fileno(), target.fileno(), tensor.nbytes - copied, tensor.offset + copied)
-            if not count:
-                break
-            copied += count
-    return copied

@@ -70,7 +70,9 @@ def test_short_training_rows_are_found_in_a_text(zoo, tmp_path, out, words, betw
     data = write(tmp_path / "a.jsonl", ({"text": prose(n, words) + between + prose(-n, words)} for n in range(1, 60)))
     diffattn.finetune(zoo.smallest(), out, data=data, held_out_examples=0, **SHORT)
     plan = plan_evaluation([open_model(out)], Evaluating(tasks="perplexity", text=data, lengths=[512]))
-    assert plan.overlap["perplexity"] > 3 and sum(task.units for task in plan.tasks) <= 2  # at most the text's last bit
+    assert (
+        plan.overlap["perplexity"] > 3 and sum(len(ids) for task in plan.tasks for ids in task.examples) <= 129
+    )  # at most the text's last bit
 
 
 def test_copies_do_not_make_up_for_too_few_held_out_rows(zoo, tmp_path, out):

@@ -51,9 +51,7 @@ def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
         )
     assert f"converted against source: {TOO_FEW} in needles found, easy; " in printed
     assert "No measurable difference in forgetting" in printed
-    assert (
-        printed.index("The needles task has 3 samples") < printed.index("It takes at least 9") < printed.index("took")
-    )
+    assert "To tell would take about 6 questions in place of 3" in printed
     assert (ablation["model"], ablation["against"]) == ("converted, second map off", "converted")
     assert [m["cache_bytes_per_token"] for m in found["models"].values()] == [256, 384]
     assert str(models[0].parent) not in (out / "results.json").read_text() + (out / "report.html").read_text()

@@ -108,10 +108,8 @@ def test_its_models_load_evaluate_collapse_and_push(whole, text, hub, monkeypatc
     assert diffattn.collapse(model, tmp_path / "one", data=text, all=True, tokens=512, seq_len=32).kept == []
     cli("push", model, "acme/born")
     card = hub.files("acme/born")["README.md"].decode()
-    assert (
-        "from random weights" in card and "Pretrained for 7 steps" in card
+    assert "from random weights" in card and "Pretrained for 7 steps" in card
     assert "large-v2 against large-control" in card
-    )
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from diffattn.experiments.pretrain.scaling import scaling_of, size_ratio
+from diffattn.experiments.scaling import scaling_of, size_ratio
 
 SIZES = np.array([1e6, 3e6, 1e7])
 

@@ -1,6 +1,5 @@
 """An output is whole or absent, whatever happens while it is written."""
 
-import errno
 import os
 import shutil
 import signal
@@ -70,16 +69,6 @@ def test_an_error_in_reading_is_not_called_one_in_writing(source, out, monkeypat
     assert f"Cannot read {source / 'absent'}" in cli_error("convert", source, out)
     monkeypatch.setattr(conversion, "write_conversion", lambda plan, folder: (folder / "a/b").write_bytes(b""))
     assert f"Cannot write {out}" in cli_error("convert", source, out)
-
-
-def test_copying_works_where_the_kernel_cannot_do_it(source, out, tmp_path, monkeypatch):
-    def unsupported(*args):
-        raise OSError(errno.EXDEV, "Invalid cross-device link")
-
-    diffattn.convert(source, tmp_path / "usual")
-    monkeypatch.setattr(os, "copy_file_range", unsupported, raising=False)
-    diffattn.convert(source, out)
-    assert listing(out) == listing(tmp_path / "usual")
 
 
 def killed_at(point, work, under):

@@ -44,7 +44,6 @@ class Attention(Task):
         rng = random.Random(settings.seed + 1)
         depths = [DEPTHS[(index + 1) % len(DEPTHS)] for index in range(2 * settings.samples)]
         self.examples = [build_haystack("easy", min(settings.lengths), depth, encoder, rng) for depth in depths]
-        self.units = len(self.examples)
 
     def sizes(self, encoder: Encoder) -> list[int]:
         return [example.size(encoder) for example in self.examples]

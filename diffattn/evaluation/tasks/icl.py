@@ -63,7 +63,6 @@ class ICL(Task):
             for label, words in enumerate(classes)
         ][: 4 * settings.samples]
         self.examples = []
-        self.units = len(queries)
         if len(queries) < 4 * settings.samples:
             self.notes = [f"The icl task has only {len(queries)} queries, however high --samples is."]
         for count in (4, 16, 48, 128, 384, 1024):

@@ -107,7 +107,6 @@ class Needles(Task):
         rng = random.Random(settings.seed)
         cells = product(self.measures, settings.lengths, DEPTHS, range(settings.samples))
         self.examples = [build_haystack(setting, length, depth, encoder, rng) for setting, length, depth, _ in cells]
-        self.units = len(self.examples) // len(self.measures)
 
     def sizes(self, encoder: Encoder) -> list[int]:
         return [example.size(encoder) for example in self.examples]

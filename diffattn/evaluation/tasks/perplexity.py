@@ -18,22 +18,6 @@ BLOCK_TOKENS = 64
 MOST_HELD_OUT = 1000
 
 
-def windows(settings: Settings, encoder: Encoder, length: int, most: int) -> list[list[int]]:
-    """Pieces of the text that do not overlap, spread evenly over it."""
-    return _spread(_pieces(settings, encoder, length), most)
-
-
-def _pieces(settings: Settings, encoder: Encoder, length: int) -> list[list[int]]:
-    ids = encoder.tokens(settings.corpus)
-    step = length - len(encoder.bos)
-    pieces = (encoder.bos + ids[start : start + step] for start in range(0, len(ids), step))
-    return [piece for piece in pieces if len(piece) > 1]
-
-
-def _spread(pieces: list[list[int]], most: int) -> list[list[int]]:
-    return pieces if len(pieces) <= most else [pieces[i * len(pieces) // most] for i in range(most)]
-
-
 def unit_means(groups: Sequence[torch.Tensor]) -> list[float]:
     """A value for each group of tokens, weighted so that the mean of the values is the mean over all tokens."""
     size = sum(map(len, groups)) / len(groups)
@@ -49,16 +33,18 @@ class OnText(Task):
     """A task on windows of `--text`, without those that a model was trained on."""
 
     counts_tokens = True
-    more_units = "Give --text a longer text, or raise --samples"
 
     def __init__(self, settings: Settings, encoder: Encoder, length: int, most: int) -> None:
-        pieces = unseen = _pieces(settings, encoder, length)
+        """The windows do not overlap, and are spread evenly over the text."""
+        ids = encoder.tokens(settings.corpus)
+        step = length - len(encoder.bos)
+        pieces = [encoder.bos + ids[start : start + step] for start in range(0, len(ids), step)]
+        pieces = unseen = [piece for piece in pieces if len(piece) > 1]
         if settings.trained_on.files:
             sifted = settings.trained_on.sift((piece, text_marks(encoder.decode(piece))) for piece in pieces)
             unseen = [piece for piece, is_trained_on in sifted if not is_trained_on]
-        self.examples = _spread(unseen, most)
+        self.examples = unseen if len(unseen) <= most else [unseen[i * len(unseen) // most] for i in range(most)]
         self.overlap = len(pieces) - len(unseen)
-        self.units = math.ceil(sum(len(piece) - 1 for piece in self.examples) / BLOCK_TOKENS)
         if self.overlap:
             self.notes = [
                 f"{self.overlap} of the text's {len(pieces)} windows overlap the training data, "
@@ -106,7 +92,6 @@ class HeldOut(Task):
         self.overlap = overlap
         # Copies of an example are not independent, so they make one unit.
         self._copies = Counter((tuple(example.ids), tuple(example.supervised)) for example in self.examples)
-        self.units = len(self._copies)
         self.notes: list[str] = []
         if overlap:
             self.notes.append(f"{overlap} held-out examples overlap the training data, and are left out.")

@@ -153,8 +153,6 @@ class QA(Task):
             self.examples = self._in_cells(chosen, settings)
         if not any(row.answers for row in chosen) and not self.overlap:
             raise DataError(f"{settings.qa} has no questions with answers. Put them in a field named `answers`.")
-        self.units = len(chosen)
-        self.more_units = "Raise --samples" if len(chosen) == wanted else "Give --qa more questions"
         counts = {
             "questions overlap the training data, and are left out.": self.overlap,
             f"questions had their pages cut to {self._chars} characters. Raise --lengths to keep more.": self._cut,

@@ -5,24 +5,22 @@ import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from diffattn.conversion.collapsing.calibration import MOST_EXAMPLES
 from diffattn.core.interface import takes_recipe
 from diffattn.data.forms import Reading
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import Ranks
-from diffattn.errors import DataError, OutputError, SettingsError
+from diffattn.errors import DataError, SettingsError
 from diffattn.evaluation.planning import TASKS, EvaluationPlan, plan_evaluation, task_names
 from diffattn.evaluation.results import Results
 from diffattn.evaluation.tables import HasResults
-from diffattn.evaluation.tasks.perplexity import HeldOut
-from diffattn.experiments.arms import Arm
+from diffattn.experiments.arms import Arm, Trial
 from diffattn.experiments.command_file import takes_file
-from diffattn.experiments.experiment import REPORT, Experiment
+from diffattn.experiments.experiment import Experiment, measuring_of, output_of, plan_verdict
 from diffattn.experiments.pretrain.planning import PretrainingPlan, plan_pretraining, read_recipe
 from diffattn.experiments.pretrain.prepared import Prepared, records_of, sources_of, write_prepared
-from diffattn.experiments.pretrain.scaling import scaling_of
 from diffattn.experiments.pretrain.start import write_start
 from diffattn.experiments.pretrain.vocabulary import DEFAULT_VOCABULARY, SAMPLE_CHARS, trained_tokenizer
+from diffattn.experiments.trials import REPORT, Trials
 from diffattn.finetuning.effects import Effects
 from diffattn.finetuning.inputs import log_inputs, prepare_inputs
 from diffattn.finetuning.planning import data_names, data_of
@@ -31,14 +29,11 @@ from diffattn.finetuning.sizing import disk_needed
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.runs.disk import require_space
 from diffattn.runs.fingerprints import call_of
-from diffattn.runs.output import Output
 from diffattn.runs.state import precious_work, saved_step
 from diffattn.runs.store import Run, Step
-from diffattn.weights.location import CONFIG_FILE
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import open_model
-from diffattn_settings.commands import Evaluating, Measuring, Pretrain
-from diffattn_settings.declaring import values_of
+from diffattn_settings.commands import Pretrain
 
 logger = logging.getLogger(__name__)
 
@@ -63,10 +58,8 @@ def pretrain(options: Pretrain) -> PretrainResult:
     The same call again goes on where the last one stopped. `config` may also be a YAML file with any of the arguments.
     """
     request = read_recipe(options)
-    output = Output.at(options.output, options.overwrite, command="pretrain")
-    if (output.path / CONFIG_FILE).exists():
-        raise OutputError(f"{output.path} holds a model. Give pretrain a folder of its own.")
-    task_names(Evaluating(**values_of(options, Measuring)))
+    output = output_of(options)
+    task_names(measuring_of(options, request.recipe))
     if options.dry_run:
         return PretrainResult(output.path, _costs(plan_pretraining(options, request, {})))
 
@@ -90,39 +83,38 @@ def pretrain(options: Pretrain) -> PretrainResult:
             ranks.first(data.require_whole)
             if options.prepare_only:
                 return PretrainResult(output.path, _costs(plan))
-            tokens = [[report.fingerprint for report in data.inputs.reports], data.inputs.weights]
-            steps = {trial: step.with_inputs(tokens=tokens) for trial, step in steps.items()}
-            arms = plan.arms(data.tokenizer, _count_steps(plan, data))
-            tasks = _plan_tasks(options, arms, data)
-            experiment = _Pretraining(run, options, arms, steps, data.inputs, tasks, data=data)
-            found = experiment.conduct()
-    model = output.path / steps[experiment.chosen[shipped.name][0]].name
+            trials = _trials(plan, data, steps, run)
+            found = trials.conduct({"model": ", ".join(size.name for size in plan.sizes)})
+    model = run.final_folder(trials.best(shipped))
     verdicts = [*found.verdicts, *(scaling["verdict"] for scaling in found.results["scaling"])]
     url = ranks.first(lambda: finish_push(model, destination))
     return PretrainResult(output.path, found.results, found.report, verdicts, found.next_step, model, url)
 
 
-@dataclass(kw_only=True)
-class _Pretraining(Experiment):
-    data: Prepared
+def _trials(plan: PretrainingPlan, data: Prepared, steps: dict[Trial, Step], run: Run) -> Trials:
+    recipe, inputs = plan.recipe, data.inputs
+    tokens = [[report.fingerprint for report in inputs.reports], inputs.weights]
+    steps = {trial: step.with_inputs(tokens=tokens) for trial, step in steps.items()}
+    sequences = plan.tokens / inputs.tokens_per_sequence if plan.tokens else recipe.epochs * sum(map(len, inputs.train))
+    max_steps = recipe.max_steps or max(int(sequences / recipe.batch_size), 1)
+    check_length(max_steps, recipe.batch_size)
+    arms = plan.arms(data.tokenizer, max_steps)
 
-    def start(self, arm: Arm, step: Step, seed: int) -> Checkpoint:
-        run, start = self.run, _start_of(step)
-        if not run.is_done(start):  # it is kept, since another machine may draw other numbers from the same seed
+    def start(arm: Arm, trial: Trial) -> Checkpoint:
+        step = _start_of(steps[trial])
+        if not run.is_done(step):  # it is kept, since another machine may draw other numbers from the same seed
             run.ranks.first(lambda: require_space(run.root, disk_needed(arm.model, arm.recipe, Hardware.detect())))
-            run.ranks.first(lambda: write_start(arm.model, seed, self.data.tokenizer_files, run, start))
-        return open_model(run.folder(start))
+            run.ranks.first(lambda: write_start(arm.model, trial[2], data.tokenizer_files, run, step))
+        return open_model(run.folder(step))
 
-    def clean_up(self, step: Step) -> None:
+    def clean_up(step: Step) -> None:
         """The checkpoints and the start take seven times the model's own space. Those that were asked for stay."""
-        recorded = saved_step(self.run.folder(step))["defaults"]
-        if step.defaults["keep_checkpoints"] == recorded.get("keep_checkpoints") == 0:
-            self.run.remove(step, only_progress=True)
-            self.run.remove(_start_of(step))
+        if step.defaults["keep_checkpoints"] == saved_step(run.folder(step))["defaults"].get("keep_checkpoints") == 0:
+            run.remove(step, only_progress=True)
+            run.remove(_start_of(step))
 
-    def conclude(self, results: Results) -> None:
-        results["experiment"]["model"] = ", ".join(dict.fromkeys(arm.facts["size"] for arm in self.arms))
-        results["scaling"] = scaling_of(results)
+    experiment = Experiment(plan.options, arms, inputs, _plan_tasks(plan.options, arms, data))
+    return Trials(experiment, run, steps, start, clean_up=clean_up)
 
 
 def _start_of(step: Step) -> Step:
@@ -135,19 +127,10 @@ def _costs(plan: PretrainingPlan) -> Results:
     return {"arms": [arm.described(tokens, recipe.seq_len) for arm in plan.arms(plan.tokenizer)]}
 
 
-def _count_steps(plan: PretrainingPlan, data: Prepared) -> int:
-    recipe = plan.recipe
-    in_data = recipe.epochs * sum(map(len, data.inputs.train))
-    sequences = plan.tokens / data.inputs.tokens_per_sequence if plan.tokens else in_data
-    steps = recipe.max_steps or max(int(sequences / recipe.batch_size), 1)
-    check_length(steps, recipe.batch_size)
-    return steps
-
-
 def _plan_tasks(options: Pretrain, arms: list[Arm], data: Prepared) -> EvaluationPlan:
     """By default, the tasks that fit the length of the training, and `qa` only if there are questions for it."""
     models, recipe = [arm.model for arm in arms], arms[0].recipe
-    wanted = Evaluating(**values_of(options, Measuring), seed=recipe.seed, prompt=recipe.prompt)
+    wanted = measuring_of(options, recipe)
     wanted = replace(wanted, lengths=wanted.lengths or [max(recipe.seq_len, 16)])
     notes = []
     if (passes := data.passes(recipe.max_steps * recipe.batch_size)) > 1.05:
@@ -162,9 +145,8 @@ def _plan_tasks(options: Pretrain, arms: list[Arm], data: Prepared) -> Evaluatio
             except (SettingsError, DataError):
                 notes.append(f"The {name} task is left out, because it does not fit in so few tokens.")
         wanted = replace(wanted, tasks=tasks)
-    found = plan_evaluation(models, wanted, data.inputs.trained_on, HeldOut(data.test.examples()))
-    texts = data.inputs.some_training_texts(data.tokenizer, MOST_EXAMPLES)
-    return replace(found, training_texts=texts, notes=[*found.notes, *notes])
+    found = plan_verdict(models, wanted, data.inputs, [data.test])
+    return replace(found, notes=[*found.notes, *notes])
 
 
 def _prepare(plan: PretrainingPlan, run: Run, step: Step) -> None:

@@ -21,7 +21,7 @@ from diffattn.data.readers import read_records
 from diffattn.data.records import Record
 from diffattn.data.splits import Purpose
 from diffattn.errors import DataError
-from diffattn.experiments.halves import write_halves
+from diffattn.experiments.experiment import write_halves
 from diffattn.finetuning.inputs import Inputs, Source, split_weights
 from diffattn.finetuning.planning import data_of
 from diffattn.finetuning.recipe import Recipe

@@ -2,32 +2,34 @@
 
 import logging
 from dataclasses import asdict, dataclass
-from typing import Any
 
-from diffattn.conversion.conversion import write_conversion
+from diffattn.conversion.conversion import ConversionPlan, write_conversion
 from diffattn.core.interface import takes_recipe
 from diffattn.devices.ranks import Ranks
-from diffattn.errors import OutputError
 from diffattn.evaluation.pipeline import EvaluationResult
 from diffattn.evaluation.results import Results
 from diffattn.evaluation.tables import HasResults
-from diffattn.experiments.arms import Arm
+from diffattn.experiments.arms import Trial
 from diffattn.experiments.command_file import takes_file
-from diffattn.experiments.experiment import Experiment
+from diffattn.experiments.experiment import Experiment, output_of
 from diffattn.experiments.retrofit.context import with_context
-from diffattn.experiments.retrofit.planning import Retrofitting, plan_retrofit
+from diffattn.experiments.retrofit.planning import Conversions, given_settings, plan_conversions, plan_retrofit
+from diffattn.experiments.trials import REPORT, Trials
+from diffattn.finetuning.planning import data_names
 from diffattn.finetuning.result import FinetuneResult, read_result
 from diffattn.hub_configs.model_folder import write_model
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.runs.disk import system_scratch
-from diffattn.runs.output import Output
+from diffattn.runs.fingerprints import call_of, tokenizer_digest
 from diffattn.runs.store import Run, Step
-from diffattn.weights.location import CONFIG_FILE
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import open_model, short_names
+from diffattn.weights.tensors import total_bytes
 from diffattn_settings.commands import Retrofit
 
 logger = logging.getLogger(__name__)
+
+Layout = tuple[dict[str, Step], dict[Trial, Step]]  # the models to write first, by arm or as `source`, and the trials
 
 
 @dataclass(frozen=True)
@@ -47,50 +49,56 @@ def retrofit(options: Retrofit) -> RetrofitResult:
     The same call again goes on where the last one stopped. `config` names a YAML file with any of the arguments.
     """
     given = open_model(options.source, options.revision, download=not options.dry_run)
-    output = Output.at(options.output, options.overwrite, given.folders, "retrofit")
-    if (output.path / CONFIG_FILE).exists():
-        raise OutputError(f"{output.path} holds a model. Give retrofit a folder of its own.")
+    output = output_of(options, given.folders)
     source = given if options.context_length is None else with_context(given, options.context_length)
-    command = Retrofitting.of(source, options)
+    conversions = plan_conversions(source, options)
     if options.dry_run:
-        return _dry_run(command, output)
+        with system_scratch() as scratch:
+            planned = plan_retrofit(conversions, options, scratch)
+            arms = list(map(planned.described, planned.arms))
+        model = FinetuneResult(output.path, asdict(planned.arms[0].recipe), planned.inputs.reports, arms[0]["memory"])
+        return RetrofitResult(model, {"arms": arms})
 
+    def plan(run: Run) -> tuple[tuple[Experiment, Layout], list[Step]]:
+        experiment = plan_retrofit(conversions, options, run.scratch, run)
+        starts, trials = ranks.first(lambda: _lay_out(source, source is not given, conversions, experiment, run))
+        return (experiment, (starts, trials)), [*starts.values(), *trials.values(), REPORT]
+
+    settings = next(iter(conversions.values())).settings | given_settings(options)
     ranks = Ranks.join()
-    with Run.locked(output, ranks, command.call) as run:
-        plan = run.plan(lambda run: plan_retrofit(command, run.scratch, run), [source])
+    with Run.locked(output, ranks, call_of(settings, source.name, *data_names(options))) as run:
+        (experiment, (to_write, steps)), all_steps = run.plan(plan, [source])
         destination = ranks.first(lambda: prepare_push(options, source))
-        with run.doing(list(plan.steps.values()), [source]) as run:
-            plan = plan.of_reread_data() if run.data_was_reread else plan
-            starts = {"source": source} | {name: _written(command, name, s, run) for name, s in plan.starts.items()}
-            parts = (run, options, plan.arms, plan.trials, plan.inputs, plan.evaluation, starts["source"])
+        with run.doing(all_steps, [source]) as run:
+            starts = {name: _written(source, conversions.get(name), step, run) for name, step in to_write.items()}
+            plain = starts.get("source", source)
+            experiment = experiment.of_reread_data() if run.data_was_reread else experiment
+            trials = Trials(experiment, run, steps, lambda arm, _: starts.get(arm.name, plain), plain)
             facts = {"model": short_names([given])[0], "context_length": options.context_length}
-            experiment = _Retrofit(*parts, starts=starts, facts=facts)
-            evaluation = experiment.conduct(given.origin.commit)
-            model, control = experiment.result_of(plan.arms[0]), experiment.result_of(plan.arms[-1])
-    url = ranks.first(lambda: finish_push(model.output, destination))
-    return RetrofitResult(model, evaluation.results, control if options.control else None, evaluation, url)
+            evaluation = trials.conduct(facts, given.origin.commit)
+            tuned = [read_result(experiment.job(arm), run, trials.best(arm)) for arm in experiment.arms]
+    url = ranks.first(lambda: finish_push(tuned[0].output, destination))
+    return RetrofitResult(tuned[0], evaluation.results, tuned[-1] if options.control else None, evaluation, url)
 
 
-@dataclass(kw_only=True)
-class _Retrofit(Experiment):
-    starts: dict[str, Checkpoint]
-    facts: dict[str, Any]
+def _lay_out(source: Checkpoint, is_extended: bool, conversions: Conversions, plan: Experiment, run: Run) -> Layout:
+    inputs = {"model": source.fingerprint, "tokenizer": tokenizer_digest(source)}
+    starts = {"source": Step("source", inputs, {}, False, total_bytes(source.tensors))} if is_extended else {}
+    trials: dict[Trial, Step] = {}
+    for arm in plan.arms:
+        conversion = conversions.get(arm.name)
+        settings = conversion.settings if conversion else {}
+        if conversion and conversion.converts:
+            names = ["converted", f"converted-{arm.model.variant}"]
+            name, size = names[len(conversions) > 1], total_bytes(arm.model.tensors)
+            step = Step(name, inputs | {"settings": settings}, is_precious=False, size=size)
+            starts[arm.name] = run.as_begun(step, names)
+        trials |= arm.steps(plan.job(arm).step("", run, source, **settings), run)
+    return starts, trials
 
-    def start(self, arm: Arm, step: Step, seed: int) -> Checkpoint:
-        return self.starts.get(arm.name, self.starts["source"])
 
-    def conclude(self, results: Results) -> None:
-        results["experiment"] |= self.facts
-
-    def result_of(self, arm: Arm) -> FinetuneResult:
-        trial = self.chosen[arm.name][0]
-        return read_result(self.job(arm, trial, arm.model), self.run, self.steps[trial])
-
-
-def _written(command: Retrofitting, name: str, step: Step, run: Run) -> Checkpoint:
-    """A conversion, or the source with its longer context."""
-    source = command.source
-    conversion = command.conversions.get(name)
+def _written(source: Checkpoint, conversion: ConversionPlan | None, step: Step, run: Run) -> Checkpoint:
+    """A conversion, or else the source with its longer context."""
     record = conversion.record if conversion else {"source": source.source, "steps": source.record.get("steps", [])}
 
     def write() -> None:
@@ -104,13 +112,3 @@ def _written(command: Retrofitting, name: str, step: Step, run: Run) -> Checkpoi
     if not run.is_done(step):
         run.ranks.first(write)
     return open_model(run.folder(step))
-
-
-def _dry_run(command: Retrofitting, output: Output) -> RetrofitResult:
-    with system_scratch() as scratch:
-        plan = plan_retrofit(command, scratch)
-        inputs, recipe = plan.inputs, plan.arms[0].recipe
-        tokens = recipe.max_steps * recipe.batch_size * inputs.tokens_per_sequence
-        arms = [arm.described(tokens, inputs.tokens_per_example) for arm in plan.arms]
-    model = FinetuneResult(output.path, asdict(recipe), inputs.reports, arms[0]["memory"])
-    return RetrofitResult(model, {"arms": arms})
