@@ -98,7 +98,7 @@ def signs_of_life() -> Iterator[None]:
     ended = threading.Event()
 
     def watch() -> None:
-        while not ended.wait(_Notes.said_at + _LONGEST_SILENCE - time.monotonic()):
+        while not ended.wait(1):
             if time.monotonic() - _Notes.said_at >= _LONGEST_SILENCE:
                 logging.getLogger("diffattn").info("Still working, after %.0f min.", (time.monotonic() - started) / 60)
 

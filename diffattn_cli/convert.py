@@ -75,7 +75,7 @@ def show_summary(summary: Any, *, as_json: Annotated[bool, typer.Option("--json"
 def families() -> None:
     """List the families that can be converted, and what each supports."""
     with library():
-        from diffattn.conversion.support import support_table
+        from diffattn.conversion.inspection import support_table
 
         say_aligned(support_table())
 

@@ -163,7 +163,7 @@ class Evaluate(Evaluating, WritesFolder):
 
 @declared
 class Comparing(Training, Measuring, ReadsModel, WritesModel):
-    """What `retrofit` and `pretrain` share. Both also take `config`, a YAML file with any of their arguments."""
+    """What `retrofit` and `pretrain` share."""
 
     _: KW_ONLY
     lr: float | str | Sequence[float] | None = setting(

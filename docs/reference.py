@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import typer
 
-from diffattn.conversion.support import support_table
+from diffattn.conversion.inspection import support_table
 from diffattn_cli.app import app
 from diffattn_settings import commands
 from diffattn_settings.declaring import settings_of

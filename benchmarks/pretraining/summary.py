@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.markdown import table
 from diffattn.evaluation.comparison import CONFIDENCE, half_width
 from diffattn.evaluation.results import scores_of
-from diffattn.experiments.arms import CONTROL
+from diffattn.experiments.experiment import CONTROL
 
 
 def with_figures(results: dict[str, Any]) -> list[dict[str, Any]]:

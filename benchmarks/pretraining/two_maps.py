@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import diffattn
 from benchmarks.pretraining.protocol import TEXT_STEP
-from diffattn.experiments.arms import CONTROL
+from diffattn.experiments.experiment import CONTROL
 from diffattn.experiments.pretrain.prepared import Prepared
 from diffattn.finetuning.held_out import mean_loss
 from diffattn.finetuning.sizing import flops_per_token

@@ -9,7 +9,7 @@ from typing import Any
 from diffattn.conversion.inspection import Summary, summarize
 from diffattn.conversion.verification import probe_inputs, require_same, require_same_tokens
 from diffattn.core.families import Layout
-from diffattn.core.interface import takes
+from diffattn.core.interface import read_ranges, takes
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.hub_configs.model_folder import new_record, write_model
 from diffattn.hub_configs.upload import finish_push, prepare_push
@@ -98,7 +98,7 @@ def differential_config(raw: dict[str, Any], layout: Layout, options: Converting
     family = source_type(layout.model.config)
     layers = options.layers
     if isinstance(layers, str):
-        layers = _parse_layers(layers, len(layout.layers))
+        layers = read_ranges(layers, "--layers", len(layout.layers))
     raw = raw | {
         "model_type": MODEL_TYPE_PREFIX + family,
         "architectures": [architecture_alias("Diff" + stock_names(family)["AutoModelForCausalLM"])],
@@ -119,17 +119,6 @@ def differential_config(raw: dict[str, Any], layout: Layout, options: Converting
             "`shared` does. Use --variant shared."
         )
     return raw | {"diff_lambda_init": config.diff_lambda_init}
-
-
-def _parse_layers(text: str, depth: int) -> list[int]:
-    layers: list[int] = []
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-–]\s*(\d{1,9})\s*)?", part)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not span or span[-1] >= depth:
-            raise SettingsError(f"--layers takes numbers and ranges from 0 to {depth - 1}, as in 0,2-5; not {text!r}.")
-        layers += span
-    return layers
 
 
 def _number_if_possible(value: float | str | None) -> float | str | None:

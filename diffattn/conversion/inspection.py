@@ -7,10 +7,12 @@ from types import SimpleNamespace
 
 import torch
 
-from diffattn.core.families import DIFFLLAMA, diffllama_lambda
+from diffattn.core.families import DIFFLLAMA, diffllama_lambda, variants_of
 from diffattn.core.interface import takes
 from diffattn.errors import SettingsError
+from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, is_added
+from diffattn.modeling_diff.modeling_diff import INSTALLED
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.mxfp4 import unpacked
@@ -139,3 +141,13 @@ def _sample(matrix: LazyTensor, blocks: int) -> torch.Tensor:
         matrix = ComputedTensor.holding(matrix.load())
     starts = range(0, blocks * (height // blocks), height // blocks)
     return torch.cat([matrix.rows(start, start + wanted // blocks).load().float() for start in starts])
+
+
+def support_table() -> list[list[str]]:
+    """A header, and a row for each family."""
+    rows = [["model_type", "variants", "exports", "packs examples", "sees images", ""]]
+    for name, family in FAMILIES.items():
+        variants = "all" if family.splits_keys else ", ".join(variants_of(family))
+        abilities = ["yes" if able else "no" for able in (family.folds, family.packs, family.images)]
+        rows.append([name, variants, *abilities, "" if name in INSTALLED else "needs a later Transformers"])
+    return rows

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, Field
@@ -66,3 +67,12 @@ def read_list(given: Any, kind: Any, flag: str, wanted: str) -> list[Any]:
         if values := parse(several if isinstance(several, str) else list(several), list[kind]):
             return list(dict.fromkeys(values))
     raise SettingsError(f"{flag} takes {wanted}, separated by commas; not {given!r}.")
+
+
+def read_ranges(text: str, flag: str, count: int, lowest: int = 0) -> list[int]:
+    """Numbers below `count`, from text such as `0,2-5`."""
+    parts = [re.fullmatch(r"\s*(-?\d{1,9})\s*(?:[-–]\s*(\d{1,9})\s*)?", part) for part in text.split(",")]
+    spans = [(int(part[1]), int(part[2] or part[1])) for part in parts if part]
+    if len(spans) < len(parts) or not all(lowest <= first <= last < count for first, last in spans):
+        raise SettingsError(f"{flag} takes numbers and ranges from 0 to {count - 1}, as in 0,2-5; not {text!r}.")
+    return [number for first, last in spans for number in range(first, last + 1)]

@@ -1,7 +1,6 @@
 """The plain answer that opens a report, and which model to ship."""
 
 import shlex
-from dataclasses import dataclass
 
 from diffattn.evaluation.comparison import TIE, TOO_FEW
 from diffattn.evaluation.results import HELD_OUT, TEXT, Results, compared, is_differential, own_measures
@@ -10,26 +9,14 @@ from diffattn.evaluation.tables import difference_in_words
 COLLAPSE_DATA_FILE = "collapse-data.jsonl"
 
 
-@dataclass(frozen=True)
-class Advice:
-    answer: str
-    next_step: str = ""
-    command: str = ""
-
-    @property
-    def in_words(self) -> str:
-        words = f"{self.answer} {self.next_step}".rstrip()
-        return f"{words}\n  {self.command}" if self.command else words
-
-
-def advise(results: Results, folders: dict[str, str], report_folder: str = ".") -> Advice:
+def advise(results: Results, folders: dict[str, str], report_folder: str = ".") -> dict[str, str]:
     """`folders` says where each model is, by its name in the results. A loaded model has none."""
     if not results["headline"]:
         reason = "No measure of quality was taken" if len(results["models"]) > 1 else "One model was measured"
-        return Advice(f"{reason}, so there is no verdict.")
+        return {"answer": f"{reason}, so there is no verdict.", "next_step": "", "command": ""}
     name, faults = to_ship(results)
     step, command = _shipping(results, name, folders.get(name), report_folder) if name else ("Ship neither.", "")
-    return Advice(_answer(results), " ".join([*faults, step]), command)
+    return {"answer": _answer(results), "next_step": " ".join([*faults, step]), "command": command}
 
 
 def _lead(results: Results) -> tuple[str, str, dict]:

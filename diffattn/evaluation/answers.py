@@ -4,7 +4,7 @@ These are the user's own rows. They have files of their own, since the report an
 """
 
 import csv
-import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,23 +28,17 @@ def answer_rows(questions: list[dict[str, Any]], replies: dict[str, list[str]], 
 def write_answers(rows: list[dict[str, Any]], folder: Path) -> None:
     page = template(Path(__file__).with_name("answers.html.jinja")).render(answers=rows)
     (folder / "answers.html").write_text(page, "utf-8", "replace")
-    (folder / "answers.csv").write_text(_as_csv(rows), "utf-8-sig", "replace", newline="")
+    with (folder / "answers.csv").open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows(map(_as_text, cells) for cells in _table(rows))
 
 
-def _as_csv(rows: list[dict[str, Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-    header = ["question", "passages", "gold answers", "models differ"]
-    for name in rows[0]["replies"]:
-        header += [name, f"{name} is right"]
-    writer.writerow(map(_as_text, header))
+def _table(rows: list[dict[str, Any]]) -> Iterator[list[str]]:
+    by_model = [heading for name in rows[0]["replies"] for heading in (name, f"{name} is right")]
+    yield ["question", "passages", "gold answers", "models differ", *by_model]
     for row in rows:
         passages = "\n\n".join(passage for passage, _ in row["passages"])
-        cells = [row["question"], passages, " | ".join(row["answers"]), str(row["differ"])]
-        for name, reply in row["replies"].items():
-            cells += [reply, str(row["right"][name])]
-        writer.writerow(map(_as_text, cells))
-    return text.getvalue()
+        by_model = [cell for name, reply in row["replies"].items() for cell in (reply, str(row["right"][name]))]
+        yield [row["question"], passages, " | ".join(row["answers"]), str(row["differ"]), *by_model]
 
 
 def _as_text(cell: str) -> str:

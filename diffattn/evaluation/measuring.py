@@ -4,10 +4,14 @@ import logging
 import math
 import tempfile
 import time
+from collections import ChainMap
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -22,6 +26,7 @@ from diffattn.conversion.collapsing.calibration import (
 from diffattn.conversion.collapsing.layers import Fitted
 from diffattn.data.forms import Reading
 from diffattn.data.readers import InMemory
+from diffattn.data.templates import ChatTemplate
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
 from diffattn.evaluation.maps.probe import NotProbeable
@@ -29,18 +34,54 @@ from diffattn.evaluation.maps.reading import observe
 from diffattn.evaluation.maps.second_map import second_map
 from diffattn.evaluation.planning import EvaluationPlan
 from diffattn.evaluation.results import COLLAPSED, OFF, Arm
-from diffattn.evaluation.scores import COSTS, Scores
 from diffattn.evaluation.settings import Outcome, Task
 from diffattn.evaluation.subject import Subject
+from diffattn.runs.fingerprints import with_tokenizer
+from diffattn.runs.store import Run, Step
 from diffattn.weights.computed import Computed
 from diffattn.weights.inference import on_own_device
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import free_memory, is_out_of_memory
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.tensors import dtype_name
 
 logger = logging.getLogger(__name__)
 
+COSTS = "costs"
 Part = tuple[Arm, Task | None]  # `None` stands for the model's costs
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each score is stored under all that decides it, so a rerun measures only what is new."""
+
+    run: Run
+    step: Step
+    plan: EvaluationPlan
+
+    def kept(self, model: Checkpoint, form: str, task: Task | None, compute: Callable[[], Any]) -> dict[str, Any]:
+        """Without a task, the model's costs."""
+        plan = self.plan
+        length = min(plan.settings.lengths)
+        inputs: dict[str, Any] = {
+            "model": with_tokenizer(model),
+            "form": form,
+            "task": _name(task),
+            "examples": task.fingerprint if task else length,
+            "prompt": plan.settings.prompt,
+            "may_think": ChatTemplate(model.tokenizer).may_think,
+            "dtype": dtype_name(plan.dtype),
+            "load_in_4bit": plan.options.load_in_4bit,
+        }
+        if form == COLLAPSED:
+            inputs["fit"] = [length, plan.settings.samples, Hardware.detect().on_cpu, list(plan.training_texts)]
+        return self.run.kept(self.step, inputs, compute)
+
+    def loss(self, task: Task, model: Checkpoint, dtype: torch.dtype) -> float:
+        """One model's mean loss, which the report then finds stored. The other ranks are waiting."""
+        in_dtype = replace(self, plan=replace(self.plan, dtype=dtype))
+        (outcome,) = _measure_model([(Arm("Checking", model), task)], in_dtype, self.run.ranks.count).values()
+        return fmean(outcome["scores"]["loss"])
 
 
 def measure(arms: list[Arm], scores: Scores) -> dict[str, dict[str, Any]]:
@@ -54,17 +95,20 @@ def measure(arms: list[Arm], scores: Scores) -> dict[str, dict[str, Any]]:
     # A model is collapsed only once, and so on the first rank.
     own = [part for n, part in enumerate(parts) if ranks.index == (0 if part[0].form == COLLAPSED else n % workers)]
 
-    def work() -> dict[tuple[str, str], Any]:
-        by_model: dict[tuple[int, bool], list[Part]] = {}
-        for arm, task in own:
-            by_model.setdefault((id(arm.model), arm.form == COLLAPSED), []).append((arm, task))
-        found: dict[tuple[str, str], Any] = {}
-        for its in by_model.values():
-            found |= _measure_model(its, scores, workers)
-            free_memory()
-        return found
+    by_model: dict[tuple[int, bool], list[Part]] = {}
+    for arm, task in own:
+        by_model.setdefault((id(arm.model), arm.form == COLLAPSED), []).append((arm, task))
 
-    found = {key: outcome for share in ranks.each(work) for key, outcome in share.items()}
+    def work() -> list[dict[tuple[str, str], Any]]:
+        try:
+            return [_measure_model(its, scores, workers) for its in by_model.values()]
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            cure = "Lower --lengths; `diffattn evaluate` also has --batch-size and --load-in-4bit."
+            raise SettingsError(f"Out of memory while evaluating. {cure}") from error
+
+    found = ChainMap(*chain.from_iterable(ranks.each(work)))
     outcomes: dict[str, dict[str, Any]] = {arm.name: {} for arm in arms}
     for arm, task in parts:
         outcomes[arm.name][_name(task)] = found[arm.name, _name(task)]
@@ -103,6 +147,7 @@ def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tupl
     """The model is loaded only if something is left to do."""
     plan, checkpoint = scores.plan, parts[0][0].model
     borrowing = ExitStack()
+    free_memory()  # of the model before
 
     @cache
     def collapse() -> tuple[Checkpoint, dict[str, Any]]:
@@ -113,9 +158,9 @@ def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tupl
     def subject() -> Subject:
         if isinstance(checkpoint, Loaded):
             return borrowing.enter_context(Subject.borrowed(checkpoint, plan.options.batch_size or 1))
-        loading = (plan.dtype, plan.options.load_in_4bit, plan.options.batch_size or 1, scores.run.scratch)
+        loading = {"scratch": scores.run.scratch} | (on_own_device(workers) if workers > 1 else {})
         loaded = collapse()[0] if parts[0][0].form == COLLAPSED else checkpoint
-        return Subject.load(loaded, *loading, **(on_own_device(workers) if workers > 1 else {}))
+        return Subject.load(loaded, plan.dtype, plan.options.load_in_4bit, plan.options.batch_size or 1, **loading)
 
     def run(arm: Arm, task: Task | None) -> dict[str, Any]:
         if task is None and arm.form == COLLAPSED:
@@ -131,17 +176,11 @@ def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tupl
         logger.info("%s: %s took %.0f s. %s", arm.name, task.name, time.perf_counter() - started, outcome.note or "")
         return asdict(outcome)
 
-    try:
-        with borrowing:
-            return {
-                (arm.name, _name(task)): scores.kept(arm.model, arm.form, task, partial(run, arm, task))
-                for arm, task in parts
-            }
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        cure = "Lower --lengths; `diffattn evaluate` also has --batch-size and --load-in-4bit."
-        raise SettingsError(f"Out of memory while evaluating {checkpoint.name}. {cure}") from error
+    with borrowing:
+        return {
+            (arm.name, _name(task)): scores.kept(arm.model, arm.form, task, partial(run, arm, task))
+            for arm, task in parts
+        }
 
 
 def _described(subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:

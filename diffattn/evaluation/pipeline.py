@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +15,10 @@ from diffattn.devices.ranks import Ranks
 from diffattn.errors import OutputError, SettingsError
 from diffattn.evaluation.advice import COLLAPSE_DATA_FILE, advise, to_ship
 from diffattn.evaluation.answers import answer_rows, write_answers
-from diffattn.evaluation.measuring import measure
+from diffattn.evaluation.measuring import COSTS, Scores, measure
 from diffattn.evaluation.planning import EvaluationPlan, plan_evaluation
 from diffattn.evaluation.report import render_report
 from diffattn.evaluation.results import COLLAPSED, OFF, Arm, Pair, Results, assemble, finite_or_null
-from diffattn.evaluation.scores import COSTS, Scores
 from diffattn.evaluation.tables import HasResults
 from diffattn.evaluation.tasks.qa import QA
 from diffattn.runs.fingerprints import Inputs, with_tokenizer
@@ -59,6 +58,7 @@ def evaluate(options: Evaluate) -> EvaluationResult:
         if options.load_in_4bit and isinstance(model, Loaded):
             raise SettingsError(f"load_in_4bit applies to folders and Hub ids, and {model.name} is measured as it is.")
     plan = plan_evaluation(models, options)
+    plan.note(*plan.notes)
     plan.settings.reading.check_all_was_used()
     output = Output.at(options.out, options.overwrite, command="evaluate")
     holds_model = (output.path / CONFIG_FILE).exists() or checkpoint_folders(output.path)
@@ -68,7 +68,6 @@ def evaluate(options: Evaluate) -> EvaluationResult:
         for name in ("distractors", "prompt"):
             if getattr(options, name):
                 logger.warning("--%s has no effect without the qa task.", name)
-    plan.announce()
 
     names = short_names(models)
     arms = [Arm(name, model, None if name == names[0] else names[0]) for name, model in zip(names, models, strict=True)]
@@ -133,8 +132,8 @@ class Evaluation:
             "outcomes": outcomes,
         }
         results = finite_or_null(assemble(arms, plan.tasks, measured, pairs))
-        listed = {name: [row["prediction"] for row in replies[name]] for name in replies if name in models}
-        listed = {name: said for name, said in listed.items() if name in results["seeds"]}
+        first_seeds = [name for name in replies if name in models and name in results["seeds"]]
+        listed = {name: [row["prediction"] for row in replies[name]] for name in first_seeds}
         rivals = {name for pair in results["headline"]["pairs"] for name in pair} if results["headline"] else set()
         questions = next((task.questions() for task in plan.tasks if isinstance(task, QA)), [])
         return cls(scores, arms, results, answer_rows(questions, listed, rivals))
@@ -146,10 +145,10 @@ class Evaluation:
         stored = [arm for arm in self.arms if not isinstance(arm.model, Loaded)]
         places = {arm.name: run.final_place(arm.model) or arm.model.name for arm in stored}
         shown = {name: _shown(place) for name, place in places.items()}
-        results["advice"] = asdict(advise(results, shown, _shown(str(report))))
+        results["advice"] = advise(results, shown, _shown(str(report)))
         run.ranks.first(lambda: self._write(files or {}))
         verdicts = [comparison["verdict"] for comparison in results["comparisons"]]
-        next_step = advise(results, places, str(report)).in_words
+        next_step = "{answer} {next_step}\n  {command}".format_map(advise(results, places, str(report))).rstrip()
         return EvaluationResult(report / "report.html", verdicts, results, next_step, self.answers)
 
     def _write(self, files: dict[str, str]) -> None:

@@ -30,7 +30,7 @@ from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import dtype_name
 from diffattn_settings.commands import Evaluating
 from diffattn_settings.recipe import DEFAULT_PROMPT
-from diffattn_settings.values import Distractors, Length, check_prompt, parse
+from diffattn_settings.values import Distractors, Length, check_prompt
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +53,11 @@ class EvaluationPlan:
         kinds = (HeldOut, QA) if self.settings.questions and not self.settings.qa else HeldOut
         return replace(self, tasks=[task for task in self.tasks if not isinstance(task, kinds)])
 
-    def announce(self) -> None:
-        for note in self.notes:
-            logger.warning("%s", note)
+    def note(self, *more: str) -> None:
+        """Warn of something now, and again in the report."""
+        for words in more:
+            logger.warning("%s", words)
+        self.notes.extend(words for words in more if words not in self.notes)
 
     def record(self) -> dict[str, Any]:
         """Everything that decides the scores. Files are listed without their paths, since results get shared."""
@@ -128,9 +130,8 @@ def plan_evaluation(
 
 def task_names(options: Evaluating) -> set[str]:
     given = TASKS if options.tasks is None else options.tasks
-    text = given if isinstance(given, str) else ",".join(map(str, given))
-    names = parse(text.lower(), list[str])
-    for name in names or [""]:
+    names = [name.lower() for name in read_list(given, str, "--tasks", f"some of {', '.join(TASKS)}")]
+    for name in names:
         if name not in TASKS:
             raise SettingsError(f"There is no task {name!r}. The tasks are {', '.join(TASKS)}.")
     on_text = {name for name, task in TASKS.items() if task.counts_tokens}

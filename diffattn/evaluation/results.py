@@ -36,7 +36,8 @@ class Arm:
         return str((self.model.last_finetune or {}).get("recipe", {}).get("seed", ""))
 
     def takes(self, task: Task) -> bool:
-        return task.ablated if self.form else (task.measures_quality or not self.repeats)
+        measures_quality = any(measure.better for measure in task.measures.values())
+        return task.ablated if self.form else (measures_quality or not self.repeats)
 
     def in_form(self, form: str) -> "Arm":
         name = f"{self.name}, {'second map off' if form == OFF else form}"
@@ -63,7 +64,8 @@ def assemble(arms: Sequence[Arm], tasks: Sequence[Task], measured: Results, pair
     results["headline"] = _headline(results, pairs)
     results["comparisons"] = []
     for name, against in pairs:
-        found = {key: compared(results, name, against, key) for key in shared_measures(results, name, against)}
+        shared = [key for key in results["means"][name] if key in results["means"][against]]
+        found = {key: compared(results, name, against, key) for key in shared}
         quality = {measures[key].label: found[key]["verdict"] for key in found if measures[key].better}
         verdict = sentence(name, against, quality)
         results["comparisons"].append({"model": name, "against": against, "verdict": verdict, "measures": found})
@@ -75,10 +77,6 @@ def scores_of(results: Results, arm: str, key: str) -> dict[str, list[float]]:
     task, measure = key.split(".")
     outcomes = {seed: results["outcomes"][model].get(task) for seed, model in results["seeds"][arm].items()}
     return {seed: found["scores"][measure] for seed, found in outcomes.items() if found and measure in found["scores"]}
-
-
-def shared_measures(results: Results, name: str, against: str) -> list[str]:
-    return [key for key in results["means"][name] if key in results["means"][against]]
 
 
 def compared(results: Results, name: str, against: str, key: str, first_seed: bool = False) -> dict[str, Any]:

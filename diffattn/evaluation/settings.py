@@ -90,10 +90,6 @@ class Task:
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(self.examples).encode()).hexdigest()
 
-    @property
-    def measures_quality(self) -> bool:
-        return any(measure.better for measure in self.measures.values())
-
     def sizes(self, encoder: Encoder) -> list[int]:
         """The tokens of each example, for a model with this tokenizer."""
         raise NotImplementedError

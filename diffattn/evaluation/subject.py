@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -44,17 +43,8 @@ class Subject:
     batch_size: int = 1
 
     @classmethod
-    def load(
-        cls,
-        checkpoint: Checkpoint,
-        dtype: torch.dtype,
-        four_bit: bool,
-        batch_size: int,
-        scratch: Path | None = None,
-        **placement: Any,
-    ) -> "Subject":
-        model = load_for_scoring(checkpoint, dtype, four_bit, scratch, **placement)
-        return cls._of(model, checkpoint.tokenizer, batch_size)
+    def load(cls, checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool, batch_size: int, **loading: Any) -> Self:
+        return cls._of(load_for_scoring(checkpoint, dtype, four_bit, **loading), checkpoint.tokenizer, batch_size)
 
     @classmethod
     @contextmanager
@@ -72,7 +62,7 @@ class Subject:
                 module.training = mode
 
     @classmethod
-    def _of(cls, model: Any, tokenizer: Any, batch_size: int) -> "Subject":
+    def _of(cls, model: Any, tokenizer: Any, batch_size: int) -> Self:
         encoder = Encoder(tokenizer)
         own = model.generation_config.eos_token_id
         own = [own] if isinstance(own, int) else own

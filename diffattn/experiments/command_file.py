@@ -1,11 +1,10 @@
 """A whole command as a YAML file, whose keys are the keywords of its function."""
 
-import functools
+import json
 import os
-from collections.abc import Callable
 from dataclasses import MISSING, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
@@ -18,8 +17,6 @@ from diffattn_settings.values import parse, plain_type
 
 COMMAND_FILE = "command.yaml"
 _NOT_REPEATED = ("overwrite", "push_to_hub", "public", "private")
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def with_file(declared: Any, path: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -42,40 +39,14 @@ def with_file(declared: Any, path: Any, given: dict[str, Any]) -> dict[str, Any]
     return found | given
 
 
-def takes_file(declared: Any) -> Callable[[F], F]:
-    """Lets `config` name such a file. `pretrain` has a `config` of its own, and then only the file's suffix tells."""
-    names = [setting.name for setting in settings_of(declared)]
-
-    def decorate(function: F) -> Any:
-        @functools.wraps(function)
-        def public(*args: Any, **kwargs: Any) -> Any:
-            given = dict(zip(names[:2], args, strict=False)) | kwargs
-            path = given.get("config")
-            if path is None or ("config" in names and not str(path).endswith((".yaml", ".yml"))):
-                return function(*args, **kwargs)
-            del given["config"]
-            return function(**with_file(declared, path, given))
-
-        return public
-
-    return decorate
-
-
 def as_file(options: Comparing) -> str:
     """All that was given. Rows that were given in Python get a name in their place, which no file has."""
     sources, held_out = data_names(options)
     options = replace(options, data=sources or None, eval_data=held_out)
     given = {s.name: value for s in settings_of(type(options)) if (value := getattr(options, s.name)) != s.default}
     values = given | options.settings
-    kept = {key: _plain(value) for key, value in values.items() if value is not None and key not in _NOT_REPEATED}
+    kept = {key: value for key, value in values.items() if value is not None and key not in _NOT_REPEATED}
+    kept = json.loads(json.dumps(kept, default=lambda value: list(value) if isinstance(value, range) else str(value)))
     command = f"diffattn {type(options).__name__.lower()} --config {COMMAND_FILE}"
     header = f"# Repeat this with `{command}`. Paths start at the working directory.\n"
     return header + yaml.safe_dump(kept, sort_keys=False, allow_unicode=True)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return list(map(_plain, value))
-    return value if type(value) in (bool, int, float, str) else str(value)

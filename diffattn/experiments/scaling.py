@@ -10,7 +10,7 @@ import numpy as np
 from diffattn.evaluation.comparison import CONFIDENCE, t_quantile
 from diffattn.evaluation.results import HELD_OUT, Results, scores_of
 from diffattn.evaluation.tables import short_number
-from diffattn.experiments.arms import CONTROL
+from diffattn.experiments.experiment import CONTROL
 
 _LEAST_SPREAD = 1.2  # of the largest size over the smallest
 

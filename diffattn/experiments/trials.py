@@ -1,6 +1,5 @@
 """Trains every arm with `finetune`'s code, chooses the rates, and compares the arms with `evaluate`'s."""
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,24 +10,21 @@ from typing import Any
 from diffattn.data.encoding import Encoder
 from diffattn.errors import DivergedError, SettingsError, TrainingError
 from diffattn.evaluation import results as scored
+from diffattn.evaluation.measuring import Scores
 from diffattn.evaluation.pipeline import Evaluation, EvaluationResult
-from diffattn.evaluation.scores import Scores
 from diffattn.evaluation.tasks.perplexity import HeldOut
-from diffattn.experiments.arms import Arm, Trial
 from diffattn.experiments.command_file import COMMAND_FILE, as_file
-from diffattn.experiments.experiment import Experiment
+from diffattn.experiments.experiment import Arm, Experiment, Trial
 from diffattn.experiments.scaling import scaling_of
 from diffattn.finetuning.inputs import GENERATED, split_weights
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.pipeline import train_step
 from diffattn.finetuning.planning import data_names
 from diffattn.hub_configs.model_folder import note_evaluation
-from diffattn.runs.state import is_finished, precious_work
+from diffattn.runs.state import is_finished
 from diffattn.runs.store import Run, Step
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import open_model
-
-logger = logging.getLogger(__name__)
 
 REPORT = Step("report", is_precious=False)
 
@@ -45,7 +41,6 @@ class Trials:
     clean_up: Callable[[Step], None] = lambda step: None  # after each trial, on the first rank
     models: dict[Trial, Checkpoint] = field(default_factory=dict)  # those that are trained
     chosen: dict[str, list[Trial]] = field(default_factory=dict)  # by arm, those at its best rate
-    notes: list[str] = field(default_factory=list)
 
     def best(self, arm: Arm) -> Step:
         return self.steps[self.chosen[arm.name][0]]
@@ -56,10 +51,10 @@ class Trials:
         described = list(map(self._train_arm, arms))
         at_ends = [a.name for a in arms if len(a.rates) > 2 and self.chosen[a.name][0][1] not in a.rates[1:-1]]
         if at_ends:
-            self._note(f"The best rate is at an end of --lr, so a better one may lie beyond, for {', '.join(at_ends)}.")
-        tasks = replace(self.plan.evaluation, notes=[*self.plan.evaluation.notes, *self.notes])
+            words = f"The best rate is at an end of --lr, so a better one may lie beyond, for {', '.join(at_ends)}."
+            self.plan.evaluation.note(words)
         pairs = [(arm.name, arm.control) for arm in arms if arm.control]
-        evaluation = Evaluation.of(self.run, REPORT, tasks, self._entries(), pairs)
+        evaluation = Evaluation.of(self.run, REPORT, self.plan.evaluation, self._entries(), pairs)
 
         sources = map(str, split_weights(data_names(options)[0])[0])
         results = evaluation.results
@@ -84,7 +79,6 @@ class Trials:
             recipe=replace(arm.recipe, lr=lr, lambda_lr=arm.recipe.lambda_lr or lr, seed=seed),
             inputs=replace(self.plan.inputs, scored=len(self._validation.examples)),
             base_folder=self.run.final_place(start),
-            follows_training=bool(precious_work(self.run.root)),
             score=lambda model, dtype: self._held_out_loss(self.source or start if model is start else model, dtype),
             later_steps=self._later_steps(),
         )
@@ -95,10 +89,6 @@ class Trials:
 
     def _held_out_loss(self, model: Checkpoint, dtype: Any) -> float:
         return Scores(self.run, REPORT, self.plan.evaluation).loss(self._validation, model, dtype)
-
-    def _note(self, words: str) -> None:
-        self.notes.append(words)
-        logger.warning("%s", words)
 
     def _train_arm(self, arm: Arm) -> dict[str, Any]:
         if len(arm.rates) > 1 and not self.plan.inputs.held_out:
@@ -126,14 +116,14 @@ class Trials:
         if not run.is_done(step):
             job = self._job(arm, trial)
             if trial == next(iter(self.steps)):
-                job.announce_memory()
+                job.announce()
             run.keep_progress(REPORT)  # its held-out losses are kept there
             try:
                 train_step(run, step, job, step.name)
             except DivergedError:
                 if arm.runs == 1:
                     raise
-                self._note(f"{step.name} diverged, and is left out of every figure.")
+                self.plan.evaluation.note(f"{step.name} diverged, and is left out of every figure.")
                 return False
         run.ranks.first(lambda: self.clean_up(step))  # also if a kill came before that
         self.models[trial] = open_model(run.folder(step))

@@ -27,7 +27,6 @@ class Job:
     inputs: Inputs
     match: Match | None = None
     base_folder: str | None = None  # where `start` will stand in the end, if it is yet to be moved
-    follows_training: bool = False  # its settings must stay those of other work that is done
     # An experiment keeps the held-out losses for its report, and has more to do afterwards, which is counted in steps.
     score: Callable[[Checkpoint, Any], float] | None = None
     later_steps: float = 0
@@ -40,7 +39,15 @@ class Job:
     def memory(self) -> Memory:
         return estimate_memory(self.start, self.recipe, self.hardware, self.match)
 
-    def announce_memory(self) -> None:
+    def announce(self) -> None:
+        recipe, per_pass = self.recipe, self.recipe.micro_batch_size * self.hardware.ranks
+        if recipe.seq_len > recipe.pack_len:
+            logger.info("So that long rows stay whole, a sequence may have %s tokens.", f"{recipe.seq_len:,}")
+        if recipe.batch_size % per_pass:
+            logger.warning(
+                f"A step has {recipe.batch_size} sequences and the devices take {per_pass} at once, so some of their "
+                f"time is idle. To use all of it, give a --batch-size that is a multiple of {per_pass}."
+            )
         logger.info("%s", self.memory.describe(self.hardware))
         if self.memory.peak > self.hardware.memory:
             harmless, others = cures(self.recipe, self.hardware, self.start)

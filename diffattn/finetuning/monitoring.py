@@ -61,15 +61,12 @@ class Progress(TrainerCallback):
             return
         with self.log.open("a", encoding="utf-8") as stream:
             stream.write(json.dumps(entry) + "\n")
-        lambdas = list(lambda_by_layer(entry).values())
         if "eval_loss" in entry:
             text = f"held-out loss {entry['eval_loss']:.4f}"
-            if lambdas:
-                text += "  λ by layer " + " ".join(f"{value:.2f}" for value in lambdas)
         else:
             text = f"loss {entry['loss']:.4f}  {entry['tokens_per_second']:,.0f} tokens/s"
-            if lambdas:
-                text += f"  λ {min(lambdas):.2f} to {max(lambdas):.2f}"
+        if lambdas := lambda_by_layer(entry).values():
+            text += f"  λ {min(lambdas):.2f} to {max(lambdas):.2f}"
         with tqdm.external_write_mode():
             logger.info("step %d/%d  %s", state.global_step, state.max_steps, text)
 

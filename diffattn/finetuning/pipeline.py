@@ -63,7 +63,7 @@ def _read(training: TrainingPlan, ranks: Ranks, scratch: Path) -> Job:
     inputs = ranks.first(lambda: training.read_data(scratch))
     log_inputs(inputs, training.recipe)
     job = training.job(inputs)
-    job.announce_memory()
+    job.announce()
     return job
 
 

@@ -1,6 +1,5 @@
 """Checks a fine-tuning run and prepares its data, before any weight is loaded."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,8 +22,6 @@ from diffattn.finetuning.refusals import check_can_run, check_length, check_reci
 from diffattn.finetuning.turn_end import with_token_rows
 from diffattn.weights.model import Checkpoint
 from diffattn_settings.commands import Training
-
-logger = logging.getLogger(__name__)
 
 _FITTED = ("seq_len", "pack_len", "batch_size", "gradient_checkpointing")
 
@@ -62,18 +59,10 @@ class TrainingPlan:
         check_length(steps, recipe.batch_size)
         if "seq_len" in self.fitted:
             recipe = replace(recipe, seq_len=max(recipe.pack_len, *(report.needed_len for report in inputs.reports)))
-            if recipe.seq_len > recipe.pack_len:
-                logger.info("So that long rows stay whole, a sequence may have %s tokens.", f"{recipe.seq_len:,}")
         if "gradient_checkpointing" in self.fitted and not fits_in_memory(
             recipe, self.start, self.hardware, self.match
         ):
             recipe = replace(recipe, gradient_checkpointing=True)
-        per_pass = recipe.micro_batch_size * self.hardware.ranks
-        if recipe.batch_size % per_pass:
-            logger.warning(
-                f"A step has {recipe.batch_size} sequences and the devices take {per_pass} at once, so some of their "
-                f"time is idle. To use all of it, give a --batch-size that is a multiple of {per_pass}."
-            )
         return Job(self.start, replace(recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
 
 

@@ -93,7 +93,7 @@ def train(job: Job, checkpoints: Checkpoints) -> None:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise TrainingError(f"Out of memory. {_memory_cure(job, checkpoints)}") from error
+        raise TrainingError(f"Out of memory. {_memory_cure(job)}") from error
     if trainer.state.global_step < recipe.max_steps:
         raise TrainingError(
             f"Stopped at step {trainer.state.global_step} of {recipe.max_steps}, with a checkpoint. "
@@ -101,15 +101,10 @@ def train(job: Job, checkpoints: Checkpoints) -> None:
         )
 
 
-def _memory_cure(job: Job, checkpoints: Checkpoints) -> str:
+def _memory_cure(job: Job) -> str:
     harmless, others = cures(job.recipe, job.hardware, job.start)
-    if not checkpoints.whole() and not job.follows_training:
-        return f"Try this, in order: {'; '.join(harmless + others)}. Then run the same command again."
-    starting_again = f"again with --overwrite, and {', or '.join(others)}."
-    if not harmless:
-        return f"Start {starting_again}"
-    going_on = f"Try this, in order: {'; '.join(harmless)}. Then run the same command again."
-    return f"{going_on} If that fails, start {starting_again}"
+    going_on = f"Try this, in order: {'; '.join(harmless)}. Then run the same command again. If that fails, start"
+    return f"{going_on if harmless else 'Start'} again with --overwrite, and {', or '.join(others)}."
 
 
 def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoints) -> DiffTrainer:

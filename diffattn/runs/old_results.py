@@ -9,10 +9,8 @@ def upgraded_results(results: dict[str, Any]) -> dict[str, Any]:
     upgraded: dict[str, Any] = {"notes": [], "collapsed": {}, "headline": None, "seeds": seeds} | results
     upgraded["advice"] = results.get("advice") or {"answer": "See the comparisons.", "next_step": "", "command": ""}
     for group in ("models", "collapsed"):
-        upgraded[group] = {name: _upgraded_model(model) for name, model in upgraded[group].items()}
+        upgraded[group] = dict(upgraded[group])
+        for name, model in upgraded[group].items():
+            lambdas = [(entry["step"], entry["mean"]) for entry in model.get("lambda_over_training", [])]
+            upgraded[group][name] = {"tuned": False, "finite": True, "curves": {"lambda": lambdas}} | model
     return upgraded
-
-
-def _upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
-    lambdas = [(entry["step"], entry["mean"]) for entry in model.get("lambda_over_training", [])]
-    return {"tuned": False, "finite": True, "curves": {"lambda": lambdas}} | model

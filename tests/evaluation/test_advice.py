@@ -53,7 +53,7 @@ def test_the_retrofit_is_shipped_only_if_it_earns_its_cost(retrofit, control, co
         {"control": control} if control else {}
     )
     found = advise(results(**losses), FOLDERS)
-    assert answer in found.answer and found.command.startswith(f"diffattn {command}")
+    assert answer in found["answer"] and found["command"].startswith(f"diffattn {command}")
 
 
 @pytest.mark.parametrize(
@@ -69,25 +69,25 @@ def test_the_retrofit_is_shipped_only_if_it_earns_its_cost(retrofit, control, co
 )
 def test_no_model_that_is_worse_than_its_source_is_shipped(losses):
     found = advise(results(source=(3, 3), collapsed=losses["retrofit"], **losses), FOLDERS)
-    assert found.next_step.endswith("Keep source.") and not found.command
+    assert found["next_step"].endswith("Keep source.") and not found["command"]
 
 
 def test_a_source_that_was_tuned_before_is_kept_too():
     content = results(source=(3, 3), retrofit=(5, 5), control=(4, 4), collapsed=(5, 5))
     content["models"]["source"]["tuned"] = True
-    assert advise(content, FOLDERS).next_step.endswith("Keep source.")
+    assert advise(content, FOLDERS)["next_step"].endswith("Keep source.")
 
 
 def test_a_collapse_that_ties_with_its_model_must_not_be_worse_than_the_source():
     content = results(source=(3, 3), retrofit=(2.999, 2), collapsed=(3.001, 2))
-    assert advise(content, FOLDERS).command.startswith("diffattn push model")
+    assert advise(content, FOLDERS)["command"].startswith("diffattn push model")
 
 
 def test_a_collapse_is_not_shipped_on_too_few_samples():
     content = results(source=(9, 9), retrofit=(1, 3), control=(5, 3), collapsed=(1, 3))
-    assert "collapse model" in advise(content, FOLDERS).command
+    assert "collapse model" in advise(content, FOLDERS)["command"]
     content["outcomes"]["retrofit, collapsed"]["held_out"]["scores"]["loss"][:2] = [-20, 22]
-    assert advise(content, FOLDERS).command.startswith("diffattn push model")
+    assert advise(content, FOLDERS)["command"].startswith("diffattn push model")
 
 
 @pytest.mark.slow

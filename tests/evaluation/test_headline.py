@@ -26,7 +26,7 @@ def experiment(rng, key, seeds, variants=("split",), gain=0.0, units=500, spread
 
 
 def answer(results):
-    return advise(results, {}).answer
+    return advise(results, {})["answer"]
 
 
 def share_of(openings, runs, *arguments, **options):

@@ -11,8 +11,7 @@ from transformers import AutoConfig
 import diffattn
 from diffattn.core.families import MLP_WIDTHS
 from diffattn.experiments.pretrain.configs import SIZES, read_sizes
-from diffattn.experiments.pretrain.equal_sizes import equal_models
-from diffattn.experiments.pretrain.start import initialized
+from diffattn.experiments.pretrain.models import equal_models, initialized
 from diffattn.finetuning.sizing import flops_per_token, parameter_sizes
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.modeling_diff import INSTALLED

@@ -1,12 +1,18 @@
 """Writes a differential model with plain attention in the layers that do not need two maps."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from diffattn.conversion.collapsing.calibration import FEWEST_TOKENS, Calibration, calibration_corpus, default_tokens
-from diffattn.conversion.collapsing.choosing import most_layers
+from diffattn.conversion.collapsing.calibration import (
+    FEWEST_TOKENS,
+    Calibration,
+    Rows,
+    calibration_corpus,
+    default_tokens,
+)
 from diffattn.conversion.collapsing.layers import Fitted
 from diffattn.conversion.inspection import Summary, summarize
 from diffattn.core.interface import takes
@@ -25,6 +31,8 @@ from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import open_model
 from diffattn.weights.tensors import total_bytes
 from diffattn_settings.commands import Collapse
+
+_CHOICES_AT_ONCE = 3
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ def _collapse(model: Checkpoint, options: Collapse, output: Output) -> CollapseR
     examples = _examples(model, options, seq_len, output.scratch)
     calibration = Calibration.of(model, examples, options.tokens or default_tokens(), seq_len, output.scratch)
     fitted = Fitted(model, calibration, output.scratch)
-    collapsed = sorted(fitted.errors) if options.all else most_layers(fitted, calibration.choosing, options.max_kl)
+    collapsed = sorted(fitted.errors) if options.all else _most_layers(fitted, calibration.choosing, options.max_kl)
     if not collapsed:
         raise SettingsError(f"No layer collapses within {options.max_kl} nats a token. Raise --max-kl, or give --all.")
     (found,) = fitted.measure([collapsed], calibration.reporting)
@@ -112,3 +120,22 @@ def _examples(model: Checkpoint, options: Collapse, seq_len: int, scratch: Path)
     reading.check_all_was_used()
     corpus.report.log(corpus.settings)
     return corpus.train.examples()
+
+
+def _most_layers(fitted: Fitted, rows: Rows, max_kl: float) -> list[int]:
+    """As many as keep the KL within `max_kl`, taken in the order of the KL that each causes by itself."""
+
+    def is_close(choice: list[int]) -> bool:
+        return fitted.measure([choice], rows)[0].kl <= max_kl
+
+    layers = sorted(fitted.errors)
+    if is_close(layers):
+        return layers
+    kl_alone = {}
+    for start in range(0, len(layers), _CHOICES_AT_ONCE):
+        group = layers[start : start + _CHOICES_AT_ONCE]
+        for layer, found in zip(group, fitted.measure([[layer] for layer in group], rows), strict=True):
+            kl_alone[layer] = found.kl
+    order = sorted(layers, key=lambda layer: kl_alone[layer])
+    kept = bisect_left(range(len(order)), True, lo=1, key=lambda count: is_close(order[:-count]))
+    return sorted(order[:-kept])

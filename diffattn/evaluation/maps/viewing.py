@@ -2,7 +2,6 @@
 
 import html
 import os
-import re
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from diffattn.core.interface import takes
+from diffattn.core.interface import read_ranges, takes
 from diffattn.data.encoding import Encoder
 from diffattn.data.files import check_encoding, format_of, open_text, require_text
 from diffattn.errors import CheckpointError, DataError, OutputError, SettingsError
@@ -132,11 +131,7 @@ def _queries(given: Any, length: int, maps: int) -> list[int]:
         fitting = sum(total <= _USUAL_BYTES for total in totals)
         return list(range(length - max(fitting, 1), length))
     if isinstance(given, str):
-        parts = [re.fullmatch(r"\s*(-?\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part) for part in given.split(",")]
-        spans = [(int(part[1]), int(part[2] or part[1])) for part in parts if part]
-        if len(spans) < len(parts) or not all(-length <= first <= last < length for first, last in spans):
-            raise SettingsError(f"--queries takes numbers and ranges below {length}, as in 0,2-5,-1; not {given!r}.")
-        given = [query for first, last in spans for query in range(first, last + 1)]
+        given = read_ranges(given, "--queries", length, lowest=-length)
     chosen = sorted(set(places(given, length, "queries")))
     total = sum(map(size, chosen))
     if total > _MOST_BYTES:

@@ -102,11 +102,6 @@ def request_size(row: Question, prompt: str, encoder: Encoder) -> int:
     return len(ids) + len(opening) + reply_tokens
 
 
-def reply_lines(row: Question) -> int:
-    """A base model writes on after its answer, so only as many lines are read as a right answer has."""
-    return max((len(_lines(answer)) for answer in row.answers), default=1)
-
-
 def _lines(text: str) -> list[str]:
     return [line for line in text.strip().split("\n") if line.strip()]
 
@@ -243,7 +238,8 @@ class QA(Task):
         cut_by_lines = cut_by_tokens = 0
         for example, reply in zip(self.examples, subject.complete(requests), strict=True):
             lines = _lines(reply.text)
-            read = reply_lines(example.row)
+            # A base model writes on after its answer, so only as many lines are read as a right answer has.
+            read = max((len(_lines(answer)) for answer in example.row.answers), default=1)
             if len(lines) > read:
                 cut_by_lines += 1
             elif not reply.ended:

@@ -51,11 +51,6 @@ class Size:
     lambda_init: float | str | None = None
     location: Location | None = None  # which may hold a tokenizer
 
-    @property
-    def is_named(self) -> bool:
-        """A named size has no context of its own, and takes that of the training."""
-        return self.name in SIZES and self.location is None
-
 
 def initial_spread(width: int) -> float:
     """The standard deviation of Nguyen and Salazar (2019). The usual 0.02 is far too small for a narrow model."""

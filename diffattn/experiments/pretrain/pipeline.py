@@ -13,16 +13,14 @@ from diffattn.errors import DataError, SettingsError
 from diffattn.evaluation.planning import TASKS, EvaluationPlan, plan_evaluation, task_names
 from diffattn.evaluation.results import Results
 from diffattn.evaluation.tables import HasResults
-from diffattn.experiments.arms import Arm, Trial
-from diffattn.experiments.command_file import takes_file
-from diffattn.experiments.experiment import Experiment, measuring_of, output_of, plan_verdict
+from diffattn.experiments.experiment import Arm, Experiment, Trial, measuring_of, output_of, plan_verdict
+from diffattn.experiments.pretrain.models import write_start
 from diffattn.experiments.pretrain.planning import PretrainingPlan, plan_pretraining, read_recipe
-from diffattn.experiments.pretrain.prepared import Prepared, records_of, sources_of, write_prepared
-from diffattn.experiments.pretrain.start import write_start
+from diffattn.experiments.pretrain.prepared import Prepared, records_of, write_prepared
 from diffattn.experiments.pretrain.vocabulary import DEFAULT_VOCABULARY, SAMPLE_CHARS, trained_tokenizer
 from diffattn.experiments.trials import REPORT, Trials
 from diffattn.finetuning.effects import Effects
-from diffattn.finetuning.inputs import log_inputs, prepare_inputs
+from diffattn.finetuning.inputs import log_inputs, prepare_inputs, split_weights
 from diffattn.finetuning.planning import data_names, data_of
 from diffattn.finetuning.refusals import check_length
 from diffattn.finetuning.sizing import disk_needed
@@ -50,12 +48,11 @@ class PretrainResult(HasResults):
     commit_url: str | None = None
 
 
-@takes_file(Pretrain)
 @takes_recipe(Pretrain)
 def pretrain(options: Pretrain) -> PretrainResult:
     """Train models from random weights, and write them and `report/` in `output`.
 
-    The same call again goes on where the last one stopped. `config` may also be a YAML file with any of the arguments.
+    The same call again goes on where the last one stopped.
     """
     request = read_recipe(options)
     output = output_of(options)
@@ -104,7 +101,7 @@ def _trials(plan: PretrainingPlan, data: Prepared, steps: dict[Trial, Step], run
         step = _start_of(steps[trial])
         if not run.is_done(step):  # it is kept, since another machine may draw other numbers from the same seed
             run.ranks.first(lambda: require_space(run.root, disk_needed(arm.model, arm.recipe, Hardware.detect())))
-            run.ranks.first(lambda: write_start(arm.model, trial[2], data.tokenizer_files, run, step))
+            run.ranks.first(lambda: write_start(arm.model, trial[2], data.folder, run, step))
         return open_model(run.folder(step))
 
     def clean_up(step: Step) -> None:
@@ -135,7 +132,6 @@ def _plan_tasks(options: Pretrain, arms: list[Arm], data: Prepared) -> Evaluatio
     notes = []
     if (passes := data.passes(recipe.max_steps * recipe.batch_size)) > 1.05:
         notes.append(f"The data has fewer tokens than a run takes, so some of it is repeated {passes:.1f} times.")
-        logger.warning("%s", notes[0])
     if wanted.tasks is None:
         tasks = ["perplexity"] if wanted.qa is None else ["perplexity", "qa"]
         for name in (name for name in TASKS if name not in ("perplexity", "qa")):
@@ -145,14 +141,15 @@ def _plan_tasks(options: Pretrain, arms: list[Arm], data: Prepared) -> Evaluatio
             except (SettingsError, DataError):
                 notes.append(f"The {name} task is left out, because it does not fit in so few tokens.")
         wanted = replace(wanted, tasks=tasks)
-    found = plan_verdict(models, wanted, data.inputs, [data.test])
-    return replace(found, notes=[*found.notes, *notes])
+    plan = plan_verdict(models, wanted, data.inputs, [data.test])
+    plan.note(*notes)
+    return plan
 
 
 def _prepare(plan: PretrainingPlan, run: Run, step: Step) -> None:
     options, recipe, tokenizer = plan.options, plan.recipe, plan.tokenizer
     if tokenizer is None:
-        sources = [records_of(source, options) for source in sources_of(options)]
+        sources = [records_of(source, options) for source in split_weights(data_of(options)[0])[0]]
         size = options.vocab_size or DEFAULT_VOCABULARY
         tokenizer = trained_tokenizer(sources, SAMPLE_CHARS // len(sources), size, recipe.prompt)
         logger.info("Made a tokenizer of %s tokens from the data.", f"{len(tokenizer):,}")

@@ -9,9 +9,9 @@ from typing import Any
 from diffattn.core.families import DIFFLLAMA
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
-from diffattn.experiments.arms import CONTROL, Arm, Trial, read_rates, read_seeds, read_variants
+from diffattn.experiments.experiment import CONTROL, Arm, Trial, read_rates, read_seeds, read_variants
 from diffattn.experiments.pretrain.configs import Size, read_sizes
-from diffattn.experiments.pretrain.equal_sizes import equal_models
+from diffattn.experiments.pretrain.models import equal_models
 from diffattn.experiments.pretrain.prepared import glance
 from diffattn.experiments.pretrain.vocabulary import given_tokenizer, vocabulary_settings
 from diffattn.finetuning.defaults import complete
@@ -54,7 +54,7 @@ class PretrainingPlan:
 
     def models(self, size: Size, tokenizer: Any | None) -> dict[str, Checkpoint]:
         changes = vocabulary_settings(tokenizer, self.options, size)
-        if size.is_named and self.recipe.seq_len:
+        if size.location is None and self.recipe.seq_len:  # a named size has no context of its own
             changes["max_position_embeddings"] = self.recipe.seq_len
         models = equal_models(size, self.names, changes)
         source = {"repo_id": None, "revision": None, "hash": digest_of([size.digest, data_names(self.options)])}
@@ -84,7 +84,7 @@ class PretrainingPlan:
     def _quickest(self, recipe: Recipe, models: list[Checkpoint]) -> Recipe:
         """The most sequences at once with which every arm fits, and without recomputation if possible."""
         hardware = Hardware.detect()
-        share = recipe.batch_size // hardware.ranks
+        share = math.ceil(recipe.batch_size / hardware.ranks)
         counts = [n for n in range(max(_TOKENS_AT_ONCE // recipe.seq_len, 1), 0, -1) if share % n == 0]
         if "micro_batch_size" in self.request.given:
             counts = [recipe.micro_batch_size]
@@ -152,11 +152,6 @@ def plan_pretraining(options: Pretrain, request: Request, saved: dict[str, Any])
     )
     per_pass = recipe.micro_batch_size * hardware.ranks
     batch_size = recipe.batch_size or per_pass * math.ceil((8 if hardware.on_cpu else 128) / per_pass)
-    if batch_size % per_pass:
-        raise SettingsError(
-            f"--batch-size ({batch_size}) counts the sequences of a step on all devices, so it must be a multiple of "
-            f"--micro-batch-size ({recipe.micro_batch_size}) times the processes ({hardware.ranks})."
-        )
     pack_len = recipe.pack_len or recipe.seq_len or min(512 if hardware.on_cpu else 2048, shortest.context)
     # A random start has no copies whose steps would add up.
     filled = recipe.filled_in({"batch_size": batch_size, "pack_len": pack_len, "equal_steps": False})

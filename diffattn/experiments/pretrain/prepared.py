@@ -28,7 +28,7 @@ from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.json_files import read_object, write_object
 from diffattn.weights.location import locate
 from diffattn.weights.record import read_record
-from diffattn.weights.side_files import TRAINED_ON_FILE, load_tokenizer, vocabulary_files
+from diffattn.weights.side_files import TRAINED_ON_FILE, load_tokenizer
 from diffattn_settings.commands import Training
 
 _INDEX = "data.json"
@@ -39,10 +39,6 @@ _CHARS_COMPARED = 1_000_000
 
 def records_of(source: Source, options: Training, purpose: Purpose = "train") -> Iterator[Record]:
     return (record for _, record in read_records(source, purpose, Reading.of(options)))
-
-
-def sources_of(options: Training) -> list[Source]:
-    return split_weights(data_of(options)[0])[0]
 
 
 def glance(options: Training) -> list[Any]:
@@ -93,10 +89,6 @@ class Prepared:
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(locate(self.folder), PreTrainedConfig())
-
-    @property
-    def tokenizer_files(self) -> dict[str, Path]:
-        return {name: self.folder / name for name in vocabulary_files(locate(self.folder).files)}
 
     @cached_property
     def inputs(self) -> Inputs:

@@ -9,9 +9,7 @@ from diffattn.devices.ranks import Ranks
 from diffattn.evaluation.pipeline import EvaluationResult
 from diffattn.evaluation.results import Results
 from diffattn.evaluation.tables import HasResults
-from diffattn.experiments.arms import Trial
-from diffattn.experiments.command_file import takes_file
-from diffattn.experiments.experiment import Experiment, output_of
+from diffattn.experiments.experiment import Experiment, Trial, output_of
 from diffattn.experiments.retrofit.context import with_context
 from diffattn.experiments.retrofit.planning import Conversions, given_settings, plan_conversions, plan_retrofit
 from diffattn.experiments.trials import REPORT, Trials
@@ -41,12 +39,11 @@ class RetrofitResult(HasResults):
     commit_url: str | None = None
 
 
-@takes_file(Retrofit)
 @takes_recipe(Retrofit)
 def retrofit(options: Retrofit) -> RetrofitResult:
     """Write `converted/`, `model/`, `report/` and perhaps `control/` in `output`, or a folder for each of several runs.
 
-    The same call again goes on where the last one stopped. `config` names a YAML file with any of the arguments.
+    The same call again goes on where the last one stopped.
     """
     given = open_model(options.source, options.revision, download=not options.dry_run)
     output = output_of(options, given.folders)

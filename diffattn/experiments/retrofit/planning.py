@@ -11,8 +11,17 @@ from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import Ranks
 from diffattn.errors import SettingsError
 from diffattn.evaluation.planning import plan_evaluation
-from diffattn.experiments.arms import CONTROL, Arm, read_rates, read_seeds, read_variants
-from diffattn.experiments.experiment import Experiment, measuring_of, plan_verdict, write_halves
+from diffattn.experiments.experiment import (
+    CONTROL,
+    Arm,
+    Experiment,
+    measuring_of,
+    plan_verdict,
+    read_rates,
+    read_seeds,
+    read_variants,
+    write_halves,
+)
 from diffattn.finetuning.defaults import needs_4_bits
 from diffattn.finetuning.inputs import log_inputs
 from diffattn.finetuning.matching import Match

@@ -1,18 +1,26 @@
-"""The models that are compared at one size. Their MLPs are widened until all have as many parameters as the largest."""
+"""The models from which a pretraining starts: their shapes, and their random weights."""
 
+import copy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from diffattn.conversion.conversion import differential_config
-from diffattn.core.families import DIFFLLAMA, MLP_WIDTHS
+from diffattn.core.compat import unsharded
+from diffattn.core.families import DIFFLLAMA, MLP_WIDTHS, Layout
 from diffattn.errors import SettingsError
-from diffattn.experiments.arms import CONTROL
+from diffattn.experiments.experiment import CONTROL
 from diffattn.experiments.pretrain.configs import Size
 from diffattn.finetuning.sizing import parameter_sizes
-from diffattn.weights.location import Location
+from diffattn.runs.store import Run, Step
+from diffattn.weights.loading import free_memory, library_versions
+from diffattn.weights.location import Location, locate
 from diffattn.weights.model import Checkpoint, require_supported
+from diffattn.weights.side_files import copy_side_files, vocabulary_files
+from diffattn.weights.skeleton import no_progress_bars
 from diffattn.weights.tensors import ComputedTensor
 from diffattn_settings.commands import Converting
 
@@ -21,7 +29,7 @@ _ROUNDING = 0.002  # a rounder width suits a GPU's kernels, and may cost this sh
 
 
 def equal_models(size: Size, names: list[str], changes: dict[str, Any]) -> dict[str, Checkpoint]:
-    """By name, with shapes and no weights. `changes` go into every config."""
+    """Shapes by name, with MLPs so wide that all are as large as the largest. `changes` go into every config."""
     plain = size.plain | changes | {"dtype": "float32"}
     plain = _unborn(size.name, plain).layout.with_true_mlp_width(plain)
     models = {name: _as_arm(size, name, plain) for name in names}
@@ -86,3 +94,25 @@ def _mlp_of(model: Checkpoint) -> tuple[str | None, int, float]:
             if added > 0:
                 return key, width, added / 256
     return None, 0, 0
+
+
+@torch.no_grad()
+def initialized(config: Any, seed: int) -> Any:
+    """The groups are independent, and λ starts as the authors publish it. The rest starts as in its family."""
+    with unsharded(), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+    if getattr(config, "diff_variant", None) == "v2":  # our heads are twice the authors', for the sake of conversion
+        layout = Layout(model)
+        for layer in layout.differential:
+            model.get_submodule(layout.output(layer)).weight /= 2
+    return model
+
+
+def write_start(model: Checkpoint, seed: int, data: Path, run: Run, step: Step) -> None:
+    history = [{"command": "initialize", "seed": seed, "versions": library_versions()}]
+    with run.writing(step, {"source": model.source, "steps": history}) as folder:
+        with unsharded(), no_progress_bars():
+            initialized(model.config, seed).save_pretrained(folder)
+        copy_side_files({name: data / name for name in vocabulary_files(locate(data).files)}, model.tokenizer, folder)
+    free_memory()
