@@ -26,6 +26,7 @@ GROUPS = {
     "training": commands.Training,
     "evaluation": commands.Measuring,
     "output": commands.WritesModel,
+    "experiment": commands.Comparing,
 }
 
 
@@ -59,7 +60,7 @@ def _entry(parameter: Any, setting: Field | None) -> str:
 def _group_of(parameter: Any, declared: Any, setting: Field | None) -> str | None:
     """The group from which a command inherits a flag, unless the command declares the flag itself."""
     if setting is None:
-        return "training" if parameter.name == "settings" else None
+        return {"settings": "training", "file": "experiment"}.get(parameter.name)
     for name, group in GROUPS.items():
         if issubclass(declared, group) and setting in fields(group):
             return name

@@ -57,7 +57,7 @@ def test_the_control_is_matched_and_held_out_data_leads(unbroken):
     assert next(iter(results["comparisons"][0]["measures"])) == "held_out.loss"
     held_out = [results["means"][name]["held_out.loss"] for name in ("source", "retrofit", "control")]
     assert held_out == pytest.approx([model["loss_before"], model["loss_after"], control["loss_after"]], rel=1e-4)
-    assert "λ by layer" in printed and "retrofit against control" in printed
+    assert "retrofit minus control" in printed
 
 
 KILLS = [
@@ -113,7 +113,7 @@ def test_other_evaluation_settings_redo_only_the_report(zoo, unbroken, out):
     printed = cli("retrofit", zoo.smallest(), out, *FLAGS, "--tasks", "outliers")
     assert set(re.findall(r"(\w+) took", printed)) == {"outliers"} and "tokens/s" not in printed
     assert outcome(out)[0]["retrofit"].keys() == {"held_out", "outliers"}
-    assert "loss on text" not in (out / "model/README.md").read_text()
+    assert "forgetting" not in (out / "model/README.md").read_text()
     assert " took " not in cli("retrofit", zoo.smallest(), out, *FLAGS, "--tasks", "perplexity")
 
 
@@ -129,7 +129,7 @@ def test_a_changed_input_redoes_only_the_steps_after_it(zoo, unbroken, out):
 def test_a_control_can_be_added_but_not_dropped_unasked(zoo, unbroken, out):
     cli("retrofit", zoo.smallest(), out, *FLAGS[1:])
     printed = cli("retrofit", zoo.smallest(), out, *FLAGS)
-    assert "Training the model" not in printed and "retrofit: perplexity took" not in printed
+    assert "Training model." not in printed and "retrofit: perplexity took" not in printed
     assert outcome(out) == outcome(unbroken[0])
     assert "would not make control" in cli_error("retrofit", zoo.smallest(), out, *FLAGS[1:])
 
@@ -140,7 +140,7 @@ def test_new_verdicts_leave_the_users_edits_in_the_card(zoo, unbroken, out):
     edited = card.read_text().replace("## Recipe", "- Tried on our tickets too.\n\n## Recipe") + "\n## Contact\n\nZoë"
     card.write_bytes(edited.replace("\n", "\r\n").encode())
     cli("retrofit", zoo.smallest(), out, *FLAGS, "--tasks", "outliers")
-    assert "loss on text" in edited and "loss on text" not in card.read_text()
+    assert "forgetting" in edited and "forgetting" not in card.read_text()
     cli("retrofit", zoo.smallest(), out, *FLAGS)
     assert card.read_bytes() == edited.replace("\n", "\r\n").encode()
     assert "README.earlier.md" in cli("retrofit", zoo.smallest(), out, *FLAGS, "--overwrite")

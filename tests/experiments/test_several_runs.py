@@ -121,7 +121,7 @@ def test_the_written_file_repeats_a_run_and_flags_win_over_it(zoo, rows, tmp_pat
     assert "push runs/first/model " in (tmp_path / "runs/first/report/report.html").read_text()
     file = "runs/first/report/command.yaml"
     assert trained(cli("retrofit", "--config", file)) == []
-    again = diffattn.retrofit(config=file, output="again").model.output
+    again = diffattn.retrofit(**yaml.safe_load((tmp_path / file).read_text()) | {"output": "again"}).model.output
     assert listing(again)["model.safetensors"] == listing(tmp_path / "runs/first/model")["model.safetensors"]
     cli("retrofit", zoo.smallest(), "other", "--config", file, "--max-steps", 1)
     assert last_step(tmp_path / "other/model")["recipe"].items() >= {"max_steps": 1, "warmup": 0.5, "lr": 0.01}.items()
@@ -130,7 +130,10 @@ def test_the_written_file_repeats_a_run_and_flags_win_over_it(zoo, rows, tmp_pat
 def test_pretrain_takes_a_file_too(configs, text, tmp_path, out):
     settings = {"config": str(configs["small"]), "output": str(out), "data": str(text), "control": "yes"}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(settings | {"dry_run": True}))
-    assert [arm["name"] for arm in diffattn.pretrain(file, variant="paper").results["arms"]] == ["paper", "control"]
+    assert re.findall(r"^(\w+) +1 ", cli("pretrain", "--config", file, "--variant", "paper"), re.M) == [
+        "paper",
+        "control",
+    ]
     assert cli("pretrain", "3m", "--config", file) != cli("pretrain", "--config", file) and not out.exists()
 
 
