@@ -80,7 +80,7 @@ class Scores:
     def loss(self, task: Task, model: Checkpoint, dtype: torch.dtype) -> float:
         """One model's mean loss, which the report then finds stored. The other ranks are waiting."""
         in_dtype = replace(self, plan=replace(self.plan, dtype=dtype))
-        (outcome,) = _measure_model([(Arm("Checking", model), task)], in_dtype, self.run.ranks.count).values()
+        (outcome,) = _measure_model([(Arm("", model), task)], in_dtype, self.run.ranks.count).values()
         return fmean(outcome["scores"]["loss"])
 
 
@@ -173,7 +173,8 @@ def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tupl
                 outcome = task.run(subject())
         except NotProbeable as reason:
             outcome = Outcome(note=f"Not measured: {reason}.")
-        logger.info("%s: %s took %.0f s. %s", arm.name, task.name, time.perf_counter() - started, outcome.note or "")
+        if arm.name:  # a training reports its own losses
+            logger.info(f"{arm.name}: {task.name} took {time.perf_counter() - started:.0f} s. {outcome.note or ''}")
         return asdict(outcome)
 
     with borrowing:

@@ -213,7 +213,7 @@ def test_a_rate_that_diverges_is_noted_and_more_rates_can_be_added(arguments, tm
     assert "Training v2-lr0.003" in printed and "Training v2-lr0.01" not in printed and "end of --lr" not in printed
     assert "would not make v2-lr0.003" in cli_error(*arguments(out, "--lr", "1e-2,1e30"))
     assert "`warmup` was" in cli_error(*arguments(out, "--lr", "1e-3,3e-3,1e-2,1e30", "--set", "warmup=0.5"))
-    assert "with every rate" in cli_error(*arguments(tmp_path / "all", "--lr", "1e30"))
+    assert "with every rate" in cli_error(*arguments(tmp_path / "all", "--lr", "1e29,1e30"))
 
 
 def test_it_reads_no_more_of_a_stream_than_it_needs(zoo, configs, out):

@@ -200,7 +200,9 @@ def test_an_interruption_names_no_flag_that_retrofit_lacks(zoo, unbroken, out, m
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGINT))
     message = cli_error("retrofit", zoo.smallest(), out, *FLAGS)
     assert "run the same command again" in message and "--" not in message
-    assert "step 1/4" not in cli("retrofit", zoo.smallest(), out, *FLAGS, "--overwrite").partition("the control")[0]
+    assert (
+        "step 1/4" not in cli("retrofit", zoo.smallest(), out, *FLAGS, "--overwrite").partition("Training control")[0]
+    )
     assert outcome(out) == outcome(unbroken[0])
 
 
@@ -244,7 +246,7 @@ def test_too_few_held_out_rows_are_announced_with_the_number_that_would_do(zoo, 
     assert (
         printed.index("4 distinct held-out examples") < printed.index("takes 101 examples") < printed.index("Training")
     )
-    assert f"retrofit against source: {TOO_FEW} in loss on held-out data." in printed
+    assert TOO_FEW in printed and "would take about 6 samples" in printed
     assert "retrofit against source: better in loss on held-out data." in (printed := run(101))
     assert "Warning" not in printed
 
