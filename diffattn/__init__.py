@@ -40,7 +40,7 @@ from diffattn.version import __version__
 _families.register()
 _compat.route_uploads(_DiffPreTrained, _commit)
 # `DiffLlamaForCausalLM`, `DiffAttnLlamaConfig` and their like, also by the name under which `config.json` lists them.
-_CLASSES = {spelling: name for name in _modeling.CLASSES for spelling in (_alias(name), name)}
+_CLASSES = {spelling: name for name in _modeling.EVERY_CLASS for spelling in (_alias(name), name)}
 
 __all__ = [
     "CheckpointError",

@@ -19,6 +19,12 @@ class ReadsModel:
 
 
 @declared
+class TakesAdapters:
+    _: KW_ONLY
+    base: PathLike | None = setting(None, "The base of an adapter, in place of the one that it names.", "MODEL")
+
+
+@declared
 class WritesFolder:
     _: KW_ONLY
     overwrite: bool = setting(False, "Replace an earlier output of diffattn, once the new one is whole.")
@@ -44,7 +50,9 @@ class WritesModel(Uploads):
 @declared
 class Converting:
     _: KW_ONLY
-    variant: str = setting("split", "The form of the second map: `split`, `shared`, `grouped`, `v2` or `paper`.")
+    variant: str | None = setting(
+        None, "`split`, `shared`, `grouped`, `v2` or `paper`. By default `split` if the model can take it, or `shared`."
+    )
     layers: str | Sequence[int] | None = setting(None, "The layers to convert, as in `0,8-29`. All by default.")
     lambda_init: float | str | None = setting(None, "λ at the start: a number strictly between 0 and 1, or `paper`.")
     verify: bool = setting(True, "Check that the converted model gives the logits of its source.")
@@ -116,7 +124,7 @@ class Evaluating(Measuring):
 
 
 @declared
-class Convert(Converting, ReadsModel, WritesModel):
+class Convert(Converting, ReadsModel, TakesAdapters, WritesModel):
     """Give a checkpoint differential attention. The result computes what the source did."""
 
     source: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
@@ -131,7 +139,7 @@ class ConvertModel(Converting):
 
 
 @declared
-class Finetune(Training, ReadsModel, WritesModel):
+class Finetune(Training, ReadsModel, TakesAdapters, WritesModel):
     """Fine-tune a converted model, or a plain one as a control. Run it again to go on after an interruption."""
 
     model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
@@ -144,7 +152,7 @@ class Finetune(Training, ReadsModel, WritesModel):
 
 
 @declared
-class Evaluate(Evaluating, WritesFolder):
+class Evaluate(Evaluating, TakesAdapters, WritesFolder):
     """Put models side by side on identical examples. Run it again to go on after an interruption."""
 
     models: PathLike | Loaded | Sequence[PathLike | Loaded] = required(
@@ -174,13 +182,13 @@ class Comparing(Training, Measuring, ReadsModel, WritesModel):
 
 
 @declared
-class Retrofit(Converting, Comparing):
+class Retrofit(Converting, Comparing, TakesAdapters):
     """Convert, fine-tune, evaluate and report. Run it again to go on after an interruption."""
 
     source: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
     output: PathLike = required("The folder to write, with one folder inside for each stage.")
     _: KW_ONLY
-    variant: Any = setting("split", "The forms of the second map to try: some of `split,shared,grouped,v2,paper`.")
+    variant: Any = setting(None, "Some of `split,shared,grouped,v2,paper`, to try each. By default as for `convert`.")
     context_length: int | None = setting(None, "Extend the context of all arms to this many tokens, by scaling RoPE.")
     control: bool = setting(False, "Also train the source with the same data and recipe, for a fair comparison.")
     recipe: PathLike | None = setting(None, "As for `finetune`. By default `lora`, or `qlora` if the GPU is small.")
@@ -212,7 +220,7 @@ class Pretrain(Comparing):
 
 
 @declared
-class Export(ReadsModel, WritesModel):
+class Export(ReadsModel, TakesAdapters, WritesModel):
     """Write a converted model as a plain one, for vLLM, llama.cpp and other engines."""
 
     model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
@@ -223,7 +231,7 @@ class Export(ReadsModel, WritesModel):
 
 
 @declared
-class Collapse(ReadsRows, ReadsModel, WritesModel):
+class Collapse(ReadsRows, ReadsModel, TakesAdapters, WritesModel):
     """Give plain attention back to the layers that do not need two maps. This is an approximation."""
 
     model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
@@ -237,7 +245,7 @@ class Collapse(ReadsRows, ReadsModel, WritesModel):
 
 
 @declared
-class View(ReadsText, WritesFolder):
+class View(ReadsText, TakesAdapters, WritesFolder):
     """Write a page that shows where each head looks in a text."""
 
     models: PathLike | Loaded | Sequence[PathLike | Loaded] = required(
@@ -262,11 +270,11 @@ class Push(Uploads):
     _: KW_ONLY
     revision: str | None = setting(None, "The branch to write. `main` by default.")
     adapter: bool = setting(False, "Upload only the model's LoRA adapter.")
-    base: str | None = setting(None, "For an adapter, the Hub id of the model that it was trained on.")
+    base: str | None = setting(None, "The base of an adapter. With `--adapter`, it must be a Hub id.")
 
 
 @declared
-class Inspect(ReadsModel):
+class Inspect(ReadsModel, TakesAdapters):
     """Show a model's variant, its costs, λ by layer and how far its groups have moved apart."""
 
     model: PathLike | Loaded = required("A Hub id or a folder. A Hub repo's weights are not downloaded.")

@@ -21,6 +21,7 @@ RECIPE = {setting.name: setting for setting in fields(RecipeSettings)}
 # A group comes before those that inherit from it.
 GROUPS = {
     "revision": commands.ReadsModel,
+    "adapter": commands.TakesAdapters,
     "conversion": commands.Converting,
     "reading": commands.ReadsRows,
     "training": commands.Training,

@@ -57,7 +57,7 @@ def test_imports_point_up_the_layout():
 
 def test_only_the_migration_knows_earlier_formats_and_the_product_mocks_nothing():
     product = {name: text for name, text in SOURCES.items() if name.startswith("diffattn")}
-    knowing = {name for name, text in product.items() if re.search(r"format[ _][12]\b", text, re.IGNORECASE)}
+    knowing = {name for name, text in product.items() if re.search(r"formats?[ _][12]\b", text, re.IGNORECASE)}
     assert knowing == {"diffattn/runs/migration.py", "diffattn/runs/old_results.py"}
     assert [name for name, text in product.items() if "unittest" in text] == []
 

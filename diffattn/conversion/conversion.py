@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from diffattn.conversion.inspection import Summary, summarize
-from diffattn.conversion.verification import probe_inputs, require_same, require_same_tokens
-from diffattn.core.families import Layout
+from diffattn.conversion.verification import probe_inputs, refusing_a_misfit, require_same, require_same_tokens
+from diffattn.core.families import Layout, is_listed, variants_of
 from diffattn.core.interface import read_ranges, takes
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.hub_configs.model_folder import new_record, write_model
@@ -60,7 +60,7 @@ class ConversionPlan:
 @takes(Convert)
 def convert(options: Convert) -> ConversionResult:
     """Write a differential copy of `source` that gives the same logits. Tensors are streamed, never all in memory."""
-    source = open_model(options.source, options.revision, download=not options.dry_run)
+    source = open_model(options.source, options.revision, options.base, download=not options.dry_run)
     output = Output.at(options.output, options.overwrite, source.folders)
     plan = plan_conversion(source, options)
     summary = summarize(plan.converted)
@@ -84,7 +84,9 @@ def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
     raw = differential_config(source.raw_config, source.layout, options)
     converted = Checkpoint(source.location, raw, config_from_dict(raw))
     converted.tensors = tensors | new_tensors(tensors, converted.layout, *converted.layout.differential)
-    return ConversionPlan(source, converted, options.verify)
+    if not is_listed(source.config):
+        logger.info("The family %s is not among those tested, so this conversion is always verified.", source.family)
+    return ConversionPlan(source, converted, options.verify or not is_listed(source.config))
 
 
 def write_conversion(plan: ConversionPlan, folder: Path) -> float | None:
@@ -96,6 +98,9 @@ def write_conversion(plan: ConversionPlan, folder: Path) -> float | None:
 def differential_config(raw: dict[str, Any], layout: Layout, options: Converting) -> dict[str, Any]:
     """The config of the converted model, from `raw`, which is its source's."""
     family = source_type(layout.model.config)
+    variant = options.variant or variants_of(layout.family)[0]
+    if not (options.variant or layout.family.splits_keys):
+        logger.info("The variant is %s, because the second map of this model cannot have keys of its own.", variant)
     layers = options.layers
     if isinstance(layers, str):
         layers = read_ranges(layers, "--layers", len(layout.layers))
@@ -103,7 +108,7 @@ def differential_config(raw: dict[str, Any], layout: Layout, options: Converting
         "model_type": MODEL_TYPE_PREFIX + family,
         "architectures": [architecture_alias("Diff" + stock_names(family)["AutoModelForCausalLM"])],
         "diff_format_version": FORMAT_VERSION,
-        "diff_variant": options.variant,
+        "diff_variant": variant,
         "diff_layers": None if layers is None else sorted(set(layers)),
         "diff_lambda_init": _number_if_possible(options.lambda_init),
     }
@@ -131,5 +136,7 @@ def _number_if_possible(value: float | str | None) -> float | str | None:
 def _verify(source: Checkpoint, converted: Checkpoint) -> float:
     require_same_tokens(source, converted)
     inputs = probe_inputs(source)
-    expected = run_streamed(source.config, source.tensors, inputs)
-    return require_same(expected, run_streamed(converted.config, converted.tensors, inputs))
+    with refusing_a_misfit(source.config, "it cannot be run a layer at a time to be verified"):
+        expected = run_streamed(source.config, source.tensors, inputs)
+    with refusing_a_misfit(source.config):
+        return require_same(expected, run_streamed(converted.config, converted.tensors, inputs))

@@ -69,7 +69,7 @@ class Rounding:
 @takes(Export)
 def export(options: Export) -> ExportResult:
     """Write a converted model as a plain Transformers model with more query heads, and verify it."""
-    model = open_model(options.model, options.revision)
+    model = open_model(options.model, options.revision, options.base)
     plan = plan_export(model, options)
     output = Output.at(options.output, options.overwrite, model.folders)
     destination = prepare_push(options, model)

@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from diffattn.conversion.conversion import differential_config
-from diffattn.conversion.verification import LOGIT_TOLERANCE, is_close
+from diffattn.conversion.verification import LOGIT_TOLERANCE, is_close, refusing_a_misfit
 from diffattn.core.compat import become
-from diffattn.core.families import Layout
+from diffattn.core.families import Layout, is_listed
 from diffattn.core.interface import takes
 from diffattn.errors import CheckpointError, VerificationError
 from diffattn.modeling_diff.diff_config import DiffConfig
@@ -39,7 +39,7 @@ def convert_model(options: ConvertModel) -> Any:
     skeleton = build_skeleton(config, model.dtype)
     if not issubclass(type(skeleton), type(model)):
         raise CheckpointError(f"This is a {type(model).__name__}. Give a {type(skeleton).__bases__[1].__name__}.")
-    expected = _logits(model) if options.verify else None
+    expected = _logits(model) if options.verify or not is_listed(model.config) else None
 
     layout = Layout(skeleton)
     for layer in layout.differential:
@@ -51,7 +51,8 @@ def convert_model(options: ConvertModel) -> Any:
 
     if expected is not None:
         tolerance = LOGIT_TOLERANCE if model.dtype.itemsize >= 4 else _TOLERANCE_IN_16_BITS
-        found = _logits(model)
+        with refusing_a_misfit(model.config):
+            found = _logits(model)
         if not is_close(expected, found, tolerance):
             difference = (found - expected).abs().max()
             raise VerificationError(

@@ -57,9 +57,13 @@ def inspect(options: Inspect) -> Summary:
     Of a Hub repo it reads only the config, the headers, λ and a sample of the twinned weights.
     """
     is_path = isinstance(options.model, str | os.PathLike)
-    if options.revision and not is_path:
-        raise SettingsError("`revision` applies to a Hub id, and this model is loaded already.")
-    checkpoint = open_model(options.model, options.revision, download=False) if is_path else Loaded.of(options.model)
+    if (options.revision or options.base) and not is_path:
+        raise SettingsError("`revision` and `base` apply to a folder or a Hub id, and this model is loaded already.")
+    checkpoint = (
+        open_model(options.model, options.revision, options.base, download=False)
+        if is_path
+        else Loaded.of(options.model)
+    )
     summary = summarize(checkpoint)
     if not checkpoint.origin.repo_id:
         require_finite(checkpoint)

@@ -1,10 +1,13 @@
 """Checks that two checkpoints compute the same thing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from diffattn.errors import VerificationError
+from diffattn.core.families import is_listed
+from diffattn.errors import CheckpointError, DiffAttnError, VerificationError
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.streaming import Trace
 
@@ -48,6 +51,18 @@ def require_same(expected: Trace, found: Trace) -> float:
             "so it was discarded. Please report this with the model's config."
         )
     return difference
+
+
+@contextmanager
+def refusing_a_misfit(config: Any, reason: str = "its attention does not take more queries") -> Iterator[None]:
+    """Only running it shows whether a family that is not listed fits."""
+    try:
+        yield
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        if is_listed(config) or isinstance(error, DiffAttnError):
+            raise
+        detail = " ".join(str(error).split())[:200]
+        raise CheckpointError(f"The family {config.model_type} is not supported, because {reason}: {detail}") from error
 
 
 def is_close(expected: torch.Tensor, found: torch.Tensor, tolerance: float) -> bool:

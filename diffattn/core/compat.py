@@ -5,7 +5,7 @@ override would silently stop being called. The model code cannot import this fil
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, partialmethod
 from importlib import import_module, metadata
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import compare_versions, patch_environment
-from transformers import LlamaModel
+from transformers import CONFIG_MAPPING, LlamaModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from diffattn.errors import DiffAttnError
@@ -49,6 +49,16 @@ def _replaced(owner: Any, **changes: Any) -> Iterator[None]:
         for name in changes.keys() - before.keys():
             del attributes[name]
         attributes.update(before)
+
+
+def register_configs_on_demand(find: Callable[[str], Any]) -> None:
+    """`AutoConfig` asks `find` for a `model_type` that it lacks. To register all would import hundreds of files."""
+
+    class OnDemand(dict):
+        def __contains__(self, key: object) -> bool:
+            return super().__contains__(key) or (isinstance(key, str) and find(key) is not None)
+
+    CONFIG_MAPPING._extra_content = OnDemand(private(CONFIG_MAPPING, "_extra_content"))
 
 
 def register_with_peft(model_type: str, source_type: str, lora_targets: list[str]) -> None:

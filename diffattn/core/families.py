@@ -1,5 +1,6 @@
 """Outside the model code, only this file knows where a family keeps its modules and what it can do."""
 
+import inspect
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,11 +9,12 @@ import transformers
 from torch import Tensor
 
 from diffattn.core import compat
+from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_config import DiffConfig
-from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, Family, family_of
-from diffattn.modeling_diff.diff_heads import Heads, attention_modules
+from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, Family, family_of, source_type
+from diffattn.modeling_diff.diff_heads import OUTPUTS, QUERIES, Heads, attention_modules
 from diffattn.modeling_diff.diff_mix import VARIANTS
-from diffattn.modeling_diff.modeling_diff import INSTALLED, config_class
+from diffattn.modeling_diff.modeling_diff import INSTALLED, UNLISTED, config_class
 
 DIFFLLAMA = "diffllama"
 # The families' names for the width of an MLP. An expert's comes first, since a model with experts may have both.
@@ -22,12 +24,49 @@ _QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
 
 def register() -> None:
     """Make the configs known to Transformers and to PEFT. A family's model classes follow with its first config."""
+    unregistered = {MODEL_TYPE_PREFIX + name: name for name in UNLISTED}
+    compat.register_configs_on_demand(lambda key: _register(unregistered.pop(key)) if key in unregistered else None)
     for name in INSTALLED:
-        transformers.AutoConfig.register(MODEL_TYPE_PREFIX + name, config_class(name), exist_ok=True)
-        family = FAMILIES[name]
-        first = [family.queries, "k_proj"] if family.fused in ("blocks", "heads") else [family.queries, "v_proj"]
-        compat.register_with_peft(MODEL_TYPE_PREFIX + name, name, sorted({"q_proj", *first}))
+        _register(name)
     compat.keep_default_lora_targets(DiffConfig)
+
+
+def _register(name: str) -> Any:
+    transformers.AutoConfig.register(MODEL_TYPE_PREFIX + name, config_class(name), exist_ok=True)
+    family = FAMILIES.get(name, Family())
+    first = [family.queries, "k_proj"] if family.fused in ("blocks", "heads") else [family.queries, "v_proj"]
+    compat.register_with_peft(MODEL_TYPE_PREFIX + name, name, sorted({"q_proj", *first}))
+    return config_class(name)
+
+
+def is_listed(config: Any) -> bool:
+    """Whether the tests cover both it and the language model in it."""
+    return source_type(config) in (*FAMILIES, DIFFLLAMA) and bool(description_of(config).queries)
+
+
+def misfit(model: Any) -> str | None:
+    """Why the attention of a family that is not listed cannot get a second map, as far as its modules show."""
+    modules = list(attention_modules(model).values())
+    if not modules:
+        return f"it has no attention layer whose queries come from {_one_of(QUERIES)}"
+    if model.config.is_encoder_decoder or not all(getattr(module, "is_causal", True) for module in modules):
+        return "its attention is not causal"
+    for kind, module in {getattr(module, "stock", type(module)): module for module in modules}.items():
+        lookups = inspect.getsource(kind.forward).count("_attn_implementation")
+        if not (lookups and hasattr(inspect.getmodule(kind), "eager_attention_forward")):
+            return "its attention does not go through Transformers' attention interface"
+        if lookups > 1:
+            return "its attention computes something else for each backend"
+        if not any(hasattr(module, name) for name in OUTPUTS):
+            return f"its heads do not end in one projection such as {_one_of(OUTPUTS)}"
+    if len({getattr(module, "layer_idx", None) for module in modules} - {None}) < len(modules):
+        return "its attention modules do not each belong to a layer of their own"
+    return None
+
+
+def _one_of(names: Iterable[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} or {last}"
 
 
 def description_of(config: Any) -> Family:
@@ -55,7 +94,8 @@ def variants_of(family: Family) -> list[str]:
 
 def auto_class(config: Any) -> Any:
     """The Auto class that loads the whole model. For some wrappers, `AutoModelForCausalLM` drops the vision tower."""
-    wraps = config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_causal = config.get_text_config() is config and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    wraps = not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return transformers.AutoModelForImageTextToText if wraps else transformers.AutoModelForCausalLM
 
 
@@ -63,20 +103,6 @@ def overflows_fp16(config: Any) -> bool:
     """Whether the family's activations are known to outgrow fp16. vLLM refuses it for most of these."""
     name = config.get_text_config().model_type.removeprefix(MODEL_TYPE_PREFIX)
     return name.removesuffix("_text") in ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
-
-
-def finish_logits(config: Any, logits: Tensor) -> Tensor:
-    """Apply what the family does to the output of its head."""
-    rule = description_of(config).logits
-    if rule is None:
-        return logits
-    operation, field = rule
-    value = getattr(config.get_text_config(), field)
-    if value is None:
-        return logits
-    if operation == "cap":
-        return value * (logits / value).tanh()
-    return logits * value if operation == "*" else logits / value
 
 
 class Layout:
@@ -88,7 +114,10 @@ class Layout:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.family = description_of(model.config)
+        if not is_listed(model.config) and (reason := misfit(model)):
+            raise CheckpointError(f"The family {source_type(model.config)} is not supported, because {reason}.")
         self._attention = {module.layer_idx: name for name, module in attention_modules(model, self.family).items()}
+        self.family = self.heads(self.attending[0]).family
         names = {module: name for name, module in model.named_modules()}
         self.embedding = names[model.get_input_embeddings()] + ".weight"
         self.head = names[model.get_output_embeddings()] + ".weight"
@@ -122,6 +151,12 @@ class Layout:
         """The layers, and each other module that holds weights of its own."""
         owners = {name.rpartition(".")[0] for name in self.model.state_dict() if self.within_layer(name) is None}
         return [*self.layers, *sorted(owners)]
+
+    @property
+    def fits_flash(self) -> bool:
+        """FlashAttention takes heads of at most 256 numbers, with values of the same size."""
+        sizes_fit = all(heads.size == heads.value_size <= 256 for heads in map(self.heads, self.attending))
+        return sizes_fit and not self.family.reads_mask and compat.supports_flash(self.model)
 
     def can_pack(self, length: int) -> bool:
         """Llama 4 scales its queries from some place in the row on, whichever example stands there."""

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import ChainMap
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from itertools import chain
@@ -189,8 +189,10 @@ def _described(subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:
     ids = subject.encoder.bos + subject.encoder.tokens("The river runs to the sea.")
     logits, cache = subject.extend(ids)
     cached = [getattr(layer, name, None) for layer in getattr(cache, "layers", []) for name in ("keys", "values")]
-    has_lambdas = checkpoint.is_differential or checkpoint.is_diffllama
-    maps = observe(subject.model, subject.tensor([ids]), None, range(len(ids))) if has_lambdas else {}
+    maps = {}
+    if checkpoint.is_differential or checkpoint.is_diffllama:
+        with suppress(NotProbeable):
+            maps = observe(subject.model, subject.tensor([ids]), None, range(len(ids)))
     return {
         "model_type": checkpoint.config.model_type,
         "variant": checkpoint.variant,

@@ -53,7 +53,7 @@ def evaluate(options: Evaluate) -> EvaluationResult:
 
     The same call again goes on after an interruption.
     """
-    models = open_several([options.baseline, *listed(options.models)], options.tokenizer)
+    models = open_several([options.baseline, *listed(options.models)], options.tokenizer, options.base)
     for model in models:
         if options.load_in_4bit and isinstance(model, Loaded):
             raise SettingsError(f"load_in_4bit applies to folders and Hub ids, and {model.name} is measured as it is.")

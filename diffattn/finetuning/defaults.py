@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from transformers.utils import is_bitsandbytes_available, is_flash_attn_2_available, is_flash_attn_3_available
 
-from diffattn.core.compat import supports_flash, supports_sdpa
 from diffattn.devices.hardware import Hardware
-from diffattn.devices.packed_attention import PACKED
 from diffattn.finetuning.batching import LARGEST_BATCH, LONGEST_PACK
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import can_quantize, estimate_memory
 from diffattn.finetuning.recipe import Recipe
 from diffattn.modeling_diff.diff_mix import is_added
+from diffattn.weights.inference import sdpa_for
 from diffattn.weights.loading import default_attention
 from diffattn.weights.model import Checkpoint
 
@@ -96,12 +95,12 @@ def longest_that_fits(recipe: Recipe, model: Checkpoint, hardware: Hardware, mat
 
 
 def _backend(model: Checkpoint, hardware: Hardware, precision: str) -> str:
-    if hardware.has_flash and precision != "fp32" and supports_flash(model.layout.model):
+    if hardware.has_flash and precision != "fp32" and model.layout.fits_flash:
         if is_flash_attn_3_available() and torch.cuda.get_device_capability()[0] == 9:
             return "flash_attention_3"
         if is_flash_attn_2_available():
             return "flash_attention_2"
-    return default_attention(model.config) or (PACKED if supports_sdpa(model.layout.model) else "eager")
+    return default_attention(model.config) or sdpa_for(model)
 
 
 def needs_4_bits(recipe: Recipe, model: Checkpoint, hardware: Hardware) -> bool:

@@ -64,6 +64,8 @@ class Job:
             "data weights": self.inputs.weights,
             "--match": self.match and self.match.parameters,
         }
+        if self.match and self.match.targets:
+            inputs["adapter of --match"] = [sorted(self.match.targets), self.match.alpha]
         size = disk_needed(self.start, self.recipe, self.hardware, self.match)
         return Step(name, inputs, chosen_defaults(outcome, run), size=size)
 

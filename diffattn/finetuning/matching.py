@@ -1,13 +1,22 @@
 """What a plain-attention control has to copy from the run that it is compared with."""
 
+import logging
+import math
 import os
+import re
 from dataclasses import dataclass
 
 from diffattn.errors import SettingsError
 from diffattn.finetuning.recipe import Recipe
 from diffattn.modeling_diff.diff_mix import TWIN_NAME
+from diffattn.weights.adapters import read_adapter
+from diffattn.weights.json_files import read_object
+from diffattn.weights.location import ADAPTER_CONFIG_FILE, Location, locate
 from diffattn.weights.model import Checkpoint
-from diffattn.weights.opening import open_model
+from diffattn.weights.opening import is_merged_into_parent, open_model
+from diffattn.weights.trained import is_small
+
+logger = logging.getLogger(__name__)
 
 _TWIN = f".{TWIN_NAME}."
 
@@ -17,6 +26,9 @@ class Match:
     parameters: int  # LoRA's ranks are chosen to train this many
     twinned: frozenset[str]  # the tensors that have a twin; for `second-map`, the control trains these
     lora_rank: int = Recipe.lora_rank
+    # Of another trainer's adapter: its modules, by their names within a layer, and its alpha.
+    targets: frozenset[str] = frozenset()
+    alpha: float | None = None
 
     @classmethod
     def of(cls, model: Checkpoint, parameters: int, lora_rank: int) -> "Match":
@@ -25,11 +37,32 @@ class Match:
 
     @classmethod
     def read(cls, output: str | os.PathLike[str]) -> "Match":
+        location = locate(output)
+        if ADAPTER_CONFIG_FILE in location.files and not is_merged_into_parent(location.folder.resolve()):
+            return cls._of_adapter(location)
         model = open_model(output, download=False)
         run = model.last_finetune or {}
         if "trained_parameters" not in run:
-            raise SettingsError(f"--match needs an output of `diffattn finetune`, and {model.name} is none.")
+            raise SettingsError(
+                f"--match needs an adapter or an output of `diffattn finetune`, and {model.name} is none."
+            )
         return cls.of(model, run["trained_parameters"], run["recipe"]["lora_rank"])
+
+    @classmethod
+    def _of_adapter(cls, adapter: Location) -> "Match":
+        """One that another trainer made."""
+        settings = read_object(adapter.folder / ADAPTER_CONFIG_FILE)
+        sizes = {name: math.prod(tensor.shape) for name, tensor in read_adapter(adapter).items()}
+        adapted = {name.partition(".lora_")[0] for name in sizes if ".lora_A." in name}
+        targets = frozenset(re.sub(r".*?\.\d+\.", "", name, count=1).replace(_TWIN, ".") for name in adapted)
+        if settings.get("peft_type") != "LORA" or not targets:
+            raise SettingsError(f"--match takes a LoRA adapter, and {adapter.name} is of another kind.")
+        counted = {name for name in sizes if is_small(name) or name.partition(".lora_")[0] in adapted}
+        if settings.get("modules_to_save") and (others := sizes.keys() - counted):
+            logger.warning("%s also holds %s, which the control does not train.", adapter.name, min(others))
+        rank = settings["r"]
+        alpha = settings["lora_alpha"] * (math.sqrt(rank) if settings.get("use_rslora") else 1)
+        return cls(sum(sizes[name] for name in counted), frozenset(), rank, targets, alpha)
 
     def check(self, recipe: Recipe, control: Checkpoint) -> None:
         if recipe.trains not in ("lora", "second-map"):

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from diffattn.core.families import finish_logits
 from diffattn.data.packing import IGNORED
 from diffattn.finetuning.balancing import balancing_loss
 from diffattn.finetuning.token_rows import ROWS_MODULE
+from diffattn.weights.logits import finish_logits
 
 CHUNK_LOGITS = 1 << 25  # 134 MB in fp32
 # The gradient is taken before the loss scale is known. This factor keeps its small entries above fp16's underflow.

@@ -37,7 +37,7 @@ def finetune(options: Finetune) -> FinetuneResult:
     if options.resume and options.overwrite:
         raise SettingsError("--resume never starts a run again, and --overwrite may. Give one of them.")
     match = None if options.match is None else Match.read(options.match)
-    start = open_model(options.model, options.revision, download=not options.dry_run)
+    start = open_model(options.model, options.revision, options.base, download=not options.dry_run)
     output = Output.at(options.output, options.overwrite, start.folders, "finetune")
     if options.dry_run:
         with system_scratch() as scratch:

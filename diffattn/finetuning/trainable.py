@@ -72,23 +72,28 @@ def make_trainable(
     return model
 
 
-def _lora_targets(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, int]:
+def _lora_targets(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> dict[str, int]:
     """The modules that get an adapter, and the parameters that each has for one rank."""
     layout = checkpoint.layout
     # Experts are fused into tensors that are not linear layers, and PEFT would take `up_proj` to mean them.
     only_attention = recipe.lora_targets == "attention" or checkpoint.has_experts
-    is_target = layout.in_attention if only_attention else layout.within_layer
-    return {
+    is_target: Any = layout.in_attention if only_attention else layout.within_layer
+    found = {
         name: sum(features(module))
         for name, module in layout.model.named_modules()
         if type(module) in (torch.nn.Linear, Conv1D) and is_target(name) and not layout.in_state_space(name)
     }
+    if match and match.targets:
+        found = {name: size for name, size in found.items() if layout.within_layer(name) in match.targets}
+        if not found:
+            raise SettingsError(f"{checkpoint.name} has none of the modules that the adapter of --match trains.")
+    return found
 
 
 def count_lora(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> int:
     """What PEFT will train. Letting it build the adapters to count them would take seconds for a large model."""
     config = lora_config(checkpoint, recipe, match)
-    per_rank = _lora_targets(checkpoint, recipe)
+    per_rank = _lora_targets(checkpoint, recipe, match)
     adapters = sum(count * config.rank_pattern.get(name, config.r) for name, count in per_rank.items())
     return adapters + _count_mixes(checkpoint)
 
@@ -99,7 +104,7 @@ def _count_mixes(checkpoint: Checkpoint) -> int:
 
 def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> LoraConfig:
     layout = checkpoint.layout
-    per_rank = _lora_targets(checkpoint, recipe)
+    per_rank = _lora_targets(checkpoint, recipe, match)
     rank = recipe.lora_rank
     raised: list[str] = []
     if match is not None:
@@ -109,6 +114,8 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -> 
 
     def alpha(own_rank: int) -> float:
         """An adapter's step grows with its alpha, so a control must not gain any with its higher rank."""
+        if match and match.alpha:
+            return match.alpha
         return recipe.lora_scale * (match.lora_rank if match and recipe.equal_steps else own_rank)
 
     return LoraConfig(

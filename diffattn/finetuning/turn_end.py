@@ -5,14 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig
 
 from diffattn.data.templates import plain_template
 from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.token_rows import tables_of
-from diffattn.weights.json_files import read_object, write_object
+from diffattn.weights.json_files import write_object
 from diffattn.weights.model import Checkpoint
-from diffattn.weights.side_files import GENERATION_FILE, TEMPLATE_FILE, copy_side_files, vocabulary_files
+from diffattn.weights.side_files import (
+    GENERATION_FILE,
+    TEMPLATE_FILE,
+    copy_side_files,
+    vocabulary_files,
+    with_stop_token,
+)
 from diffattn.weights.tensors import LazyTensor
 
 logger = logging.getLogger(__name__)
@@ -66,13 +71,5 @@ def save_turn_files(folder: Path, model: Checkpoint, end: int | None) -> None:
     if not model.tokenizer.chat_template:
         copy_side_files({name: paths[name] for name in vocabulary_files(paths)}, model.tokenizer, folder)
         (folder / TEMPLATE_FILE).write_text(plain_template(model.tokenizer), encoding="utf-8")
-    if GENERATION_FILE in paths:
-        settings = read_object(paths[GENERATION_FILE])
-    else:
-        settings = GenerationConfig.from_model_config(model.config).to_diff_dict()
-    stops = settings.get("eos_token_id")
-    if not isinstance(stops, list):
-        stops = [] if stops is None else [stops]
-    if end not in stops:
-        settings.pop("_from_model_config", None)  # which tells Transformers that it may go by the config instead
-        write_object(folder / GENERATION_FILE, settings | {"eos_token_id": [*stops, end]})
+    if settings := with_stop_token(paths, model.config, end):
+        write_object(folder / GENERATION_FILE, settings)

@@ -5,7 +5,6 @@ import os
 from huggingface_hub import ModelCard
 
 from diffattn.core.interface import takes
-from diffattn.errors import HubError
 from diffattn.hub_configs.destination import Destination, Lineage
 from diffattn.hub_configs.model_folder import write_model
 from diffattn.hub_configs.upload import base_of_adapter, card_to_upload, upload_adapter, upload_model
@@ -18,9 +17,7 @@ from diffattn_settings.commands import Push
 @takes(Push)
 def push(options: Push) -> str:
     """Upload a model in one commit, and return the commit's URL. The token is found as `huggingface_hub` finds it."""
-    if options.base is not None and not options.adapter:
-        raise HubError("--base names an adapter's base model, so it needs --adapter.")
-    checkpoint = open_model(options.model, any_family=True)
+    checkpoint = open_model(options.model, base=None if options.adapter else options.base, any_family=True)
     checkpoint.stored_tensors()  # a damaged model is refused before the repo is touched
     base_model = base_of_adapter(checkpoint, options.base) if options.adapter else None
     target = f"{options.repo}@{options.revision}" if options.revision else options.repo

@@ -92,8 +92,8 @@ class DiffConfig(ConfigBase):
 
         if not family_of(self).splits_keys and self.variant.splits_keys:
             raise ValueError(
-                f"`diff_variant` {self.diff_variant} needs a second set of keys, and {source_type(self)} makes its "
-                "keys together with its values. Use shared, v2 or grouped."
+                f"`diff_variant` {self.diff_variant} needs a second set of keys, and {source_type(self)} has no "
+                "projection that is known to make its keys alone. Use shared, v2 or grouped."
             )
 
         text = self.get_text_config()

@@ -8,6 +8,10 @@ from functools import cache, partial
 from typing import Any
 
 import transformers
+
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 16):  # before the imports that would fail
+    raise ImportError(f"This model needs Transformers 5.17 or later, and {transformers.__version__} is installed.")
+
 from transformers import conversion_mapping, modeling_layers
 from transformers.models.auto import modeling_auto as auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
@@ -21,7 +25,7 @@ def stock_names(source_type: str) -> dict[str, str]:
     """The name of a family's own class for each Auto class. It imports nothing."""
     backbone = auto.MODEL_MAPPING_NAMES[source_type]
     names = {"AutoConfig": CONFIG_MAPPING_NAMES[source_type], "AutoModel": backbone}
-    if FAMILIES[source_type].images:
+    if source_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         whole = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[source_type]
         return names | {"AutoModelForImageTextToText": whole, "AutoModelForCausalLM": whole}
     tasks = ("ForSequenceClassification", "ForTokenClassification")
@@ -33,15 +37,22 @@ def _our_name(stock_name: str) -> str:
     return ("DiffAttn" if stock_name.endswith("Config") else "Diff") + stock_name
 
 
+def _classes(families: list[str]) -> dict[str, tuple[str, str]]:
+    """By each class's name, its family and its Auto class."""
+    return {_our_name(name): (family, kind) for family in families for kind, name in stock_names(family).items()}
+
+
+_GENERATING = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 INSTALLED = [source_type for source_type in FAMILIES if source_type in CONFIG_MAPPING_NAMES]
-# By each class's name, its family and its Auto class.
-CLASSES = {_our_name(name): (family, kind) for family in INSTALLED for kind, name in stock_names(family).items()}
+UNLISTED = sorted(_GENERATING.keys() & auto.MODEL_MAPPING_NAMES.keys() & CONFIG_MAPPING_NAMES.keys() - FAMILIES.keys())
+CLASSES = _classes(INSTALLED)
+EVERY_CLASS = _classes(UNLISTED) | CLASSES
 
 
 def __getattr__(name: str) -> Any:
-    if name not in CLASSES:
+    if name not in EVERY_CLASS:
         raise AttributeError(f"There is no class {name}. A family may need a later version of Transformers.")
-    source_type, kind = CLASSES[name]
+    source_type, kind = EVERY_CLASS[name]
     return {"AutoConfig": config_class(source_type), **model_classes(source_type)}[kind]
 
 
@@ -52,7 +63,8 @@ def config_class(source_type: str) -> Any:
         "model_type": MODEL_TYPE_PREFIX + source_type,
         "model_classes": staticmethod(partial(model_classes, source_type)),
     }
-    if not FAMILIES[source_type].splits_keys:  # Transformers 5.17 would try the default variant, which is refused here
+    if source_type not in FAMILIES or not FAMILIES[source_type].splits_keys:
+        # Transformers 5.17 would try the default variant, which may be refused here.
         attributes["has_no_defaults_at_init"] = True
     return type(_our_name(stock.__name__), (DiffConfig, stock), {"__module__": __name__, **attributes})
 

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import transformers
 import typer
@@ -26,7 +26,7 @@ from diffattn.core.compat import redirect_server
 from diffattn.errors import OutputError, SettingsError
 from diffattn.hub_configs.model_folder import write_model
 from diffattn.modeling_diff.diff_config import architecture_alias
-from diffattn.modeling_diff.modeling_diff import CLASSES
+from diffattn.modeling_diff.modeling_diff import EVERY_CLASS
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import Merged, open_model
 
@@ -46,18 +46,16 @@ def _prepare_transformers() -> None:
 
     # The server looks `architectures[0]` up in the package, which replaces its own module object as it is imported.
     lazy_module.__getattr__ = look_up
-    for name in CLASSES:  # by this table it tells whether a model takes images
+    for name in EVERY_CLASS:  # by this table it tells whether a model takes images
         if name.endswith("ForConditionalGeneration"):
             MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.update({key: key for key in (name, architecture_alias(name))})
     if os.environ.get(_FOLDER):
         redirect_server(os.environ[_FOLDER])
 
 
-def _open(name: str) -> Checkpoint:
-    if "@" in name and not os.path.exists(name):
-        repo, _, revision = name.rpartition("@")
-        return open_model(repo, revision, any_family=True)
-    return open_model(name, any_family=True)
+def _open(name: str, base: str | None) -> Checkpoint:
+    repo, _, revision = name.rpartition("@") if "@" in name and not os.path.exists(name) else (name, "", "")
+    return open_model(repo, revision or None, base, any_family=True)
 
 
 @contextmanager
@@ -79,12 +77,12 @@ def _folder_of(model: Checkpoint) -> Iterator[str]:
         yield folder
 
 
-def serve(force_model: str | None, **options: Any) -> None:
+def serve(force_model: str | None, base: str | None, **options: Any) -> None:
     from transformers.cli.serve import Serve
 
     if force_model is None:
         raise SettingsError("Name the model to serve, as in `diffattn serve run/model`.")
-    model = _open(force_model)
+    model = _open(force_model, base)
     model.stored_tensors()  # the server would end in a traceback on a damaged file
     splits_keys = model.is_diffllama or (model.is_differential and model.config.variant.splits_keys)
     if options["continuous_batching"] and splits_keys:
@@ -100,8 +98,10 @@ def main(arguments: list[str] | None) -> None:
         raise SettingsError('The server needs more packages: pip install "transformers[serving]"')
     from transformers.cli.serve import Serve
 
-    vars(serve)["__signature__"] = inspect.signature(Serve)
-    serve.__annotations__ = Serve.__init__.__annotations__
+    kind = Annotated[str | None, typer.Option(help="The base of an adapter, in place of the one that it names.")]
+    base = inspect.Parameter("base", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+    vars(serve)["__signature__"] = inspect.Signature([*inspect.signature(Serve).parameters.values(), base])
+    serve.__annotations__ = Serve.__init__.__annotations__ | {"base": kind}
     serve.__doc__ = Serve.__doc__
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(serve)

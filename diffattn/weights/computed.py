@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from diffattn.errors import CheckpointError
+from diffattn.weights.dequantizing import dequantized
 from diffattn.weights.model import Checkpoint, config_from_dict
 from diffattn.weights.mxfp4 import unpacked
 from diffattn.weights.side_files import GENERATION_FILE
@@ -37,6 +38,10 @@ class Computed(Checkpoint):
     def side_paths(self) -> dict[str, Path]:
         return self.base.side_paths
 
+    @property
+    def has_known_layout(self) -> bool:
+        return True
+
     def _load(self, **options: Any) -> Any:
         config = copy.deepcopy(self.config)
         vars(config).pop("quantization_config", None)  # MXFP4, which is unpacked here
@@ -48,6 +53,14 @@ class Computed(Checkpoint):
             options["generation_config"] = GenerationConfig.from_pretrained(generation.parent)
         with patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"):
             return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
+
+
+class Dequantized(Computed):
+    """A release in FP8 or in 4 bits, as the plain model with the same values."""
+
+    @cached_property
+    def in_files(self) -> Tensors:
+        return dequantized(self.base.in_files, self.base.raw_config, self.config.dtype or torch.bfloat16)
 
 
 @dataclass(frozen=True)

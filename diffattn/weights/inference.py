@@ -15,7 +15,6 @@ from diffattn.core.compat import dtypes_on_loading, supports_sdpa, unsharded
 from diffattn.devices.hardware import DTYPES, Hardware
 from diffattn.devices.packed_attention import PACKED
 from diffattn.errors import SettingsError
-from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import default_attention
@@ -67,9 +66,14 @@ def scoring_backend(model: Checkpoint, dtype: torch.dtype) -> str | None:
     hardware = Hardware.detect()
     lacks_flash = hardware.type == "cuda" and not (hardware.has_flash and dtype.itemsize == 2)
     usual = default_attention(model.config)
-    if usual is None and lacks_flash and model.family in FAMILIES and supports_sdpa(model.layout.model):
-        return PACKED
-    return usual
+    return sdpa_for(model) if usual is None and lacks_flash and model.has_known_layout else usual
+
+
+def sdpa_for(model: Checkpoint) -> str:
+    """The leanest backend of PyTorch's own that the model can take."""
+    if not supports_sdpa(model.layout.model):
+        return "eager"
+    return "sdpa" if model.layout.family.reads_mask else PACKED
 
 
 def on_own_device(sharing_memory: int = 1) -> dict[str, Any]:

@@ -17,6 +17,12 @@ def default_attention(config: Any) -> str | None:
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
+def for_text_alone(config: Any, backend: str | None) -> Any:
+    """The value of `attn_implementation` that leaves a wrapper's vision and audio towers to their own default."""
+    parts = [key for key in config.sub_configs if getattr(config, key, None) is config.get_text_config()]
+    return dict.fromkeys(["", *parts], backend) if parts and backend else backend
+
+
 def require_bitsandbytes() -> None:
     if not is_bitsandbytes_available():
         raise SettingsError("4-bit weights need bitsandbytes: `pip install bitsandbytes`.")

@@ -12,13 +12,15 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, Mxfp4Config
 
 from diffattn.core.compat import dtypes_on_loading
-from diffattn.core.families import DIFFLLAMA, Layout, auto_class, description_of
+from diffattn.core.families import DIFFLLAMA, Layout, auto_class, is_listed
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_config import DiffConfig
-from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, source_type
+from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
+from diffattn.modeling_diff.modeling_diff import INSTALLED, UNLISTED
+from diffattn.weights.dequantizing import quantization_of
 from diffattn.weights.digests import sample_digest, weights_digest
-from diffattn.weights.loading import four_bit_options, keep_4bit_layout
+from diffattn.weights.loading import for_text_alone, four_bit_options, keep_4bit_layout
 from diffattn.weights.location import CONFIG_FILE, Location
 from diffattn.weights.mxfp4 import has_mxfp4, unpacked
 from diffattn.weights.reading import read_tensors
@@ -61,6 +63,7 @@ class Checkpoint:
     def from_pretrained(self, four_bit: bool = False, **options: Any) -> Any:
         """Load the whole model, to score or to train it. `options` are those of Transformers' `from_pretrained`."""
         self.stored_tensors()  # this names a damaged file, which Transformers would not
+        options["attn_implementation"] = for_text_alone(self.config, options.get("attn_implementation"))
         if four_bit:
             options |= four_bit_options(options["dtype"])
         try:
@@ -125,6 +128,8 @@ class Checkpoint:
     def layout(self) -> Layout:
         try:
             return Layout(build_skeleton(self.config))
+        except CheckpointError:
+            raise
         except Exception as error:  # a config can be wrong in any way that the family's constructor minds
             raise CheckpointError(f"No model can be built from the config of {self.name}: {error!r}") from error
 
@@ -199,7 +204,7 @@ class Checkpoint:
 
     @property
     def has_known_layout(self) -> bool:
-        return self.family in (*FAMILIES, DIFFLLAMA) and not is_quantized(self.raw_config)
+        return (self.is_differential or is_listed(self.config)) and not is_quantized(self.raw_config)
 
     def stored_tensors(self) -> Tensors:
         """The same as `tensors` for a known family. For any other, it is whatever the model's files hold."""
@@ -264,15 +269,15 @@ def untied(raw: dict[str, Any]) -> dict[str, Any]:
 def require_supported(raw: dict[str, Any], name: str, any_family: bool = False) -> Any:
     """Returns the config."""
     model_type = raw.get("model_type")
-    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    if not known or not (any_family or str(model_type).removeprefix(MODEL_TYPE_PREFIX) in (*FAMILIES, DIFFLLAMA)):
+    if not (isinstance(model_type, str) and model_type in CONFIG_MAPPING):
         raise CheckpointError(
-            f"{name} has `model_type` {model_type!r}, which is not supported. `diffattn families` lists those that are."
+            f"{name} has `model_type` {model_type!r}, which is not supported by this version of Transformers. "
+            "A later one may have it; diffattn never runs a checkpoint's own code."
         )
+    if not (any_family or model_type.removeprefix(MODEL_TYPE_PREFIX) in (*INSTALLED, *UNLISTED)):
+        raise CheckpointError(f"{name} is a {model_type}, which is not supported: it is no causal language model.")
     try:
         config = config_from_dict(raw)
-        if not any_family:
-            description_of(config)  # this refuses a wrapper of an unknown model
     except Exception as error:  # huggingface_hub's validation errors derive from Exception alone
         reason = " ".join(str(error).split())
         raise CheckpointError(f"The {CONFIG_FILE} of {name} is invalid: {reason}") from error
@@ -280,7 +285,7 @@ def require_supported(raw: dict[str, Any], name: str, any_family: bool = False) 
 
 
 def is_quantized(raw: dict[str, Any]) -> bool:
-    return bool(raw.get("quantization_config") or raw.get("quantization")) and not has_mxfp4(raw)
+    return bool(quantization_of(raw) or raw.get("quantization")) and not has_mxfp4(raw)
 
 
 def config_from_dict(raw: dict[str, Any]) -> Any:

@@ -3,22 +3,25 @@
 import copy
 import logging
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-from diffattn.core.families import is_head
+from diffattn.core.families import auto_class, is_head, is_listed
 from diffattn.errors import CheckpointError, SettingsError
-from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.weights.adapters import merge_adapter
-from diffattn.weights.computed import Computed
+from diffattn.weights.computed import Computed, Dequantized
+from diffattn.weights.dequantizing import can_dequantize, without_quantization
 from diffattn.weights.digests import weights_digest
-from diffattn.weights.json_files import read_object
+from diffattn.weights.json_files import read_object, write_object
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.location import (
     ADAPTER_CONFIG_FILE,
@@ -30,9 +33,15 @@ from diffattn.weights.location import (
     require_config,
 )
 from diffattn.weights.model import QUANTIZED, Checkpoint, config_from_dict, is_quantized, require_supported, untied
-from diffattn.weights.reading import weight_layout
-from diffattn.weights.record import RECORD_FILE, read_record
-from diffattn.weights.side_files import GENERATION_FILE, has_vocabulary, load_tokenizer, vocabulary_files
+from diffattn.weights.reading import WEIGHT_ENTRIES, weight_layout
+from diffattn.weights.record import read_record
+from diffattn.weights.side_files import (
+    GENERATION_FILE,
+    has_vocabulary,
+    load_tokenizer,
+    vocabulary_files,
+    with_stop_token,
+)
 from diffattn.weights.trained import merge_checkpoint
 from diffattn_settings.recipe import RecipeSettings
 
@@ -57,10 +66,7 @@ class Merged(Computed):
     def tokenizer(self) -> Any | None:
         """An adapter that was saved with a tokenizer may have added tokens or changed the chat template."""
         inherited = self.base.tokenizer  # this also fetches the base's other files
-        if not has_vocabulary(self.trained):
-            return inherited
-        self.trained.fetch(sorted(vocabulary_files(self.trained.files)))
-        return load_tokenizer(self.trained, self.config)
+        return _own_tokenizer(self.trained, self.config) or inherited
 
     @property
     def side_paths(self) -> dict[str, Path]:
@@ -70,8 +76,24 @@ class Merged(Computed):
             paths[GENERATION_FILE] = self.trained.folder / GENERATION_FILE
         if not has_vocabulary(self.trained):
             return paths
+        end = self.tokenizer.eos_token_id  # type: ignore[union-attr]
+        is_new = end not in (None, getattr(self.base.tokenizer, "eos_token_id", None))
+        if is_new and (settings := with_stop_token(paths, self.config, end)):
+            paths[GENERATION_FILE] = self._scratch / GENERATION_FILE
+            write_object(paths[GENERATION_FILE], settings)
         kept = {name: paths[name] for name in paths.keys() - vocabulary_files(paths)}
         return kept | {name: self.trained.folder / name for name in vocabulary_files(self.trained.files)}
+
+    @cached_property
+    def _scratch(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="diffattn-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+
+def _own_tokenizer(adapter: Location, config: Any) -> Any | None:
+    adapter.fetch(sorted(vocabulary_files(adapter.files)))
+    return load_tokenizer(adapter, config)
 
 
 @dataclass(kw_only=True)
@@ -89,9 +111,9 @@ class _Untied(Checkpoint):
 
 
 def open_model(
-    model: Any, revision: str | None = None, *, download: bool = True, any_family: bool = False
+    model: Any, revision: str | None = None, base: Any = None, *, download: bool = True, any_family: bool = False
 ) -> Checkpoint:
-    """Open a Hub id or a folder. An adapter or a training checkpoint is merged into its base.
+    """Open a Hub id or a folder. An adapter or a training checkpoint is merged into its base, or into `base`.
 
     None of the model's code is run. `any_family` admits all that Transformers can load.
     """
@@ -100,14 +122,17 @@ def open_model(
             f"This command takes a folder or a Hub id, not a {type(model).__name__}. Save the model with "
             "`save_pretrained`. Only `convert_model`, `inspect`, `evaluate` and `view` take a loaded one."
         )
-    return _open(locate(model, revision), download, any_family, [])
+    location = locate(model, revision)
+    if base is not None and not _needs_base(location):
+        raise SettingsError(f"--base names the base of an adapter, and {location.name} is a whole model. Leave it out.")
+    return _open(location, download, any_family, [], base)
 
 
 def listed(models: Any) -> list[Any]:
     return [models] if isinstance(models, str | os.PathLike | torch.nn.Module) else list(models)
 
 
-def open_several(given: Sequence[Any], tokenizer: Any = None) -> list[Checkpoint]:
+def open_several(given: Sequence[Any], tokenizer: Any = None, base: Any = None) -> list[Checkpoint]:
     """Open causal models of any family, loaded ones too. One that is named twice is opened once."""
     distinct: dict[Any, Any] = {}
     for model in given:
@@ -116,14 +141,18 @@ def open_several(given: Sequence[Any], tokenizer: Any = None) -> list[Checkpoint
     if not distinct:
         raise SettingsError("Give at least one model.")
     models = [
-        open_model(model, any_family=True) if isinstance(model, str | os.PathLike) else Loaded.of(model).with_files()
+        _open(locate(model), True, True, [], base)
+        if isinstance(model, str | os.PathLike)
+        else Loaded.of(model).with_files()
         for model in distinct.values()
     ]
+    if base is not None and not any(isinstance(model, Merged) for model in models):
+        raise SettingsError("--base names the base of an adapter, and no adapter is given. Leave it out.")
     for model in models:
         if tokenizer is not None and (isinstance(model, Loaded) or model.tokenizer is None):
             is_path = isinstance(tokenizer, str | os.PathLike)
             model.tokenizer = load_tokenizer(locate(tokenizer), model.config) if is_path else tokenizer
-        if not (model.family in FAMILIES or type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(model.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and auto_class(model.config) is AutoModelForCausalLM:
             raise CheckpointError(f"{model.name} must be a causal language model.")
         if model.tokenizer is None:
             raise CheckpointError(f"{model.name} has no tokenizer files. Give a tokenizer with --tokenizer.")
@@ -152,14 +181,21 @@ def short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
     raise SettingsError("One model is named twice, as a folder and as its adapter/. Leave one out.")
 
 
-def _open(location: Location, download: bool, any_family: bool, above: list[Path]) -> Checkpoint:
+def _open(location: Location, download: bool, any_family: bool, above: list[Path], base: Any = None) -> Checkpoint:
     """`above` are the folders of the adapters whose base is being opened."""
-    folder = location.folder.resolve()
-    if CONFIG_FILE in location.files or not {ADAPTER_CONFIG_FILE, TRAINER_STATE} & location.files:
+    if not _needs_base(location):
         return _open_whole(location, download, any_family)
-    if folder.name == ADAPTER_FOLDER and _is_merged_into_parent(folder):
+    folder = location.folder.resolve()
+    if base is None and is_merged_into_parent(folder):
         return _open_whole(locate(folder.parent), download, any_family)
-    return _open_merged(location, above)
+    return _open_merged(location, above, base)
+
+
+def _needs_base(location: Location) -> bool:
+    """Some trainers leave the base's config beside an adapter."""
+    if ADAPTER_CONFIG_FILE in location.files:
+        return CONFIG_FILE not in location.files or location.files.isdisjoint(WEIGHT_ENTRIES)
+    return TRAINER_STATE in location.files and CONFIG_FILE not in location.files
 
 
 def _open_whole(location: Location, download: bool, any_family: bool) -> Checkpoint:
@@ -170,22 +206,32 @@ def _open_whole(location: Location, download: bool, any_family: bool) -> Checkpo
             f"{location.name} holds an adapter beside a model, and it may or may not be merged into it already. "
             "Move one of them to a folder of its own."
         )
-    if not any_family and is_quantized(raw):
+    dequantizes = not any_family and is_quantized(raw)
+    if dequantizes and not can_dequantize(raw):
         raise CheckpointError(QUANTIZED.format(location.name, "its config says so"))
 
     config = require_supported(raw, location.name, any_family)
     for name in config.architectures or []:
-        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration")):
+        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration", "ForImageTextToText")):
             raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
     model = Checkpoint(location, raw, config, download)
-    if _has_own_head(model):
-        return _Untied(location, untied(raw), config_from_dict(untied(raw)), download, stated_config=raw)
-    return model
+    if dequantizes:
+        raw = without_quantization(raw)
+        model = Dequantized(location, raw, config_from_dict(raw), download, base=model)
+    if not (any_family or is_listed(config)):
+        _ = model.layout  # which says what does not fit, before any weight is fetched
+    if dequantizes:
+        logger.info("%s is quantized. It is expanded as it is read, so what is made from it is larger.", location.name)
+    if not ((model.has_known_layout or not any_family) and _has_own_head(model)):
+        return model
+    if dequantizes:
+        return replace(model, raw_config=untied(raw), config=config_from_dict(untied(raw)))
+    return _Untied(location, untied(raw), config_from_dict(untied(raw)), download, stated_config=raw)
 
 
 def _has_own_head(model: Checkpoint) -> bool:
     is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (model.config, model.text_config))
-    if not (is_tied and model.has_known_layout):
+    if not is_tied:
         return False
     _, _, index = weight_layout(model.location, model.raw_config.get("transformers_weights"))
     if not any(map(is_head, index or model.in_files)):  # with an index, no shard is fetched for this
@@ -201,21 +247,22 @@ def _has_own_head(model: Checkpoint) -> bool:
     return not torch.equal(embedding.load(), head.load())
 
 
-def _open_merged(location: Location, above: list[Path]) -> Merged:
+def _open_merged(location: Location, above: list[Path], given_base: Any) -> Merged:
     folder = location.folder.resolve()
     if folder in above:
         raise CheckpointError(f"{location.name} names itself as its base.")
     note = read_record(folder)
-    name, revision, place = _base_of(location, note)
+    name, revision = _base_of(location, note, given_base)
     try:
         base = _open(locate(name, None if os.path.isdir(name) else revision), True, False, [*above, folder])
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot open the base of {location.name}, which is named by {place}. {error}") from error
+        cure = "" if given_base else " To name another base, give --base."
+        raise CheckpointError(f"Cannot open the base of {location.name}. {error}{cure}") from error
     if note.get("start") and note["start"] != base.fingerprint:
-        raise CheckpointError(f"{base.name} is not the model that {location.name} was trained on. Correct {place}.")
+        raise CheckpointError(f"{base.name} is not the model that {location.name} was trained on. Give that as --base.")
 
     if ADAPTER_CONFIG_FILE in location.files:
-        raw, tensors = merge_adapter(base, location)
+        raw, tensors = merge_adapter(base, location, len(_own_tokenizer(location, base.config) or ()))
     else:
         recipe = RecipeSettings(**{key: note["recipe"].get(key) for key in ("trains", "precision", "token_rows")})
         raw = base.raw_config
@@ -230,27 +277,25 @@ def _open_merged(location: Location, above: list[Path]) -> Merged:
     return merged
 
 
-def _is_merged_into_parent(folder: Path) -> bool:
+def is_merged_into_parent(folder: Path) -> bool:
     """`finetune` writes its adapter inside the merged model, which also has the record of the run."""
-    listed = read_record(folder.parent).get("files", [])
+    listed = read_record(folder.parent).get("files", []) if folder.name == ADAPTER_FOLDER else []
     return f"{ADAPTER_FOLDER}/{ADAPTER_CONFIG_FILE}" in listed and (folder.parent / CONFIG_FILE).is_file()
 
 
-def _base_of(location: Location, note: dict[str, Any]) -> tuple[str, str | None, str]:
-    """The base's name and revision, and where the user can correct them."""
+def _base_of(location: Location, note: dict[str, Any], given: Any) -> tuple[str, str | None]:
+    """The base's name and revision."""
     if ADAPTER_CONFIG_FILE in location.files:
-        file = ADAPTER_CONFIG_FILE
-        key = "base_model_name_or_path"
-        settings = read_object(location.folder / file)
+        settings = read_object(location.folder / ADAPTER_CONFIG_FILE)
+        name = settings.get("base_model_name_or_path")
     elif {"trains", "precision"} <= set(note.get("recipe") or ()):
-        file = RECORD_FILE
-        key = "base"
-        settings = note
+        settings, name = note, note.get("base")
     else:
         raise CheckpointError(
             f"{location.name} does not say which model it was trained on. Finish its run, and give the result."
         )
-    name = settings.get(key)
+    if given is not None and os.fspath(given) != name:
+        return os.fspath(given), None
     if not (isinstance(name, str) and name):
-        raise CheckpointError(f"{location.name} does not name its base. Set `{key}` in its {file}.")
-    return name, settings.get("revision"), f"`{key}` in its {file}"
+        raise CheckpointError(f"{location.name} does not name its base. Give it with --base.")
+    return name, settings.get("revision")

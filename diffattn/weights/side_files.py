@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from diffattn.errors import CheckpointError
 from diffattn.weights.json_files import read_object, refuse_deep_nesting, write_object
@@ -98,3 +98,16 @@ def _pin_tokenizer_class(resolved: str, path: Path) -> None:
     # An `auto_map` points to code that was not used and is not copied.
     if settings.pop("auto_map", None) or declared.removesuffix("Fast") != resolved.removesuffix("Fast"):
         write_object(path, settings | {"tokenizer_class": resolved})
+
+
+def with_stop_token(paths: dict[str, Path], config: Any, token: int) -> dict[str, Any] | None:
+    """A model's generation settings with one more token that ends a reply, or `None` if they have it already."""
+    if GENERATION_FILE in paths:
+        settings = read_object(paths[GENERATION_FILE])
+    else:
+        settings = GenerationConfig.from_model_config(config).to_diff_dict()
+    stops = settings.get("eos_token_id")
+    if not isinstance(stops, list):
+        stops = [] if stops is None else [stops]
+    settings.pop("_from_model_config", None)  # which tells Transformers that it may go by the config instead
+    return None if token in stops else settings | {"eos_token_id": [*stops, token]}

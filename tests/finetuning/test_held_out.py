@@ -54,7 +54,7 @@ def test_a_bf16_model_is_scored_merged_and_rounded(arguments, tmp_path, out, mon
         f"{expected[1]:.4f} after, as saved and {named}\n" in printed and f"{named}." in (out / "README.md").read_text()
     )
     report = diffattn.evaluate(out, tmp_path / "report", tasks="outliers", samples=1).report
-    assert f"Scored {named}: out." in report.read_text()
+    assert f"Scored {named}." in report.read_text()
 
 
 def test_a_model_too_large_to_score_is_still_saved(arguments, out, monkeypatch):

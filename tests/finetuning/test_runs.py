@@ -65,7 +65,7 @@ def test_logs_reach_the_console_the_file_and_a_tracker(arguments, out, monkeypat
     tracked = {}
     monkeypatch.setitem(integrations.INTEGRATION_TO_CALLBACK, "tracker", Tracker)
     printed = cli(*arguments(out, "--set", "report_to=tracker", "--set", "eval_every=2"))
-    assert all(words in printed for words in ("tokens/s", "held-out loss", "λ 0.50 to", "step 4/4"))
+    assert all(words in printed for words in ("tokens/s", "held-out loss", "  λ 0.", "step 4/4"))
     assert {"eval_loss", "tokens_per_second", "lambda/layer_2"} <= tracked.keys()
     assert [entry["step"] for entry in log(out) if "eval_loss" in entry] == [0, 2, 4]
     expected = [layer.self_attn.diff_mix.lam().mean().item() for layer in load(out).model.layers]

@@ -101,9 +101,11 @@ def test_results_open_and_a_rerun_takes_the_rows_out_of_them(name, report):
     question = old["questions"][0]["question"]
     page = render_report(old)
     assert old["comparisons"][0]["verdict"] in page and question not in page
-    measured = re.findall(r"(.+): \w+ took", cli(*command(name, name)))
-    assert all(arm.endswith("collapsed") for arm in measured)
-    assert json.loads(Path(report, "results.json").read_text())["means"]["source"] == old["means"]["source"]
+    measured = re.findall(r"(.+): (\w+) took", cli(*command(name, name)))
+    asked_again = "qa" if name == "retrofit" else "-"  # with other numbers of distractors
+    assert all(arm.endswith("collapsed") or task == asked_again for arm, task in measured)
+    kept = {key: mean for key, mean in old["means"]["source"].items() if not key.startswith(asked_again)}
+    assert kept and kept.items() <= json.loads(Path(report, "results.json").read_text())["means"]["source"].items()
     holders = {path.name for path in Path(report).glob("*.*") if question in path.read_text(encoding="utf-8")}
     assert holders == {"answers.html", "answers.csv"}
 

@@ -70,6 +70,7 @@ WHERE_KNOWN = {
 WINDOWS = "cohere2 cohere2_moe cwm exaone4 exaone_moe gemma4_text gpt_oss ministral olmo3 vaultgemma".split()
 LINEAR = {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
 CONVOLVED = {"layer_types": ["full_attention", "conv", "full_attention"]}
+SPARSE = {"num_key_value_heads": 9, "index_n_heads": 8, "index_head_dim": 16, "index_topk": 6}
 SECTIONS = rope(mrope_section=[2, 1, 1])
 TRAITS = {
     **dict.fromkeys(WINDOWS, MIXED),
@@ -79,6 +80,8 @@ TRAITS = {
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), SECTIONS),
     "bamba": {"attn_layer_indices": [0, 2]},
     "deepseek_v2": {"num_key_value_heads": 9, "q_lora_rank": None},
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), SPARSE),
+    "mimo_v2_flash": {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 24, **MIXED},
     "gemma4_text": {
         **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5},
         **{"global_head_dim": 8, "num_global_key_value_heads": 1, "attention_k_eq_v": True, "num_kv_shared_layers": 1},

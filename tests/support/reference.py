@@ -85,7 +85,7 @@ def _forward(attention, variant, maps, *args, **kwargs):
         return [sum(heads[h - h % served :][:served]) / served for h in range(len(heads))]
 
     served = getattr(attention, "num_key_value_groups", 1) if variant == "grouped" else 1
-    sinks = {"sinks": torch.stack(means(attention.sinks))} if hasattr(attention, "sinks") else {}
+    sinks = {"sinks": torch.stack(means(attention.sinks))} if getattr(attention, "sinks", None) is not None else {}
     run(watch, {})
     run(watch_noise, _with_twins(attention, served) | sinks)
     (a1, v), (a2, _) = seen

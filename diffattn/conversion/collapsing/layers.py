@@ -12,10 +12,11 @@ from torch import Tensor
 
 from diffattn.conversion.collapsing.calibration import Calibration, Rows
 from diffattn.conversion.collapsing.fitting import Call, fit
-from diffattn.core.families import Layout, finish_logits
+from diffattn.core.families import Layout
 from diffattn.devices.hardware import Hardware
 from diffattn.modeling_diff.diff_mix import is_added
 from diffattn.modeling_diff.modeling_diff import stock_names
+from diffattn.weights.logits import finish_logits
 from diffattn.weights.model import Checkpoint, config_from_dict
 from diffattn.weights.reading import read_file
 from diffattn.weights.skeleton import build_skeleton

@@ -52,7 +52,7 @@ class CollapseResult:
 @takes(Collapse)
 def collapse(options: Collapse) -> CollapseResult:
     """Replace differential layers by plain ones that are fitted to them. Unlike `export`, this is an approximation."""
-    model = open_model(options.model, options.revision)
+    model = open_model(options.model, options.revision, options.base)
     _check(model, options)
     output = Output.at(options.output, options.overwrite, model.folders)
     destination = prepare_push(options, model)

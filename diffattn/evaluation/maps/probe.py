@@ -15,10 +15,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from diffattn.core.compat import using_backend
-from diffattn.core.families import DIFFLLAMA
+from diffattn.core.families import description_of, is_listed
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_attention import View
-from diffattn.modeling_diff.diff_families import FAMILIES, source_type
 
 BACKEND = "diffattn_probe"
 BLOCK = 128
@@ -103,7 +102,9 @@ def _softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:
 @contextmanager
 def probing(model: Any, on_logits: Callable[[Tensor, Tensor], Tensor] | None = None, **keep: Any) -> Iterator[Probe]:
     """`keep` has the `queries` and `layers` whose maps are wanted."""
-    is_known = source_type(model.config) in (*FAMILIES, DIFFLLAMA)
+    is_known = is_listed(model.config)
+    if is_known and description_of(model.config).reads_mask:
+        raise NotProbeable("it chooses the keys that each query sees")
     if not (is_known or model.is_backend_compatible()):
         raise NotProbeable("it does not use Transformers' attention interface")
     probe = Probe(on_logits, **keep)

@@ -47,7 +47,7 @@ class ViewResult:
 @takes(View)
 def view(options: View) -> ViewResult:
     """Write `view.html`, a page that needs no network. The result also shows in a notebook."""
-    models = open_several(listed(options.models), options.tokenizer)
+    models = open_several(listed(options.models), options.tokenizer, options.base)
     ids, tokens = _tokens(models, _text(options.text, options.encoding), options.chat)
     queries = _queries(options.queries, len(ids), sum(map(_maps_in, models)))
     output = Output.at(options.out, options.overwrite)

@@ -45,7 +45,7 @@ def retrofit(options: Retrofit) -> RetrofitResult:
 
     The same call again goes on where the last one stopped.
     """
-    given = open_model(options.source, options.revision, download=not options.dry_run)
+    given = open_model(options.source, options.revision, options.base, download=not options.dry_run)
     output = output_of(options, given.folders)
     source = given if options.context_length is None else with_context(given, options.context_length)
     conversions = plan_conversions(source, options)

@@ -46,7 +46,7 @@ Conversions = dict[str, ConversionPlan]  # by the name of their arm
 def plan_conversions(source: Checkpoint, options: Retrofit) -> Conversions:
     if source.is_differential:
         return {"retrofit": _second_round(source, options)}
-    variants = read_variants(options.variant, list(VARIANTS))
+    variants: list[Any] = [None] if options.variant is None else read_variants(options.variant, list(VARIANTS))
     plans = [plan_conversion(source, replace(options, variant=variant)) for variant in variants]
     for plan in plans:
         plan.converted.tokenizer = source.tokenizer  # its own files are not written yet
