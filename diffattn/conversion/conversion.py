@@ -83,7 +83,8 @@ def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
     tensors = source.tensors
     raw = differential_config(source.raw_config, source.layout, options)
     converted = Checkpoint(source.location, raw, config_from_dict(raw))
-    converted.tensors = tensors | new_tensors(tensors, converted.layout, *converted.layout.differential)
+    with refusing_a_misfit(source.config, "its files hold its queries in a form of their own"):
+        converted.tensors = tensors | new_tensors(tensors, converted.layout, *converted.layout.differential)
     if not is_listed(source.config):
         logger.info("The family %s is not among those tested, so this conversion is always verified.", source.family)
     return ConversionPlan(source, converted, options.verify or not is_listed(source.config))

@@ -58,7 +58,7 @@ def refusing_a_misfit(config: Any, reason: str = "its attention does not take mo
     """Only running it shows whether a family that is not listed fits."""
     try:
         yield
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         if is_listed(config) or isinstance(error, DiffAttnError):
             raise
         detail = " ".join(str(error).split())[:200]

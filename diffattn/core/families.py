@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from diffattn.core import compat
 from diffattn.errors import CheckpointError
@@ -14,7 +15,7 @@ from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, Family, family_of, source_type
 from diffattn.modeling_diff.diff_heads import OUTPUTS, QUERIES, Heads, attention_modules
 from diffattn.modeling_diff.diff_mix import VARIANTS
-from diffattn.modeling_diff.modeling_diff import INSTALLED, UNLISTED, config_class
+from diffattn.modeling_diff.modeling_diff import EVERY_CLASS, INSTALLED, UNLISTED, classes_of, config_class
 
 DIFFLLAMA = "diffllama"
 # The families' names for the width of an MLP. An expert's comes first, since a model with experts may have both.
@@ -48,7 +49,7 @@ def misfit(model: Any) -> str | None:
     """Why the attention of a family that is not listed cannot get a second map, as far as its modules show."""
     modules = list(attention_modules(model).values())
     if not modules:
-        return f"it has no attention layer whose queries come from {_one_of(QUERIES)}"
+        return f"it has no attention layer that reads the model's config, with queries from {_one_of(QUERIES)}"
     if model.config.is_encoder_decoder or not all(getattr(module, "is_causal", True) for module in modules):
         return "its attention is not causal"
     for kind, module in {getattr(module, "stock", type(module)): module for module in modules}.items():
@@ -57,10 +58,14 @@ def misfit(model: Any) -> str | None:
             return "its attention does not go through Transformers' attention interface"
         if lookups > 1:
             return "its attention computes something else for each backend"
-        if not any(hasattr(module, name) for name in OUTPUTS):
-            return f"its heads do not end in one projection such as {_one_of(OUTPUTS)}"
+        for names, what in ((QUERIES, "its queries do not come from"), (OUTPUTS, "its heads do not end in")):
+            if not any(isinstance(getattr(module, name, None), nn.Linear | Conv1D) for name in names):
+                return f"{what} one projection such as {_one_of(names)}"
     if len({getattr(module, "layer_idx", None) for module in modules} - {None}) < len(modules):
         return "its attention modules do not each belong to a layer of their own"
+    family = source_type(model.config)
+    if owners := {EVERY_CLASS[name][0] for name in classes_of([family])} - {family}:
+        return f"it has no classes of its own, but those of {min(owners)}"
     return None
 
 
@@ -216,6 +221,10 @@ class Layout:
     def in_attention(self, name: str) -> bool:
         return name.startswith(tuple(attention + "." for attention in self._attention.values()))
 
+    def takes_gradients(self, name: str) -> bool:
+        """The indexer of sparse attention only chooses keys. DDP would wait for its gradients forever."""
+        return ".indexer." not in name
+
     def in_state_space(self, name: str) -> bool:
         """Whether a module is part of a Mamba block, whose fused kernels read weights directly and bypass adapters."""
         return hasattr(self.model.get_submodule(name.rpartition(".")[0]), "ssm_state_size")
@@ -232,12 +241,12 @@ class Layout:
     def module_names(self, stored: Sequence[str]) -> dict[str, str]:
         """For each name in a file, the name under the model's own modules. Files may nest the parts differently.
 
-        Names within a layer stay as they are, since Transformers fuses the experts by them.
+        Outside attention, names within a layer stay as they are, since Transformers fuses the experts by them.
         """
         names = {}
         for name, renamed in zip(stored, compat.renamed(self.model, stored), strict=True):
             layer = self.layer_of(renamed)
-            if layer is not None:
+            if layer is not None and not self.in_attention(renamed):
                 renamed = f"{self.stack}.{layer}." + f".{name}".partition(f".{layer}.")[2]
             names[name] = renamed
         return names

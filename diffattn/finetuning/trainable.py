@@ -66,7 +66,7 @@ def make_trainable(
     # FSDP sends the first rank's weights to the others. Memory that those never write is not taken from the machine.
     is_blank = sharding == "FSDP" and is_fsdp_enabled() and torch.distributed.get_rank() > 0
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(is_trained(name))
+        parameter.requires_grad_(is_trained(name) and checkpoint.layout.takes_gradients(name))
         if parameter.requires_grad and widens:
             parameter.data = torch.empty_like(parameter, dtype=torch.float32) if is_blank else parameter.data.float()
     return model
@@ -82,6 +82,7 @@ def _lora_targets(checkpoint: Checkpoint, recipe: Recipe, match: Match | None) -
         name: sum(features(module))
         for name, module in layout.model.named_modules()
         if type(module) in (torch.nn.Linear, Conv1D) and is_target(name) and not layout.in_state_space(name)
+        if layout.takes_gradients(name)
     }
     if match and match.targets:
         found = {name: size for name, size in found.items() if layout.within_layer(name) in match.targets}

@@ -71,7 +71,7 @@ def attention_modules(model: Any, family: Family | None = None) -> dict[str, Any
     return {
         name: module
         for name, module in model.named_modules()
-        if type(module).__name__.endswith("Attention")
+        if type(module).__name__.endswith(("Attention", "MLA"))
         and "Cross" not in type(module).__name__
         and type(getattr(module, "config", None)) is text
         and any(hasattr(module, candidate) for candidate in ([queries] if queries else QUERIES))

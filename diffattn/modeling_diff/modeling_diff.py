@@ -37,7 +37,7 @@ def _our_name(stock_name: str) -> str:
     return ("DiffAttn" if stock_name.endswith("Config") else "Diff") + stock_name
 
 
-def _classes(families: list[str]) -> dict[str, tuple[str, str]]:
+def classes_of(families: list[str]) -> dict[str, tuple[str, str]]:
     """By each class's name, its family and its Auto class."""
     return {_our_name(name): (family, kind) for family in families for kind, name in stock_names(family).items()}
 
@@ -45,8 +45,8 @@ def _classes(families: list[str]) -> dict[str, tuple[str, str]]:
 _GENERATING = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 INSTALLED = [source_type for source_type in FAMILIES if source_type in CONFIG_MAPPING_NAMES]
 UNLISTED = sorted(_GENERATING.keys() & auto.MODEL_MAPPING_NAMES.keys() & CONFIG_MAPPING_NAMES.keys() - FAMILIES.keys())
-CLASSES = _classes(INSTALLED)
-EVERY_CLASS = _classes(UNLISTED) | CLASSES
+CLASSES = classes_of(INSTALLED)
+EVERY_CLASS = classes_of(UNLISTED[::-1]) | CLASSES
 
 
 def __getattr__(name: str) -> Any:

@@ -193,12 +193,12 @@ class Checkpoint:
             return tensors
         stack = old_stack = self.layout.stack
         for name, old in stored.items():
-            if self.layout.within_layer(name):
+            if self.layout.within_layer(name) and old.endswith(name.removeprefix(stack)):
                 old_stack = old.removesuffix(name.removeprefix(stack))
                 break
 
         def old_name(name: str) -> str:
-            return old_stack + name.removeprefix(stack) if self.layout.within_layer(name) else stored.get(name, name)
+            return stored.get(name, old_stack + name.removeprefix(stack) if self.layout.within_layer(name) else name)
 
         return {old_name(name): tensor for name, tensor in tensors.items()}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from diffattn.core.families import Layout
 from diffattn.weights.mxfp4 import unpacked
@@ -57,6 +58,9 @@ def streamed(
         model.get_submodule(part).register_forward_pre_hook(partial(load, part))
         if part != embedding:
             model.get_submodule(part).register_forward_hook(partial(drop, part))
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):  # its `device` is that of its first parameter
+            module.register_parameter("anchor", torch.nn.Parameter(torch.empty(0, dtype=dtype, device=device)))
     # Some families read the embedding outside its call, so it is there from the start until the first layer.
     load(embedding)
     model.get_submodule(layers[0]).register_forward_pre_hook(partial(drop, embedding), prepend=True)

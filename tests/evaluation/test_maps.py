@@ -8,7 +8,9 @@ from peft import LoraConfig, get_peft_model
 
 import diffattn
 from diffattn.evaluation.maps import probe
+from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn.modeling_diff.modeling_diff import INSTALLED
 from tests.support import tiny
 from tests.support.processes import cli, cli_error
 from tests.support.reference import naive
@@ -44,7 +46,7 @@ def test_the_maps_are_the_references(zoo, monkeypatch, name, kind):
 
 @pytest.mark.sweep
 @pytest.mark.families
-@pytest.mark.parametrize("name", diffattn.modeling_diff.modeling_diff.INSTALLED)
+@pytest.mark.parametrize("name", [name for name in INSTALLED if not FAMILIES[name].reads_mask])
 def test_the_maps_of_every_family(zoo, name):
     assert_maps_are_the_references(load(zoo.perturbed(name, "shared")))
 

@@ -39,7 +39,7 @@ def test_outputs_and_gradients_match_the_naive_reference(model):
         (output * weights).sum().backward()
     layout = Layout(model)
     for (name, parameter), wanted in zip(model.named_parameters(), reference.parameters(), strict=True):
-        if layout.in_attention(name) and not name.endswith("bias"):
+        if layout.in_attention(name) and layout.takes_gradients(name) and not name.endswith("bias"):
             assert wanted.grad.abs().max() > 0, name
         # Text does not reach a vision tower, and without RoPE the softmax cancels a bias on the keys.
         if wanted.grad is not None and wanted.grad.abs().max() > 1e-4:
@@ -117,7 +117,8 @@ def test_cache_bytes(zoo, model, family, variant):
         held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
         return sum(tensor.untyped_storage().nbytes() for tensor in held if tensor is not None) // 3
 
-    ratio = {"split": 1.5, "paper": 1.5, "shared": 1.0, "v2": 1.0, "grouped": 1.0}[variant]
+    with_two_keys = 5 / 3 if family == "mimo_v2_flash" else 1.5  # its keys are twice as wide as its values
+    ratio = with_two_keys if variant in ("split", "paper") else 1
     assert cache_bytes(model) == ratio * cache_bytes(load(zoo.source(family)))
     assert cache_bytes(model) == diffattn.inspect(zoo.perturbed(family, variant)).cache_bytes_per_token
 
@@ -155,4 +156,6 @@ def test_a_model_from_a_config_trains_with_independent_groups(model, family, var
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0]
-    assert not [name for name, p in attention.named_parameters() if torch.equal(p, before[name])]
+    assert not [
+        name for name, p in attention.named_parameters() if torch.equal(p, before[name]) and "indexer" not in name
+    ]

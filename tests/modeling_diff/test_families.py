@@ -60,7 +60,9 @@ def test_conversion_verifies_itself_and_keeps_every_tensor_under_its_name(zoo, f
     assert all(".twin." in name or ".diff_mix." in name for name in after.keys() - before.keys())
     assert {layer.distance for layer in diffattn.inspect(out).layers} == {0}
     if not FAMILIES[family].splits_keys:
-        assert "Use shared, v2 or grouped" in cli_error("convert", zoo.source(family), out.with_name("split"))
+        assert "Use shared, v2 or grouped" in cli_error(
+            "convert", zoo.source(family), out, "--variant", "split", "--overwrite"
+        )
 
 
 @every_family
@@ -149,6 +151,7 @@ def test_the_merged_output_is_the_trained_model(perturbed, train, recipe):
     assert not [name for name in moved if "vis" in name or "projector" in name]
     assert_same(logits(load(tuned)), live)
     assert_differs(live, logits(load(perturbed)))
+    assert not [name for name in moved if "indexer" in name]
 
 
 @every_family
@@ -159,7 +162,7 @@ def test_temperatures_merge_into_the_queries(zoo, family, train):
         return
     tuned, live = train(zoo.source(family), "temperature", lr=0.5)
     layers = len(open_model(tuned).layout.attending)
-    assert last_step(tuned)["trained_parameters"] in (layers, 9 * layers)
+    assert last_step(tuned)["trained_parameters"] in (layers, 8 * layers, 9 * layers)
     assert_same(logits(load(tuned)), live)
     assert_differs(live, logits(load(zoo.source(family))))
 
@@ -182,9 +185,9 @@ def test_evaluate_measures_it_beside_its_source(tmp_path, family, out):
     perturbed = tiny.perturb(diffattn.convert(plain, tmp_path / "ours", variant=usual_variant(family)).output)
     options = {"tasks": "perplexity,needles,attention,outliers", "lengths": [500], "samples": 1}
     outcomes = diffattn.evaluate([plain, perturbed], out, **options).results["outcomes"]
-    source, ours, ablated, _ = outcomes.values()
+    source, ours, ablated, *_ = outcomes.values()
     assert source["perplexity"]["scores"] != ours["perplexity"]["scores"] != ablated["perplexity"]["scores"]
-    assert ours["attention"]["scores"] and source["attention"]["scores"]
+    assert bool(ours["attention"]["scores"] and source["attention"]["scores"]) != FAMILIES[family].reads_mask
 
 
 @pytest.mark.slow

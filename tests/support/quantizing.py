@@ -36,7 +36,7 @@ def quantize(plain, folder, settings):
     values, is_fp8 = {}, settings["quant_method"] == "fp8"
 
     def change(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight") and ".layers." in name]:
+        for name in [name for name in tensors if name.endswith("_proj.weight") and "vis" not in name]:
             if is_fp8 or (tensors[name].shape[1] % 32 == 0 and "attn" not in name):
                 weight = tensors.pop(name)
                 stored, exact = to_fp8(weight, settings["weight_block_size"]) if is_fp8 else to_int4(weight, 32)

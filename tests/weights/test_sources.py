@@ -142,9 +142,7 @@ def _setting(**changes):
 
 FAULTS = {
     "does not name its base": _setting(base_model_name_or_path=None),
-    "`base_model_name_or_path` in its adapter_config.json. There is no folder": _setting(
-        base_model_name_or_path="/a/b/c"
-    ),
+    "To name another base, give --base": _setting(base_model_name_or_path="/a/b/c"),
     "names itself": lambda folder: _setting(base_model_name_or_path=str(folder))(folder),
     "there is no place for": _setting(target_modules=["q_proj"]),
     "size mismatch": _setting(r=3),
