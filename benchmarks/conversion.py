@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 
 
-def make_checkpoint(folder: Path, layers: int) -> None:
-    """A Llama with the proportions of Llama 3 8B at three quarters of its width: 245 MB a layer, in bf16."""
+def make_checkpoint(folder: Path, layers: int, heads: int = 24) -> None:
+    """A Llama with the proportions of Llama 3 8B. With 24 heads of its 32, a layer takes 245 MB in bf16."""
     import torch
     from transformers import LlamaConfig
 
@@ -25,7 +25,8 @@ def make_checkpoint(folder: Path, layers: int) -> None:
     from diffattn.weights.tensors import ComputedTensor, Tensors
     from diffattn.weights.writing import write_tensors
 
-    sizes = {"hidden_size": 3072, "intermediate_size": 10752, "num_attention_heads": 24, "num_key_value_heads": 6}
+    sizes = {"hidden_size": 128 * heads, "intermediate_size": 448 * heads}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 4}
     config = LlamaConfig(num_hidden_layers=layers, dtype="bfloat16", **sizes)
     config.save_pretrained(folder)
     noise = (torch.randn(config.vocab_size * config.hidden_size) * 0.02).bfloat16()

@@ -1,0 +1,75 @@
+"""vLLM's Transformers backend, taught to give a converted layer its paged attention. Only vLLM imports this file."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
+from vllm.model_executor.models import transformers as backend
+from vllm.model_executor.models.transformers.fusers import AttentionFuser
+from vllm.model_executor.utils import set_weight_attrs
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from diffattn.modeling_diff.diff_attention import DiffAttention
+from diffattn.serving.vllm_attention import paged_class
+
+_WIDEST_KEYS = 256
+
+
+class _Differential(backend.CausalMixin):
+    def _create_attention_instances(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM finds a layer's attention by reading its `forward`, so it is shown the family's own."""
+        layers = {name: module for name, module in self.named_modules() if isinstance(module, DiffAttention)}
+        for name, module in layers.items():
+            module.__class__ = paged_class(type(module))
+            self.attention_fusers[module.layer_idx] = name, AttentionFuser.match(None, object.__new__(module.stock))
+            self._divide(module.diff_mix)
+        super()._create_attention_instances(*args, **kwargs)
+
+    def _get_attn_cls(self) -> Any:
+        usual = super()._get_attn_cls()
+        modules = {f"{name}.attn": self.get_submodule(name) for name, _ in self.attention_fusers.values()}
+        wide = self._backend_for_wide_keys(list(modules.values()))
+
+        def build(prefix: str, **options: Any) -> Any:
+            module = next(module for name, module in modules.items() if prefix.endswith(name))
+            if isinstance(module, DiffAttention):
+                module.joins_keys = wide is not None
+                options |= module.paged_shape(options["num_heads"], options["num_kv_heads"]) | {"attn_backend": wide}
+            return usual(prefix=prefix, **options)
+
+        return build
+
+    def _backend_for_wide_keys(self, modules: list[Any]) -> Any:
+        """Pages of 1.5× cannot share a pool with plain ones, so all layers must have two keys."""
+        if not all(
+            getattr(module, "splits_keys", False) and 2 * module.heads.size <= _WIDEST_KEYS for module in modules
+        ):
+            return None
+        chosen = self.vllm_config.attention_config.backend
+        if chosen is None and current_platform.is_cuda() and self.cache_config.cache_dtype == "auto":
+            chosen = AttentionBackendEnum.TRITON_ATTN_DIFFKV  # FlashAttention takes only a few pairs of sizes
+        if chosen is None or not chosen.name.endswith("_DIFFKV"):
+            return None
+        chosen.get_class().set_head_size_v(modules[0].heads.size)
+        return chosen.get_class()
+
+    def _divide(self, mix: Any) -> None:
+        """Each rank holds the rows of its own heads, in fp32. The vectors of the paper's λ are in a module, and whole."""
+        for name, whole in list(mix.named_parameters(recurse=False)):
+            shape = (len(whole) // self.tp_group.world_size, *whole.shape[1:])
+            own = torch.nn.Parameter(torch.empty(shape, dtype=torch.float32, device=self.device_config.device), False)
+            set_weight_attrs(own, {"weight_loader": sharded_weight_loader(0)})
+            setattr(mix, name, own)
+
+
+class DiffAttnForCausalLM(_Differential):
+    def __new__(cls, *, vllm_config: Any, prefix: str = "") -> Any:
+        """A class's name does not tell whether it has experts."""
+        return super().__new__(_WithExperts if vllm_config.model_config.is_moe else cls)
+
+
+class _WithExperts(backend.TransformersMoEForCausalLM, DiffAttnForCausalLM): ...
+
+
+class DiffAttnMultiModalForCausalLM(backend.TransformersMultiModalForCausalLM, _Differential): ...
