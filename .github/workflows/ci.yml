@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest]
-        command: [bash .ci/run, make test-oldest, make test-sweeps]
+        command: [bash .ci/run, make test-oldest, make test-sweeps, make test-engines]
         include:
           - os: macos-latest
             command: make test-quick
@@ -25,4 +25,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.command == 'make test-engines'
       - run: ${{ matrix.command }}

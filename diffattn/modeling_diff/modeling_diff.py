@@ -16,7 +16,7 @@ from transformers import conversion_mapping, modeling_layers
 from transformers.models.auto import modeling_auto as auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from .diff_config import DiffConfig
+from .diff_config import DiffConfig, architecture_alias
 from .diff_families import FAMILIES, MODEL_TYPE_PREFIX
 from .diff_model import DiffPreTrained
 
@@ -82,7 +82,8 @@ def model_classes(source_type: str) -> dict[str, Any]:
             attributes = {"__module__": __name__, "stock_backbone": backbone}
             by_name[name] = type(_our_name(name), (DiffPreTrained, *_stock_bases(kind, name, backbone)), attributes)
             by_name[name].config_class = config
-            _copy_weight_rules(name, _our_name(name))
+            for ours in (_our_name(name), architecture_alias(_our_name(name))):  # vLLM goes by the config's name
+                _copy_weight_rules(name, ours)
         getattr(transformers, kind).register(config, by_name[name], exist_ok=True)
     classes = {kind: by_name[name] for kind, name in names.items()}
     # Without this, `Trainer` would not shift the labels under label smoothing.

@@ -55,7 +55,7 @@ class _Differential(backend.CausalMixin):
         return chosen.get_class()
 
     def _divide(self, mix: Any) -> None:
-        """Each rank holds the rows of its own heads, in fp32. The vectors of the paper's λ are in a module, and whole."""
+        """Each rank holds the rows of its own heads, in fp32. The vectors of the paper's λ stay whole."""
         for name, whole in list(mix.named_parameters(recurse=False)):
             shape = (len(whole) // self.tp_group.world_size, *whole.shape[1:])
             own = torch.nn.Parameter(torch.empty(shape, dtype=torch.float32, device=self.device_config.device), False)

@@ -13,8 +13,13 @@ from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_families import family_of, source_type
 
 OLDEST_VLLM = "0.32"
-SERVED: list[str] = []
-WRAPPERS = ["idefics3", "llava"]
+SERVED = """
+    apertus arcee bitnet cohere cohere2 cohere2_moe cwm dots1 ernie4_5 ernie4_5_moe exaone4 exaone_moe flex_olmo gemma
+    gemma2 gemma3_text glm glm4 glm4_moe gpt_neox helium hunyuan_v1_dense hunyuan_v1_moe jais2 llama mellum ministral
+    ministral3 mistral mixtral nanochat nemotron olmo olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe
+    seed_oss smollm3 solar_open starcoder2 vaultgemma
+""".split()
+WRAPPERS = ["llava"]
 
 
 def require_servable(vllm_config: Any) -> None:
@@ -39,6 +44,8 @@ def obstacle(config: Any, ranks: int = 1) -> str | None:
     for name, known in ((source_type(text), SERVED), (source_type(config), SERVED + WRAPPERS)):
         if name not in known:
             return f"its Transformers backend is not known to give the right logits for {name}"
+    if any(kind in str(getattr(text, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its positions are scaled by the longest sequence in a batch, so requests would change each other"
     styles = {style for name, style in (text.base_model_tp_plan or {}).items() if name.endswith(f".{family.queries}")}
     if ranks > 1 and (styles != {"colwise"} or family.wide_norm or family.fused):
         return f"the heads of {source_type(text)} cannot be divided among tensor-parallel ranks"

@@ -7,13 +7,9 @@ from multiprocessing import get_context
 
 import torch
 
+from benchmarks.serving import VLLM_ENVIRONMENT
 from tests.support.tiny import logits, token_ids
 
-ENVIRONMENT = {
-    **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"), "1"),
-    **{"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"},
-    **{"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
-}
 BLOCK = 32
 NEW_TOKENS = 6
 # vLLM's heads are at least 32 wide. The window is shorter than a block.
@@ -47,7 +43,7 @@ def served(folder, requests=None, **options):
     A step takes fewer tokens than a prompt has, so prompts are read in chunks. All are asked twice, and the second time
     their starts come from the cache. vLLM gets a process of its own, because it changes Transformers' classes.
     """
-    os.environ.update(ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    os.environ.update(VLLM_ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     for module in ("diffattn.serving.vllm_models", "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker"):
         import_module(module)  # once, and not in each process
     requests = requests or [{"prompt_token_ids": prompt} for prompt in prompts()]
