@@ -221,7 +221,7 @@ class Pretrain(Comparing):
 
 @declared
 class Export(ReadsModel, TakesAdapters, WritesModel):
-    """Write a converted model as a plain one, for vLLM, llama.cpp and other engines."""
+    """Write a converted model as a plain one, for llama.cpp, Ollama and other engines."""
 
     model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
     output: PathLike = required("The folder to write.")

@@ -9,12 +9,13 @@ from typing import Any, Literal, get_args, get_origin
 import typer
 
 from diffattn.conversion.inspection import support_table
+from diffattn.serving.vllm_support import SERVED, WRAPPERS
 from diffattn_cli.app import app
 from diffattn_settings import commands
 from diffattn_settings.declaring import settings_of
 from diffattn_settings.recipe import RecipeSettings
 
-PAGES = [Path(__file__).with_name(name) for name in ("reference.md", "models.md")]
+PAGES = [Path(__file__).with_name(name) for name in ("reference.md", "models.md", "export.md")]
 GENERATED = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 RECIPE = {setting.name: setting for setting in fields(RecipeSettings)}
 
@@ -128,6 +129,7 @@ def _families() -> str:
 def updated(page: str) -> str:
     parts = {
         "families": _families(),
+        "vllm": f"{_in_code(SERVED)}, and any of those in {_in_code(WRAPPERS)} except with experts.\n",
         "commands": _commands(),
         "settings": _settings(may_change=False),
         "changeable settings": _settings(may_change=True),

@@ -34,7 +34,6 @@ def start_server(words, folder, cleanup):
 
 def outline(text):
     """Without the figures and the verdicts, which depend on the machine."""
-    text = re.sub(r"(\d+ of \d+)  .*", r"\1", text)
     return " ".join(re.sub(r"[-+]?\d[\d.,]*(e-\d+)?", "0", text).split())
 
 
@@ -56,8 +55,8 @@ def test_from_a_file_to_a_served_model(zoo, tmp_path, monkeypatch, capsys, real)
             for words in shell_lines(block):
                 if words[0] == "diffattn":
                     printed.append(cli(*words[1:]))
-                elif words[:2] == ["transformers", "serve"]:
-                    printed.append(start_server(words, tmp_path, cleanup))
+                elif words[:2] == ["vllm", "serve"]:  # as the page says to do without it; see test_vllm.py
+                    printed.append(start_server(["diffattn", *words[1:]], tmp_path, cleanup))
                 else:
                     printed.append(run(words, tmp_path))
 

@@ -27,4 +27,6 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.command == 'make test-engines'
-      - run: ${{ matrix.command }}
+      - run: git clone --depth 1 --branch b9222 https://github.com/ggml-org/llama.cpp "$RUNNER_TEMP/llama.cpp"
+        if: matrix.command == 'make test-engines'
+      - run: LLAMA_CPP_DIR="$RUNNER_TEMP/llama.cpp" ${{ matrix.command }}

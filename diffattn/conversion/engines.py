@@ -69,10 +69,6 @@ def engine_warnings(config: Any) -> list[str]:
     """Say which engines would refuse an export with this config."""
     if config.model_type not in _CHECKED:
         return [f"No engine's loader for {config.model_type} has been checked to read `head_dim`. Compare its answers."]
-    if config.model_type == "qwen2":
-        return ["llama.cpp, and vLLM before 0.35, ignore Qwen2's `head_dim` and will refuse this export."]
-    if config.model_type == "mixtral":
-        return ["SGLang ignores Mixtral's `head_dim` and will refuse this export. vLLM and llama.cpp read it."]
-    if config.model_type in ("phi3", "granite"):
-        return [f"llama.cpp ignores `head_dim` for {config.model_type} and will refuse this export. vLLM reads it."]
+    if config.model_type in ("granite", "phi3", "qwen2"):
+        return [f"llama.cpp ignores `head_dim` for {config.model_type} and will refuse this export. Try `collapse`."]
     return []

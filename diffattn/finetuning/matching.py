@@ -70,6 +70,9 @@ class Match:
                 f"--match has no effect with `trains: {recipe.trains}`, which trains the same tensors in every model. "
                 "It needs the lora, qlora or second-map recipe."
             )
+        modules = {control.layout.within_layer(name) for name, _ in control.layout.model.named_modules()}
+        if others := self.targets - modules:
+            logger.warning("The control has no adapter on %s, and higher ranks instead.", ", ".join(sorted(others)))
         if recipe.trains == "second-map" and (control.is_differential or not self.twinned):
             raise SettingsError("With the second-map recipe, --match names a converted model, and MODEL is its source.")
         if recipe.trains == "second-map" and not self.twinned <= control.tensors.keys():

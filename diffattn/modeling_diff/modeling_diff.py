@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 16):  # before the imports that would fail
-    raise ImportError(f"This model needs Transformers 5.17 or later, and {transformers.__version__} is installed.")
+    raise ImportError(f"This model needs Transformers 5.16 or later, and {transformers.__version__} is installed.")
 
 from transformers import conversion_mapping, modeling_layers
 from transformers.models.auto import modeling_auto as auto

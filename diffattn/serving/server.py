@@ -86,7 +86,7 @@ def serve(force_model: str | None, base: str | None, **options: Any) -> None:
     model.stored_tensors()  # the server would end in a traceback on a damaged file
     splits_keys = model.is_diffllama or (model.is_differential and model.config.variant.splits_keys)
     if options["continuous_batching"] and splits_keys:
-        logger.warning("Continuous batching is off, because its paged cache cannot hold two sets of keys.")
+        logger.warning("Continuous batching is off, because this server cannot page two sets of keys. vLLM can.")
         options["continuous_batching"] = False
     with _folder_of(model) as folder, patch_environment(**{_FOLDER: folder}):
         _prepare_transformers()

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, get_peft_model, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from diffattn.core.compat import unsharded
+from diffattn.core.families import Layout
 from diffattn.errors import CheckpointError
 from diffattn.weights.computed import Computed
 from diffattn.weights.json_files import read_object
@@ -25,6 +27,8 @@ ADAPTER_PREFIX = "base_model.model."
 _BY_LAYER = ("LORA", "IA3", "LOHA", "LOKR")
 # Beside an embedding that was trained or resized, PEFT saves copies that it does not read.
 _COPIES = re.compile(r"\.(modules_to_save|original_module)\.|head\.token_adapter\.")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter)\.")
+_STARTS_BESIDE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _OLD_WEIGHTS = "adapter_model.bin"
 _BYTES_AT_ONCE = 1 << 27  # as stored; a larger layer is taken whole
 
@@ -32,11 +36,13 @@ _BYTES_AT_ONCE = 1 << 27  # as stored; a larger layer is taken whole
 def merge_adapter(base: Checkpoint, adapter: Location, tokens: int = 0) -> tuple[dict[str, Any], Tensors]:
     """The merged model's config and tensors. The adapter may untie the head, or have more `tokens`."""
     _check_can_merge(base, adapter)
-    trained = {_module_name(name): tensor for name, tensor in read_adapter(adapter).items()}
-    layout = base.layout
-    if (text := _language_model(base)) and any(name.startswith(text.layout.stack + ".") for name in trained):
+    stored = read_adapter(adapter)
+    text = _language_model(base)
+    if text and any(name.startswith(f"{ADAPTER_PREFIX}{text.layout.stack}.") for name in stored):
         return _merged_into_language_model(base, text, adapter, tokens)
 
+    layout = base.layout
+    trained = {_WRAPPERS.sub(".", place): stored[name] for name, place in _places(stored, layout).items()}
     raw = base.raw_config
     plain = layout.with_tied_head(unpacked(base.tensors))
     saved = [trained[name].shape[0] for name in (layout.embedding, layout.head) if name in trained]
@@ -64,8 +70,10 @@ def read_adapter(adapter: Location) -> Tensors:
     return read_file(adapter.weight_file(entry))
 
 
-def _module_name(saved_as: str) -> str:
-    return saved_as.removeprefix(ADAPTER_PREFIX).replace(".base_layer.", ".").replace(".token_adapter.", ".")
+def _places(trained: Tensors, layout: Layout) -> dict[str, str]:
+    """Each tensor's name under today's modules. An adapter may be older than a renaming of them."""
+    names = layout.module_names([name.removeprefix(ADAPTER_PREFIX) for name in trained])
+    return {name: names[name.removeprefix(ADAPTER_PREFIX)] for name in trained}
 
 
 def _resized(table: LazyTensor, rows: int) -> LazyTensor:
@@ -110,6 +118,7 @@ def merge_into(plain: Tensors, raw_config: dict[str, Any], base: Checkpoint, ada
     trained = read_adapter(adapter)
     config = config_from_dict(raw_config)
     layout = base.layout
+    places = _places(trained, layout)
     layers_at_once = max(1, _BYTES_AT_ONCE * len(layout.layers) // total_bytes(plain))
     is_by_layer = settings["peft_type"] in _BY_LAYER and settings.get("init_lora_weights") != "loftq"
 
@@ -122,7 +131,9 @@ def merge_into(plain: Tensors, raw_config: dict[str, Any], base: Checkpoint, ada
         model = build_skeleton(config)
         loaded = {name: plain[name].load().to(torch.float32, copy=True) for name in plain if part_of(name) == part}
         load_into(model, loaded)
-        own = {name: tensor for name, tensor in trained.items() if part_of(name.removeprefix(ADAPTER_PREFIX)) == part}
+        if layout.tied:
+            model.get_output_embeddings().weight = model.get_input_embeddings().weight
+        own = {name: place for name, place in places.items() if part_of(place) == part}
         try:
             state = _merged_by_peft(model, *_narrowed(settings, trained, own)).state_dict()
         except (AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -144,18 +155,22 @@ def merge_into(plain: Tensors, raw_config: dict[str, Any], base: Checkpoint, ada
     return {name: ComputedTensor(torch.float32, tensor.shape, partial(compute, name)) for name, tensor in plain.items()}
 
 
-def _narrowed(settings: dict[str, Any], trained: Tensors, own: Tensors) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The adapter's settings and tensors for one part of the model. Those outside it are only checked for their shapes.
+def _narrowed(settings: dict[str, Any], trained: Tensors, own: dict[str, str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The adapter's settings and tensors for one part of the model. The matrices outside it have only their shapes.
 
     A start such as PiSSA's takes something out of the base's weights. So it can be made only where those are.
     """
-    state = {name: torch.empty(tensor.shape, device="meta") for name, tensor in trained.items()}
-    state |= {name: tensor.load() for name, tensor in own.items()}
-    if settings["peft_type"] != "LORA" or isinstance(settings.get("init_lora_weights", True), bool):
+    state = {
+        name: tensor.load() if name in own or len(tensor.shape) < 2 else torch.empty(tensor.shape, device="meta")
+        for name, tensor in trained.items()
+    }
+    targets = {place.partition(".lora_")[0] for place in own.values() if ".lora_" in place}
+    if settings["peft_type"] != "LORA":
         return settings, state
-    targets = {name.removeprefix(ADAPTER_PREFIX).partition(".lora_")[0] for name in own if ".lora_" in name}
-    if not targets or len(own) == len(trained):
-        return settings | ({} if targets else {"init_lora_weights": True}), state
+    if not targets or settings.get("init_lora_weights", True) in _STARTS_BESIDE_THE_BASE:
+        return settings | {"init_lora_weights": True}, state
+    if len(own) == len(trained):
+        return settings, state
     chosen = {"target_modules": sorted(targets), "layers_to_transform": None, "layers_pattern": None}
     is_elsewhere = re.compile(r"\.(lora_|base_layer\.)").search
     return settings | chosen, {name: t for name, t in state.items() if name in own or not is_elsewhere(name)}
@@ -182,6 +197,7 @@ def _merged_by_peft(model: Any, settings: dict[str, Any], trained: dict[str, tor
     # PEFT's warnings speak of the skeleton, which has no name and few weights.
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # some starts are drawn, and a part may be merged several times
+        head = model.get_output_embeddings()
         config = PEFT_TYPE_TO_CONFIG_MAPPING[settings["peft_type"]].from_peft_type(**settings)
         skips_start = settings["peft_type"] == "LORA" and isinstance(config.init_lora_weights, bool)
         adapted: Any = get_peft_model(model, config, low_cpu_mem_usage=skips_start)
@@ -193,4 +209,11 @@ def _merged_by_peft(model: Any, settings: dict[str, Any], trained: dict[str, tor
         missing = [name for name in report.missing_keys if adapted.base_model.prefix in name]
         if missing and settings["peft_type"] in _BY_LAYER:  # the others have tensors that are shared or drawn
             raise ValueError(f"it lacks {min(missing)}")
+        for name, layer in adapted.named_modules():  # to add a tensor without values would silently change nothing
+            is_loaded = isinstance(layer, BaseTunerLayer) and not any(
+                p.is_meta for p in layer.get_base_layer().parameters()
+            )
+            if is_loaded and any(p.is_meta for p in layer.parameters()):
+                raise ValueError(f"its tensors for {name} have names that diffattn cannot place")
+        head.weight = torch.nn.Parameter(head.weight.clone())  # or what is merged into a tied table would reach both
         return adapted.merge_and_unload()

@@ -262,7 +262,8 @@ def _open_merged(location: Location, above: list[Path], given_base: Any) -> Merg
         raise CheckpointError(f"{base.name} is not the model that {location.name} was trained on. Give that as --base.")
 
     if ADAPTER_CONFIG_FILE in location.files:
-        raw, tensors = merge_adapter(base, location, len(_own_tokenizer(location, base.config) or ()))
+        tokens = len(_own_tokenizer(location, base.config) or ())
+        raw, tensors = merge_adapter(base, location, tokens if tokens > len(base.tokenizer or ()) else 0)
     else:
         recipe = RecipeSettings(**{key: note["recipe"].get(key) for key in ("trains", "precision", "token_rows")})
         raw = base.raw_config

@@ -77,7 +77,7 @@ def test_qwen2_is_written_as_a_llama_where_it_can_be(zoo, tmp_path, out):
         ("phi3", 32, True),
         ("granite", 40, True),
         ("gemma2", 46, False),
-        ("mixtral", 32, True),
+        ("mixtral", 32, False),
     ],
 )
 def test_engines_that_refuse_a_fold_are_named(family, depth, warned):

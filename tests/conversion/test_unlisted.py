@@ -91,4 +91,4 @@ def test_an_older_transformers_is_told_in_one_sentence(zoo, tmp_path):
         except ImportError as error:
             print(error)
     """
-    assert "This model needs Transformers 5.17 or later, and 5.6.0 is installed." in run_python(code, tmp_path)
+    assert "This model needs Transformers 5.16 or later, and 5.6.0 is installed." in run_python(code, tmp_path)

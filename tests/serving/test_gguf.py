@@ -1,10 +1,13 @@
 """Ollama and llama.cpp write what Transformers does, from an export and from a collapse."""
 
 import json
+import os
 import shutil
 import subprocess
+import sys
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -14,9 +17,12 @@ from tests.support import tiny
 from tests.support.launching import free_port
 from tests.support.processes import run
 
+CONVERTER = Path(os.environ.get("LLAMA_CPP_DIR", "")) / "convert_hf_to_gguf.py"
+
 pytestmark = [
     *(pytest.mark.engines, pytest.mark.hub, pytest.mark.sweep),
     pytest.mark.skipif(not (shutil.which("ollama") and shutil.which("llama-completion")), reason="needs both on PATH"),
+    pytest.mark.skipif(not CONVERTER.is_file(), reason="needs llama.cpp's repository in LLAMA_CPP_DIR"),
 ]
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
@@ -58,14 +64,14 @@ def test_both_engines(tuned, tmp_path, request, command):
     expected = continuation(tiny.load(folder))
     assert expected != continuation(AutoModelForCausalLM.from_pretrained(SOURCE))
 
+    run([sys.executable, CONVERTER, folder, "--outtype", "f32", "--outfile", "model.gguf"], tmp_path)
+    flags = ["-n", TOKENS, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256, "-t", 1]
+    assert run(["llama-completion", "-m", "model.gguf", "-p", TEXT, *flags], tmp_path).strip() == expected
+
     address = request.getfixturevalue("ollama")
-    (tmp_path / "Modelfile").write_text("FROM ./plain\n")
+    (tmp_path / "Modelfile").write_text("FROM ./model.gguf\n")
     subprocess.run(["ollama", "create", "ours"], cwd=tmp_path, check=True, capture_output=True)
     greedy = {"temperature": 0, "repeat_penalty": 1, "num_predict": TOKENS, "num_thread": 1}
     body = json.dumps({"model": "ours", "prompt": TEXT, "raw": True, "stream": False, "options": greedy})
     with urllib.request.urlopen(f"http://{address}/api/generate", body.encode()) as reply:
         assert json.load(reply)["response"].strip() == expected
-
-    gguf = max((tmp_path / ".ollama/models/blobs").iterdir(), key=lambda path: path.stat().st_size)
-    flags = ["-n", TOKENS, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256, "-t", 1]
-    assert run(["llama-completion", "-m", gguf, "-p", TEXT, *flags], tmp_path).strip() == expected

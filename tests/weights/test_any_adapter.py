@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import diffattn
@@ -123,6 +124,29 @@ def test_an_adapter_of_the_language_model_alone_merges_into_its_wrapper(zoo, tmp
     assert_same(logits(load(out)), expected)
     assert_differs(expected, logits(load(zoo.source("qwen3_5"))))
     assert any("visual" in name for name in open_model(out).tensors)
+
+
+@pytest.mark.parametrize("start", [True, "pissa"])
+def test_names_from_before_a_renaming_reach_their_layers(zoo, tmp_path, monkeypatch, start):
+    monkeypatch.setattr(adapters, "_BYTES_AT_ONCE", 1)
+    config = peft.LoraConfig(r=2, target_modules=r".*language_model.*\.v_proj", init_lora_weights=start)
+    expected = logits(saved(load(zoo.source("gemma3")), config, tmp_path))
+    tensors = load_file(path := tmp_path / "adapter_model.safetensors")
+    old = {name.replace("model.language_model", "language_model.model"): t.clone() for name, t in tensors.items()}
+    assert old.keys().isdisjoint(tensors)
+    save_file(old, path)
+    assert_same(logits(open_model(tmp_path).from_pretrained()), expected, 1e-4)
+    assert_differs(expected, logits(load(zoo.source("gemma3"))))
+    monkeypatch.setattr(adapters, "_places", lambda trained, layout: {name: name for name in trained})
+    with pytest.raises(diffattn.CheckpointError):
+        open_model(tmp_path).from_pretrained()
+
+
+def test_a_lora_on_fused_experts_with_another_start(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(adapters, "_BYTES_AT_ONCE", 1)
+    options = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"], "task_type": "CAUSAL_LM"}
+    saved(load(zoo.source("qwen3_moe")), peft.LoraConfig(init_lora_weights="gaussian", **options), tmp_path)
+    assert_merges_as_in_peft(zoo.source("qwen3_moe"), tmp_path)
 
 
 def test_base_names_the_base_in_every_command(zoo, tmp_path, hub, monkeypatch):

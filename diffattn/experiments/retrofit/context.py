@@ -23,6 +23,8 @@ def with_context(model: Checkpoint, length: int) -> Checkpoint:
         raw = with_text_setting(raw, key, value)
     del raw.get("text_config", raw)["rope_scaling"]  # the earlier name, which would win
     extended = replace(model, raw_config=raw, config=config_from_dict(raw))
+    if "stated_config" in vars(extended):  # its fingerprint goes by that
+        vars(extended)["stated_config"] = raw
     extended.tensors = model.tensors
     vars(extended)["record"] = model.record
     return extended
