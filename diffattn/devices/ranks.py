@@ -1,20 +1,33 @@
 """The processes that run one command together. They share a disk, and only the first holds locks on it."""
 
+import os
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
 
 from diffattn.devices.hardware import Hardware
-from diffattn.errors import DiffAttnError
+from diffattn.errors import DiffAttnError, OutputError
 
 T = TypeVar("T")
-# The other ranks wait this long while the first converts, tokenizes or merges.
-PATIENCE = timedelta(hours=24)
+# The GPUs' own group waits only so long, since a rank that hangs holds them all. A checkpoint is written within it.
+STEP_TIMEOUT = timedelta(minutes=30)
+_PATIENCE = timedelta(hours=24)  # while the first rank converts, tokenizes or merges
+_DISK_SECONDS = 60  # a network disk may take this long to show another machine's file
+
+
+@cache
+def _patient_group(world: Any) -> Any:
+    """It runs on the CPUs, and fails at once if a rank dies."""
+    return torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,7 @@ class Ranks:
         hardware = Hardware.detect()
         if hardware.ranks == 1:
             return cls()
-        state = PartialState(cpu=hardware.on_cpu, timeout=PATIENCE)
+        state = PartialState(cpu=hardware.on_cpu, timeout=STEP_TIMEOUT)
         return cls(state.num_processes, state.process_index)
 
     def each(self, work: Callable[[], T]) -> list[T]:
@@ -41,7 +54,7 @@ class Ranks:
         except DiffAttnError as error:
             own = None, error
         outcomes: list[Any] = [None] * self.count
-        torch.distributed.all_gather_object(outcomes, own)
+        torch.distributed.all_gather_object(outcomes, own, _patient_group(torch.distributed.group.WORLD))
         for _, failure in outcomes:
             if failure:
                 raise failure
@@ -51,6 +64,17 @@ class Ranks:
         """Run `work` once. Every rank gets its result or its error."""
         results: list[Any] = self.each(work if self.index == 0 else lambda: None)
         return results[0]
+
+    def require_shared(self, folder: Path) -> None:
+        """Refuse to go on unless every rank sees what the first writes in `folder`."""
+        if self.count == 1:
+            return
+        mark = self.first(lambda: tempfile.mkdtemp(dir=folder))
+        deadline = time.monotonic() + _DISK_SECONDS
+        while not (is_seen := os.path.isdir(mark)) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        if blind := [index for index, sees in enumerate(self.each(lambda: is_seen)) if not sees]:
+            raise OutputError(f"Rank {blind[0]} does not see {folder.parent}. Give an output on a disk that all share.")
 
     @contextmanager
     def first_enters(self, make: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:

@@ -4,7 +4,7 @@ Logits exist for a few hundred supervised tokens at a time, and their gradient i
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -41,7 +41,9 @@ class _ChunkedLoss(torch.autograd.Function):
         step = max(1, CHUNK_LOGITS // len(weight))
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logits = functional.linear(hidden[rows].to(weight.dtype), weight, bias).float()
+            logits = functional.linear(hidden[rows].to(weight.dtype), weight, bias)
+            may_overflow = logits.dtype == torch.float16  # in a sum over the rows, which the lift has made large
+            logits = logits.float()
             with torch.set_grad_enabled(training):
                 loss = loss_of(logits.requires_grad_(training), rows)
             total += loss.detach()
@@ -49,9 +51,11 @@ class _ChunkedLoss(torch.autograd.Function):
                 gradient = torch.autograd.grad(loss, logits, torch.full_like(loss, _LIFT))[0].to(weight.dtype)
                 to_hidden[rows] = gradient @ weight
                 if to_weight is not None:
-                    to_weight += gradient.T @ hidden[rows].to(weight.dtype)
+                    wide = torch.float32 if may_overflow else weight.dtype
+                    with torch.autocast(hidden.device.type, enabled=False) if may_overflow else nullcontext():
+                        to_weight += gradient.T.to(wide) @ hidden[rows].to(wide)
                 if to_bias is not None:
-                    to_bias += gradient.sum(0)
+                    to_bias += gradient.sum(0, dtype=torch.float32)
         ctx.save_for_backward(to_hidden, to_weight, to_bias)
         return total
 

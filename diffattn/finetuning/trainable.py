@@ -9,17 +9,22 @@ from peft import LoraConfig, get_peft_model
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_enabled
 from transformers.pytorch_utils import Conv1D
 
+from diffattn.core.compat import dtypes_on_loading
 from diffattn.errors import SettingsError
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.recipe import Recipe
 from diffattn.modeling_diff.diff_heads import features
 from diffattn.modeling_diff.diff_mix import MIX_NAME, is_added
+from diffattn.weights.loading import for_text_alone
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.skeleton import build_skeleton
 from diffattn.weights.temperature import add_temperatures
 from diffattn.weights.trained import is_small
 
 
 def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, base_name: str) -> Any:
+    if _gets_weights_later() and not recipe.load_in_4bit:
+        return _blank_model(checkpoint, recipe, base_name)
     placement = {"device_map": {"": device}} if recipe.load_in_4bit else {}
     try:
         model = checkpoint.from_pretrained(
@@ -35,6 +40,24 @@ def load_model(checkpoint: Checkpoint, recipe: Recipe, device: torch.device, bas
     if is_deepspeed_zero3_enabled():
         _restore_buffers(model, checkpoint)
     model.name_or_path = base_name  # PEFT records this as the adapter's base
+    return model
+
+
+def _gets_weights_later() -> bool:
+    """FSDP sends each rank its shard of the first rank's weights."""
+    return is_fsdp_enabled() and torch.distributed.get_rank() > 0
+
+
+def _blank_model(checkpoint: Checkpoint, recipe: Recipe, base_name: str) -> Any:
+    """With the dtypes that loading gives. Memory that is never written is not taken from the machine."""
+    backend = for_text_alone(checkpoint.config, recipe.attn_implementation)
+    model = build_skeleton(checkpoint.config, recipe.dtype, attn_implementation=backend)
+    shapes = model.state_dict()
+    dtypes = zip(shapes.items(), dtypes_on_loading(model, list(shapes)), strict=True)
+    model.load_state_dict({name: torch.empty(meta.shape, dtype=dtype) for (name, meta), dtype in dtypes}, assign=True)
+    if checkpoint.layout.tied:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    model.name_or_path = base_name
     return model
 
 
@@ -63,8 +86,7 @@ def make_trainable(
         "full": checkpoint.layout.in_language_model,
         "temperature": is_small,
     }[recipe.trains]
-    # FSDP sends the first rank's weights to the others. Memory that those never write is not taken from the machine.
-    is_blank = sharding == "FSDP" and is_fsdp_enabled() and torch.distributed.get_rank() > 0
+    is_blank = sharding == "FSDP" and _gets_weights_later()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(is_trained(name) and checkpoint.layout.takes_gradients(name))
         if parameter.requires_grad and widens:

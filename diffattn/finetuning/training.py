@@ -12,7 +12,7 @@ from transformers import PrinterCallback, TrainingArguments, set_seed
 from diffattn.core.compat import attention_backend, enable_checkpointing, sharing_buffers, use_one_gpu
 from diffattn.data.packing import collate
 from diffattn.devices.hardware import Hardware
-from diffattn.devices.ranks import PATIENCE
+from diffattn.devices.ranks import STEP_TIMEOUT
 from diffattn.errors import SettingsError, TrainingError
 from diffattn.finetuning.checkpoints import Checkpoints
 from diffattn.finetuning.equal_steps import EqualSteps
@@ -62,7 +62,7 @@ def training_arguments(recipe: Recipe, hardware: Hardware, checkpoints: Checkpoi
         dataloader_pin_memory=False,
         ddp_find_unused_parameters=False,
         ddp_broadcast_buffers=False,
-        ddp_timeout=int(PATIENCE.total_seconds()),
+        ddp_timeout=int(STEP_TIMEOUT.total_seconds()),
     )
     if arguments.n_gpu > 1:  # Trainer would fall back on DataParallel, and multiply the batch size
         logger.warning(

@@ -87,6 +87,7 @@ class Run:
             return output.path
 
         with ranks.first_enters(output.locked):
+            ranks.require_shared(output.scratch)
             yield cls(output, ranks, call, ranks.first(find), resume)
 
     def defaults(self, **settings: Any) -> dict[str, Any]:

@@ -29,16 +29,11 @@ class _LargeOnMeta(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
+def build_skeleton(config: Any, dtype: torch.dtype = torch.float32, **backends: Any) -> Any:
     """Build a model whose parameters take no memory. Its buffers, such as RoPE's frequencies, are real."""
+    backends = backends or {"attn_implementation": default_attention(config), "experts_implementation": "eager"}
     with unsharded(), init_empty_weights(include_buffers=False), no_init_weights(), _LargeOnMeta():
-        model = auto_class(config).from_config(
-            copy.deepcopy(config),
-            dtype=dtype,
-            attn_implementation=default_attention(config),
-            experts_implementation="eager",
-            trust_remote_code=False,
-        )
+        model = auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False, **backends)
     return model.eval()
 
 

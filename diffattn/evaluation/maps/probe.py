@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from diffattn.core.compat import using_backend
@@ -55,40 +56,50 @@ class Probe:
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
         if options.get("position_bias") is not None or isinstance(mask, Tensor):
             raise NotProbeable("its attention has terms besides Q·K")
-        batch, heads, length, size = q.shape
-        scale = options.get("scaling") or size**-0.5
-        cap = options.get("softcap")
-        total = k.shape[2]  # Gemma 4's last layers get only the queries whose logits are wanted
+        total = k.shape[2]
+        first = total - q.shape[2]  # Gemma 4's last layers get only the queries whose logits are wanted
         positions = torch.arange(total, device=q.device)
-        outputs = []
-        is_wanted = self.layers is None or module.layer_idx in self.layers
-        wanted = torch.tensor(self.queries if is_wanted else [], dtype=torch.long)
-        kept = torch.zeros(batch, heads, len(wanted), total)
-        for start, block in zip(range(total - length, total, BLOCK), q.split(BLOCK, dim=2), strict=True):
-            stop = start + block.shape[2]
-            grouped = block.reshape(batch, k.shape[1], -1, size)  # a KV group's heads in one product
-            logits = (grouped @ k[:, :, :stop].mT).view(batch, heads, -1, stop).float() * scale
-            if cap:
-                logits = cap * (logits / cap).tanh()
-            behind = positions[start:stop, None] - positions[:stop]
+
+        def visible(queries: Tensor) -> Tensor:
+            behind = queries[:, None] - positions[: int(queries.max()) + 1]
             if mask is None:
-                visible = (behind >= 0) & (behind < (options.get("sliding_window") or total))
-            else:
-                visible = mask.may_see(0, 0, positions[start:stop, None], positions[None, :stop]).expand_as(behind)
-            if self.on_logits is not None:
-                logits = self.on_logits(logits, visible)
-            logits = logits.masked_fill(~visible, -torch.inf)
-            weights = _softmax(logits, options.get("s_aux"))
-            output = weights.to(v.dtype).view(batch, k.shape[1], -1, stop) @ v[:, :, :stop]
-            outputs.append(output.view(batch, heads, stop - start, -1))
-            here = (start <= wanted) & (wanted < stop)
-            if here.any():
-                kept[:, :, here, :stop] = weights[:, :, (wanted[here] - start).to(q.device)].cpu()
-        if len(wanted):
+                return (behind >= 0) & (behind < (options.get("sliding_window") or total))
+            return mask.may_see(0, 0, queries[:, None], positions[None, : behind.shape[1]]).expand_as(behind)
+
+        def maps(queries: Tensor) -> Tensor:
+            return self._maps(q[:, :, queries - first], k, visible(queries), options)
+
+        if len(self.queries) and (self.layers is None or module.layer_idx in self.layers):
+            blocks = torch.tensor(self.queries, device=q.device).split(BLOCK)
+            kept = [pad(rows, (0, total - rows.shape[-1])).cpu() for rows in map(maps, blocks)]
             while isinstance(module, View):
                 module = module.original
-            self.rows.setdefault(module, []).append(kept)
-        return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+            self.rows.setdefault(module, []).append(torch.cat(kept, dim=2))
+
+        is_plain = not (first or self.on_logits or options.get("softcap")) and options.get("s_aux") is None
+        if is_plain and visible(positions[-1:]).all():  # then a fused kernel gives the same, and needs no maps
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+            output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.get("scaling"))
+            return output.transpose(1, 2).contiguous(), None
+        output = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[-1])
+        for queries in positions[first:].split(BLOCK):
+            weights = maps(queries).to(v.dtype)
+            grouped = weights.view(len(q), k.shape[1], -1, weights.shape[-1]) @ v[:, :, : weights.shape[-1]]
+            output[:, queries - first] = grouped.view(*weights.shape[:3], -1).transpose(1, 2)
+        return output, None
+
+    def _maps(self, q: Tensor, k: Tensor, visible: Tensor, options: dict[str, Any]) -> Tensor:
+        """Of a block of queries, over the keys up to the last of them. In fp16, Q·K could overflow before its scale."""
+        batch, heads, _, size = q.shape
+        keys = visible.shape[1]
+        grouped = q.float().reshape(batch, k.shape[1], -1, size)  # a KV group's heads in one product
+        logits = (grouped @ k[:, :, :keys].float().mT).view(batch, heads, -1, keys)
+        logits *= options.get("scaling") or size**-0.5
+        if cap := options.get("softcap"):
+            logits = cap * (logits / cap).tanh()
+        if self.on_logits is not None:
+            logits = self.on_logits(logits, visible)
+        return _softmax(logits.masked_fill(~visible, -torch.inf), options.get("s_aux"))
 
 
 def _softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:

@@ -1,0 +1,34 @@
+"""Two ranks on CPUs."""
+
+import pytest
+import torch
+
+from tests.support.processes import run_python
+
+pytestmark = [pytest.mark.slow, pytest.mark.distributed, pytest.mark.sweep]
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs CPU ranks")
+def test_long_waits_outlast_the_devices_group_and_a_disk_that_is_not_shared_is_named(tmp_path):
+    code = """
+        import os, time
+        from datetime import timedelta
+        from pathlib import Path
+        import torch
+        from diffattn import OutputError
+        from diffattn.devices import ranks as module
+
+        ranks = module.Ranks.join()
+        ranks.require_shared(Path.cwd())
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        print("waited", ranks.first(lambda: time.sleep(3) or "long"))
+        module._DISK_SECONDS = 0
+        if ranks.index:
+            os.path.isdir = lambda path: False
+        try:
+            ranks.require_shared(Path.cwd())
+        except OutputError as error:
+            print(error)
+    """
+    printed = run_python(code, tmp_path, package=True, ranks=2)
+    assert printed.count("long") == printed.count("Rank 1 does not see") == 2
