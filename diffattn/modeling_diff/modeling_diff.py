@@ -4,6 +4,8 @@ For Llama they are `DiffAttnLlamaConfig`, `DiffLlamaModel`, `DiffLlamaForCausalL
 `DiffLlamaForSequenceClassification` and `DiffLlamaForTokenClassification`.
 """
 
+# Older Transformers copy only the files that this one imports itself, so it names them all.
+# ruff: noqa: F401
 from functools import cache, partial
 from typing import Any
 
@@ -16,8 +18,12 @@ from transformers import conversion_mapping, modeling_layers
 from transformers.models.auto import modeling_auto as auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from .diff_attention import DiffAttention
+from .diff_cache import appended
 from .diff_config import DiffConfig, architecture_alias
 from .diff_families import FAMILIES, MODEL_TYPE_PREFIX
+from .diff_heads import Heads
+from .diff_mix import Mix
 from .diff_model import DiffPreTrained
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.dynamic_module_utils import get_relative_imports
 
 import diffattn
 from diffattn.core.families import auto_class
@@ -82,6 +83,8 @@ def test_a_refusal_says_what_does_not_fit(tmp_path, out, family, reason):
 
 
 def test_an_older_transformers_is_told_in_one_sentence(zoo, tmp_path):
+    entry = zoo.smallest_converted() / "modeling_diff.py"
+    assert set(get_relative_imports(entry)) == {path.stem for path in entry.parent.glob("diff_*.py")}  # 5.6 needs that
     code = f"""
         import sys, transformers as t
         from transformers import AutoConfig
