@@ -39,7 +39,8 @@ def server(program: str, model: Any, flags: list[str], log: Path) -> Iterator[An
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name(program), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
+    command = [str(Path(sys.executable).with_name(program)), "serve", str(model), "--port", str(port)]
+    command += ["--host", "127.0.0.1"]
     options: dict[str, Any] = {"env": os.environ | VLLM_ENVIRONMENT, "cwd": log.parent, "start_new_session": True}
 
     def client() -> Any:

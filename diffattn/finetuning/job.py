@@ -56,7 +56,7 @@ class Job:
     def step(self, name: str, run: Run, source: Checkpoint, **settings: Any) -> Step:
         """The model starts as `source`, or as what an earlier step makes of that with `settings`."""
         outcome = self.recipe.outcome_settings()
-        inputs = {
+        inputs: dict[str, Any] = {
             "settings": settings | outcome,
             "model": source.fingerprint,
             "tokenizer": tokenizer_digest(source),

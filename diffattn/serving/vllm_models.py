@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from diffattn.modeling_diff.diff_attention import DiffAttention
-from diffattn.serving.vllm_attention import paged_class
+from diffattn.serving.vllm_attention import Paged, paged_class
 
 _WIDEST_KEYS = 256
 
@@ -19,9 +19,9 @@ _WIDEST_KEYS = 256
 class _Differential(backend.CausalMixin):
     def _create_attention_instances(self, *args: Any, **kwargs: Any) -> None:
         """vLLM finds a layer's attention by reading its `forward`, so it is shown the family's own."""
-        layers = {name: module for name, module in self.named_modules() if isinstance(module, DiffAttention)}
+        layers: dict[str, Any] = {name: one for name, one in self.named_modules() if isinstance(one, DiffAttention)}
         for name, module in layers.items():
-            module.__class__ = paged_class(type(module))
+            module.__class__ = paged_class(module.__class__)
             self.attention_fusers[module.layer_idx] = name, AttentionFuser.match(None, object.__new__(module.stock))
             self._divide(module.diff_mix)
         super()._create_attention_instances(*args, **kwargs)
@@ -33,7 +33,7 @@ class _Differential(backend.CausalMixin):
 
         def build(prefix: str, **options: Any) -> Any:
             module = next(module for name, module in modules.items() if prefix.endswith(name))
-            if isinstance(module, DiffAttention):
+            if isinstance(module, Paged):
                 module.joins_keys = wide is not None
                 options |= module.paged_shape(options["num_heads"], options["num_kv_heads"]) | {"attn_backend": wide}
             return usual(prefix=prefix, **options)

@@ -5,8 +5,7 @@ from itertools import cycle
 
 import pytest
 import torch
-from PIL import Image
-from transformers import AutoProcessor, AutoTokenizer, CLIPImageProcessor, LlavaProcessor
+from transformers import AutoProcessor, AutoTokenizer
 
 import diffattn
 from benchmarks.serving import server
@@ -68,6 +67,9 @@ def test_compiled_as_it_is_by_default(tmp_path):
 
 
 def test_a_wrapper_sees_its_image(tmp_path):
+    from PIL import Image  # which comes with vLLM
+    from transformers import CLIPImageProcessor, LlavaProcessor
+
     folder, tokenizer = converted(tmp_path, "llava"), tiny.tokenizer()
     tokenizer.add_special_tokens(
         {"extra_special_tokens": [*(f"<{n}>" for n in range(tiny.VOCABULARY - 1 - len(tokenizer))), "<image>"]}
