@@ -95,6 +95,7 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert with_peak(action, CPU) == (1000, 1500)
 
 
+@pytest.mark.sweep
 def test_gpu_check_stops_a_part_that_runs_out_of_time_and_tells_a_failure():
     assert run_module(["timeit", "-n", 1, "import time; time.sleep(100)"], 0.5) == "out of time"
     assert run_module(["timeit", "-n", 1, "1 / 0"], 60) == "failed"

@@ -51,7 +51,7 @@ def test_both_commands_run_outside_the_checkout(zoo, tmp_path, route):
     if route == "wheel":  # from git, pip has built the same one. This command needs the files of all three stages.
         flags = ["--max-steps", 2, "--set", "held_out_examples=2", "--tasks", "perplexity", "--lengths", 64]
         printed = run([programs / "diffattn", "retrofit", zoo.smallest(), "run", *flags], tmp_path, **alone)
-        assert "held-out loss" in printed and (tmp_path / "run/report/report.html").exists()
+        assert "loss on held-out data" in printed and (tmp_path / "run/report/report.html").exists()
 
 
 def test_help_does_not_import_torch():

@@ -142,7 +142,7 @@ def test_refusals(zoo, tmp_path, out):
 @pytest.mark.slow
 def test_evaluate_scores_the_collapse_and_charts_what_needs_two_maps(zoo, tmp_path, out):
     models = [zoo.source("llama"), moved(zoo, tmp_path / "model", far=1)]
-    results = diffattn.evaluate(models, out, tasks="perplexity", lengths=[64], samples=1).results
+    results = diffattn.evaluate(models, out, tasks="perplexity", lengths=[64], samples=1, collapse=True).results
     by_layer = dict(results["collapsed"]["model, collapsed"]["error_by_layer"])
     assert by_layer[1] > 10 * max(by_layer[0], by_layer[2]) > 0
     assert len({means["perplexity.loss"] for means in results["means"].values()}) == 4

@@ -53,7 +53,7 @@ def test_a_streamed_run_equals_a_whole_one_and_holds_one_layer(zoo, family, monk
     resident = []
 
     def load_into(model, *args, real=streaming.load_into):
-        resident.append(sum(not parameter.is_meta for parameter in model.parameters()))
+        resident.append(sum(parameter.numel() for parameter in model.parameters() if not parameter.is_meta))
         real(model, *args)
 
     monkeypatch.setattr(streaming, "load_into", load_into)

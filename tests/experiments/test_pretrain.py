@@ -157,7 +157,8 @@ def test_a_model_born_as_paper_exports_to_diffllama(unbroken, out):
 
 @pytest.mark.distributed
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs CPU ranks")
-@pytest.mark.parametrize("preset", ["fsdp2", *(pytest.param(n, marks=pytest.mark.sweep) for n in ("ddp", "zero3"))])
+@pytest.mark.sweep
+@pytest.mark.parametrize("preset", ["fsdp2", "ddp", "zero3"])
 def test_on_two_ranks_and_killed_it_agrees_with_one_process(arguments, unbroken, shorter, tmp_path, out, preset):
     expected, flags = unbroken
     assert not on_two_ranks(preset, tmp_path, arguments(out, *flags), kill_at=".partial/checkpoint-3/trainer_state")[0]

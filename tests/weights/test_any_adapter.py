@@ -79,7 +79,7 @@ def assert_merges_as_in_peft(base, folder):
     assert_differs(expected[..., : tiny.VOCABULARY], logits(load(base)))
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(8, 150))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(6, 150))])
 def test_a_drawn_lora_merges_as_in_peft(zoo, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(adapters, "_BYTES_AT_ONCE", 1)  # a layer at a time
     rng = random.Random(seed)

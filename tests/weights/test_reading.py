@@ -151,7 +151,7 @@ def rename(folder, old, new):
 
 REFUSED = {
     "lm_head.weight is missing": lambda f: edit_json(f / "config.json", tie_word_embeddings=False),
-    "'opt'.*diffattn families": lambda f: edit_json(f / "config.json", model_type="opt"),
+    "vit.*no causal language model": lambda f: edit_json(f / "config.json", model_type="vit"),
     "'diffllama'": lambda f: edit_json(f / "config.json", model_type="diffllama"),
     "causal language model": lambda f: edit_json(f / "config.json", architectures=["LlamaForSequenceClassification"]),
     "quantized .its config": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "awq"}),
