@@ -63,6 +63,7 @@ def tokens_a_second(client: Any, model: Any, prompts: list[str], tokens: int) ->
         reply = client.completions.create(model=str(model), prompt=prompt, max_tokens=tokens, temperature=0)
         return reply.usage.completion_tokens
 
+    time.sleep(2)  # the server that was asked last spins for a second, on a core that this one needs
     started = time.perf_counter()
     with ThreadPoolExecutor(REQUESTS) as pool:
         return sum(pool.map(ask, prompts)) / (time.perf_counter() - started)

@@ -247,7 +247,7 @@ def test_too_few_held_out_rows_are_announced_with_the_number_that_would_do(zoo, 
         printed.index("4 distinct held-out examples") < printed.index("takes 101 examples") < printed.index("Training")
     )
     assert TOO_FEW in printed and "would take about 6 samples" in printed
-    assert "retrofit against source: better in loss on held-out data." in (printed := run(101))
+    assert "Yes. In loss on held-out data, retrofit minus source is -" in (printed := run(101))
     assert "Warning" not in printed
 
 

@@ -111,7 +111,7 @@ def _read(name: str, revision: str | None) -> Size:
     text = config.get_text_config()
     family = "llama" if config.model_type == DIFFLLAMA else source_type(text)
     if family not in FAMILIES:
-        raise CheckpointError(f"The language model of {name} is a {family}, which cannot be trained by itself.")
+        raise CheckpointError(f"The language model of {name} is a {family}, which is not supported for pretraining.")
     kept = {k: v for k, v in text.to_dict().items() if k not in _OF_THE_FILES and not k.startswith("diff_")}
     variant = DIFFLLAMA if config.model_type == DIFFLLAMA else getattr(config, "diff_variant", None)
     layers = getattr(config, "diff_layers", None)
