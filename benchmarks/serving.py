@@ -25,6 +25,7 @@ from benchmarks.markdown import table
 from diffattn.evaluation.settings import SAMPLE_TEXT
 
 REQUESTS = 16
+SLOW_ROUNDS = 2  # one round of `diffattn serve` takes as long as several of all the others
 # It reports no usage, and talks only to this machine.
 VLLM_ENVIRONMENT = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "VLLM_CPU_KVCACHE_SPACE"), "1"),
@@ -76,7 +77,7 @@ def main() -> None:
     parser.add_argument("--variant", default="shared")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--eager", action="store_true", help="Keep vLLM from compiling the models.")
     options = parser.parse_args()
     scratch = options.scratch.resolve()
@@ -97,12 +98,13 @@ def main() -> None:
         clients = [client() for client in waiting]
         for number in range(options.rounds + 1):  # the first warms up, and each has prompts that no cache holds
             prompts = [" ".join(words[start : start + 24]) for start in range(number, 40 * REQUESTS, 40)]
-            for (name, (_, model, _)), client in zip(arms.items(), clients, strict=True):
-                speeds[name].append(tokens_a_second(client, model, prompts, options.tokens if number else 2))
+            for (name, (program, model, _)), client in zip(arms.items(), clients, strict=True):
+                if program == "vllm" or number <= SLOW_ROUNDS:
+                    speeds[name].append(tokens_a_second(client, model, prompts, options.tokens if number else 2))
     source = speeds["the source in vLLM"][1:]
     rows = []
     for name, (_, *own) in speeds.items():
-        times = [theirs / ours for theirs, ours in zip(source, own, strict=True)]
+        times = [theirs / ours for theirs, ours in zip(source, own, strict=False)]
         spread = f"{statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
         rows.append([name, f"{statistics.median(own):.0f}", spread])
     print(table(["server", "tokens a second", "time, over the source's"], rows))
