@@ -81,6 +81,8 @@ def main() -> None:
     parser.add_argument("--eager", action="store_true", help="Keep vLLM from compiling the models.")
     options = parser.parse_args()
     scratch = options.scratch.resolve()
+    # vLLM's scheduler keeps a core busy. A model's threads that have to share it wait for each other at random.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) - 1)))
     converted = diffattn.convert(options.source, scratch / "converted", variant=options.variant, overwrite=True).output
     exported = diffattn.export(converted, scratch / "exported", to="stock", dtype=options.dtype, overwrite=True).output
     dtype = ["--dtype", options.dtype]
@@ -97,7 +99,7 @@ def main() -> None:
         waiting = [servers.enter_context(server(*arm, scratch / f"{n}.log")) for n, arm in enumerate(arms.values())]
         clients = [client() for client in waiting]
         for number in range(options.rounds + 1):  # the first warms up, and each has prompts that no cache holds
-            prompts = [" ".join(words[start : start + 24]) for start in range(number, 40 * REQUESTS, 40)]
+            prompts = [" ".join([f"{number}.", *words[start : start + 24]]) for start in range(0, 40 * REQUESTS, 40)]
             for (name, (program, model, _)), client in zip(arms.items(), clients, strict=True):
                 if program == "vllm" or number <= SLOW_ROUNDS:
                     speeds[name].append(tokens_a_second(client, model, prompts, options.tokens if number else 2))

@@ -80,10 +80,10 @@ class DiffAttention(nn.Module):
                 joins = False  # the keys are joined on their way into the cache
         wants_map = self.heads.family.always_maps or kwargs.get("output_attentions", self.config.output_attentions)
         attend = partial(self.attend, x, joins, wants_map)
-        return self.stock.forward(View(self, {"attend": attend, **self._doubled()}), *args, **kwargs)
+        return self.stock.forward(View(self, {"attend": attend, **self._doubled(x)}), *args, **kwargs)
 
-    def _doubled(self) -> dict[str, Any]:
-        """The attributes with which the family's `forward` makes both groups."""
+    def _doubled(self, x: Tensor) -> dict[str, Any]:
+        """The attributes with which the family's `forward` makes both groups from its input."""
         heads = self.heads
         family = heads.family
         config: dict[str, Any] = {"_attn_implementation": BACKEND}

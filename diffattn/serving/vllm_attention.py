@@ -1,6 +1,6 @@
 """Both maps of a layer in one call of vLLM's paged attention. The model's own code does all the rest."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,12 +8,27 @@ from torch import Tensor
 
 from diffattn.modeling_diff.diff_attention import DiffAttention
 
+PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+
 
 class Paged(DiffAttention):
     """Shapes are as in `DiffAttention`, with the heads of one rank, and with all sequences in one row."""
 
     attn: Any  # vLLM's, which owns the cache
     joins_keys: bool = False  # the cache holds K1‖K2 beside one V. Otherwise each key has a copy of V.
+    projections: Any  # one product for Q, K, V and their twins, where the layer has it
+    widths: dict[str, int] | None = None  # of its parts on this rank, by the names of the modules that it replaces
+
+    def _doubled(self, x: Tensor) -> dict[str, Any]:
+        if self.widths is None:
+            return super()._doubled(x)
+        parts = dict(zip(self.widths, self.projections(x).split(list(self.widths.values()), -1), strict=True))
+        return super()._doubled(x) | {name: partial(self._part, parts, name) for name in PROJECTIONS}
+
+    def _part(self, parts: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
+        if f"twin.{name}" not in parts:
+            return parts[name]
+        return self._with_twins(self._split(parts[name]), self._split(parts[f"twin.{name}"]), 2).flatten(2)
 
     def paged_shape(self, heads: int, groups: int) -> dict[str, int]:
         """The arguments of vLLM's attention, from the numbers of the source's heads on this rank."""

@@ -3,15 +3,17 @@
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.models import transformers as backend
 from vllm.model_executor.models.transformers.fusers import AttentionFuser
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from diffattn.modeling_diff.diff_attention import DiffAttention
-from diffattn.serving.vllm_attention import Paged, paged_class
+from diffattn.serving.vllm_attention import PROJECTIONS, Paged, paged_class
 
 _WIDEST_KEYS = 256
 
@@ -24,6 +26,7 @@ class _Differential(backend.CausalMixin):
             module.__class__ = paged_class(module.__class__)
             self.attention_fusers[module.layer_idx] = name, AttentionFuser.match(None, object.__new__(module.stock))
             self._divide(module.diff_mix)
+            self._merge_projections(name, module)
         super()._create_attention_instances(*args, **kwargs)
 
     def _get_attn_cls(self) -> Any:
@@ -53,6 +56,24 @@ class _Differential(backend.CausalMixin):
             return None
         chosen.get_class().set_head_size_v(modules[0].heads.size)
         return chosen.get_class()
+
+    def _merge_projections(self, prefix: str, module: Any) -> None:
+        """One product, as vLLM makes for a plain layer. Quantizers and adapters look for the parts by name."""
+        if module.heads.family.fused or self.quant_config or self.vllm_config.lora_config:
+            return
+        names = [*PROJECTIONS, *(f"twin.{name}" for name, _ in module.twin.named_children())]
+        parts = [module.get_submodule(name) for name in names]
+        if len({part.bias is None for part in parts}) > 1:
+            return
+        sizes, merged = [part.output_size for part in parts], f"{prefix}.projections"
+        module.projections = MergedColumnParallelLinear(
+            parts[0].input_size, sizes, bias=parts[0].bias is not None, prefix=merged, return_bias=False
+        )
+        module.widths = {name: size // self.tp_group.world_size for name, size in zip(names, sizes, strict=True)}
+        for name in (*PROJECTIONS, "twin"):
+            delattr(module, name)
+        shards = {f"{prefix}.{name}": (merged, index) for index, name in enumerate(names)}
+        self.hf_to_vllm_mapper |= WeightsMapper(orig_to_new_stacked=shards)
 
     def _divide(self, mix: Any) -> None:
         """Each rank holds the rows of its own heads, in fp32. The vectors of the paper's λ stay whole."""
