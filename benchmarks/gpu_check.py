@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 # The most telling come first, in case time runs out.
 BENCHMARKS = [
     "retrofit llama-3.2-1b --precision bf16",
+    "training_speed llama-3.2-1b --rounds 1",
     "cost llama-3-8b:4 --lengths 2048 512 8192 --rounds 5",
     "retrofit llama-3.2-1b --precision fp16",
     "cost llama-3-8b:4 --lengths 2048 --workloads compiled-decode --arms shared split",
@@ -34,6 +35,7 @@ BENCHMARKS = [
 ]
 REHEARSAL = [
     "retrofit toy --precision bf16 --seq-len 512 --steps 4",
+    "training_speed toy --seq-len 64 --rounds 1",
     "cost toy --lengths 32 --rounds 1 --dtype bfloat16",
     "cost toy --lengths 32 --rounds 1 --workloads compiled-decode --arms split --compiler eager",
 ]

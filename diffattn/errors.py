@@ -21,6 +21,10 @@ class DataError(DiffAttnError):
     """Data cannot be read or used."""
 
 
+class NoSuchData(DataError):
+    """Data is not to be found from this machine."""
+
+
 class VerificationError(DiffAttnError):
     """A written model does not compute what it should, so it was discarded."""
 
@@ -31,6 +35,10 @@ class HubError(DiffAttnError):
 
 class TrainingError(DiffAttnError):
     """Training stopped before its end."""
+
+
+class OutOfMemory(TrainingError):
+    """A device had too little memory."""
 
 
 class DivergedError(TrainingError):

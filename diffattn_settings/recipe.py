@@ -55,14 +55,21 @@ class RecipeSettings:
     )
     distractors: Count = setting(0, "Hard passages to add to each question row; 3 with `--documents`.", flag=True)
     max_rows: PositiveInt | None = setting(None, "Read only this many rows from each source.")
-    held_out_examples: Count = setting(64, "The most examples to hold out, if there is no `--eval-data`.")
+    held_out_examples: Count = setting(
+        64, "The most examples to hold out. Of `--eval-data`, this many or 1,000 are scored, whichever is more."
+    )
+    data_workers: PositiveInt | None = setting(
+        None, "Processes that tokenize. By default one for each core, up to 16.", may_change=True
+    )
 
     precision: Literal["fp32", "bf16", "fp16"] = setting(
         AUTO, "By default `bf16` on a GPU that has it, `fp16` on an older one, and `fp32` on a CPU."
     )
-    micro_batch_size: PositiveInt = setting(1, "Sequences that a device takes at once.", flag=True, may_change=True)
+    micro_batch_size: PositiveInt = setting(
+        AUTO, "Sequences that a device takes at once. By default as many as fit a GPU.", flag=True, may_change=True
+    )
     gradient_checkpointing: bool = setting(
-        AUTO, "Save memory by recomputing. On, unless a CPU has room.", may_change=True
+        AUTO, "Save memory by recomputing. On if one sequence needs it.", may_change=True
     )
     sync_each_batch: bool = setting(
         AUTO,

@@ -6,6 +6,7 @@ import platform
 import time
 from collections.abc import Callable
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +43,18 @@ def with_peak(action: Callable[[], T], device: torch.device) -> tuple[T, int]:
         result = action()
     events = sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return result, max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+
+
+def resident_peak(action: Callable[[], Any]) -> int:
+    """The most bytes of main memory that the process held during it, above what it held before. Only on Linux."""
+
+    def resident(field: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().partition(field)[2].split()[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    before = resident("VmRSS:")
+    action()
+    return resident("VmHWM:") - before
 
 
 def interleaved(runs: dict[str, Callable[[], Any]], rounds: int, device: torch.device) -> dict[str, list[float]]:

@@ -35,7 +35,10 @@ class Account:
     def note(self, what: str, minor: bool = False) -> None:
         if what not in self._noted:
             self._noted.add(what)
-            self.notes.setdefault(what, Note(0, self.where, minor)).rows += 1
+            self.count(what, self.where, minor)
+
+    def count(self, what: str, where: str, minor: bool) -> None:
+        self.notes.setdefault(what, Note(0, where, minor)).rows += 1
 
     def unused(self, name: str, minor: bool) -> None:
         what = f"the field `{name:.80}` is not used"

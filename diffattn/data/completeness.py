@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -9,6 +10,7 @@ from diffattn.data.account import Account
 from diffattn.data.records import Chat, split_thought
 
 _LEAVES_OUT = "the model's chat template leaves out"
+_NEAR_CHARS = 20_000
 _CONTENT_OF = {"tool": "a tool's result", "user": "a turn of the user", "assistant": "an answer"}
 
 
@@ -71,10 +73,18 @@ class _Finder:
     """Looks for pieces without regard to spacing or escaping. They mostly come in order, which keeps that linear."""
 
     def __init__(self, text: str) -> None:
-        self._text = "".join(text.split())
-        self._at = 0
+        self._written = text
+        self._written_at = self._at = 0
+
+    @cached_property
+    def _text(self) -> str:
+        return "".join(self._written.split())
 
     def has(self, piece: str) -> bool:
+        at = self._written.find(piece, self._written_at, self._written_at + len(piece) + _NEAR_CHARS)
+        if at >= 0:  # most stand as they are, right after the one before
+            self._written_at = at + len(piece)
+            return True
         for spelling in _spellings(piece):
             wanted = "".join(spelling.split())
             at = self._text.find(wanted, self._at)

@@ -18,7 +18,7 @@ def _words(text: str) -> list[str]:
 
 
 class DistractorPool:
-    """A sample of passages to draw distractors from. Pass every row to `offer` before calling `add_to`."""
+    """A sample of passages to draw distractors from. Pass every row to `offer` before calling `hardest`."""
 
     def __init__(self, seed: int, pages: Iterable[Passage] = ()) -> None:
         self._random = random.Random(seed)
@@ -66,9 +66,9 @@ class DistractorPool:
                 chosen.append(other)
         return chosen
 
-    def add_to(self, row: Question, count: int) -> Question:
+    def add_to(self, row: Question, distractors: list[Passage]) -> Question:
         """Add distractors to a question at random places, so that the gold passage may stand anywhere."""
         passages = list(row.passages)
-        for distractor in self.hardest(row, count):
+        for distractor in distractors:
             passages.insert(self._random.randint(0, len(passages)), distractor)
         return replace(row, passages=passages)

@@ -11,9 +11,18 @@ from typing import Any
 
 from diffattn.data.account import Account
 from diffattn.data.excerpts import pieces
-from diffattn.data.files import MAX_ROW_CHARS, files_under, format_of, open_text, plain_name, require_text, too_large
+from diffattn.data.files import (
+    MAX_ROW_CHARS,
+    files_under,
+    format_of,
+    open_text,
+    plain_name,
+    require_text,
+    stamps,
+    too_large,
+)
 from diffattn.data.records import Passage
-from diffattn.errors import DataError
+from diffattn.errors import DataError, NoSuchData
 
 _HEADING = re.compile(r"^# +(.+)", re.MULTILINE)
 
@@ -37,7 +46,7 @@ class Documents:
 
     def __init__(self, folder: Path, encoding: str | None = None) -> None:
         if not folder.is_dir():
-            raise DataError(f"--documents takes a folder of pages, and {folder} is none.")
+            raise NoSuchData(f"--documents takes a folder of pages, and {folder} is none.")
         self.folder = folder
         self.account = Account()
         self.named = False  # whether any row has named a page
@@ -58,6 +67,9 @@ class Documents:
                 by_heading[_key(heading[1])].add(page)
         # A whole path outranks the end of one, which outranks a heading.
         self._by_name = {**by_heading, **by_end, **by_path}
+
+    def stamp(self) -> list[Any]:
+        return stamps([self.folder / page for page in self._pages])
 
     def holds(self, file: Path) -> bool:
         return file.resolve() in self._files

@@ -1,7 +1,7 @@
 """Turns records into token ids, and marks the tokens to learn."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby, pairwise
@@ -23,6 +23,12 @@ class Example:
     supervised: list[bool]
 
 
+def _pieces(lesson: Lesson) -> Iterator[tuple[str, str]]:
+    """Those that are not taught and those that are, in turn. Each comes after the end of the text before it."""
+    for start, end in pairwise([0, *chain.from_iterable(lesson.spans.values())]):
+        yield lesson.text[max(start - _CONTEXT_CHARS, 0) : start], lesson.text[start:end]
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, rows: int | None = None) -> None:
         """`rows` is the size of the model's embedding."""
@@ -32,14 +38,40 @@ class Encoder:
             )
         self.tokenizer = tokenizer
         self._rows = rows
+        self._ahead: dict[str, list[int]] = {}
         self.template = ChatTemplate(tokenizer)
         self.bos: list[int] = [tokenizer.bos_token_id] if starts_with_bos(tokenizer) else []
         self.eos: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
+    def identity(self) -> list[Any]:
+        """All that decides the tokens."""
+        tokenizer = self.tokenizer
+        special = [self.bos, self.eos, str(tokenizer.special_tokens_map), tokenizer.split_special_tokens]
+        return [self._backend().to_str(), tokenizer.chat_template, special, self._rows]
+
     def tokens(self, text: str) -> list[int]:
+        if text in self._ahead:
+            return self._embedded(self._ahead[text].copy())
         if len(text) > WINDOW_CHARS:
-            return self._embedded([token for token, _, _ in tokenize(self.tokenizer, text)])
-        return self._embedded(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+            return self._embedded(tokenize(self._backend(), text))
+        return self._embedded(self._backend().encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def tokenize_ahead(self, coming: Iterable[str | Lesson]) -> None:
+        """Have ready what these will need. The tokenizer is a third quicker when nothing else runs between texts."""
+        texts = []
+        for one in coming:
+            for before, text in [("", one)] if isinstance(one, str) else _pieces(one):
+                texts += [before, before + text]
+        texts = [text for text in dict.fromkeys(texts) if len(text) <= WINDOW_CHARS]
+        found = self._backend().encode_batch_fast(texts, add_special_tokens=False)
+        self._ahead = {text: encoding.ids for text, encoding in zip(texts, found, strict=True)}
+
+    def _backend(self) -> Any:
+        """A call through Transformers leaves its padding and truncation set."""
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
 
     def _embedded(self, ids: list[int]) -> list[int]:
         last = max(ids, default=0)
@@ -51,7 +83,7 @@ class Encoder:
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
 
     def text(self, record: Text, seq_len: int) -> Iterator[Example]:
         """Cut a text into pieces that fit. Each starts with BOS if the model uses it, and the last ends with EOS."""
@@ -66,14 +98,13 @@ class Encoder:
 
     def chat(self, record: Chat, account: Account | None = None) -> Iterator[Example]:
         """An example for each of the template's lessons. Only what the model generates is supervised."""
-        return map(self._example, self.template.lessons(record, account))
+        return map(self.example, self.template.lessons(record, account))
 
-    def _example(self, lesson: Lesson) -> Example:
+    def example(self, lesson: Lesson) -> Example:
         ids: list[int] = []
         supervised: list[bool] = []
-        edges = [0, *chain.from_iterable(lesson.spans.values())]
-        for number, (start, end) in enumerate(pairwise(edges)):
-            piece = self._continuation(lesson.text[max(start - _CONTEXT_CHARS, 0) : start], lesson.text[start:end])
+        for number, (before, text) in enumerate(_pieces(lesson)):
+            piece = self._continuation(before, text)
             ids += piece
             supervised += [number % 2 == 1] * len(piece)
         if not lesson.is_closed:  # the template ends a turn with plain text, and the model must learn to stop

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from diffattn.data.records import Question, answer_pattern, contains_answer
+from diffattn.data.records import Question, contains_answer, places_of_answer
 
 _MOST_PLACES = 500
 _NEARBY_CHARS = 150
@@ -80,17 +80,17 @@ def _best_place(text: str, row: Question, chars: int) -> tuple[int, int] | None:
     lower = text.lower()
     weights = {word: 1 / lower.count(word) for word in sorted(words) if word in lower}
 
-    def places_of(pattern: str) -> list[tuple[int, int]]:
-        return [found.span() for found in islice(re.finditer(pattern, text, re.IGNORECASE), _MOST_PLACES)]
-
     def likeness(place: tuple[int, int]) -> float:
         around = (text[max(place[0] - reach, 0) : place[1] + reach].lower() for reach in (_NEARBY_CHARS, chars // 2))
         return sum(weight for near in around for word, weight in weights.items() if word in near)
 
     if not answer and not weights:
         return 0, 0
-    places = places_of(answer_pattern(answer)) if contains_answer(text, row.answers[:1]) else []
+    places = []
+    if contains_answer(text, row.answers[:1]):
+        places = list(islice(places_of_answer(text, answer, re.IGNORECASE), _MOST_PLACES))
     if not places and weights:
         rarest = sorted(weights, key=weights.__getitem__, reverse=True)[:3]
-        places = places_of("|".join(map(re.escape, rarest)))
+        found = re.finditer("|".join(map(re.escape, rarest)), text, re.IGNORECASE)
+        places = [word.span() for word in islice(found, _MOST_PLACES)]
     return max(places, key=likeness, default=None)

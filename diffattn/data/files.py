@@ -1,6 +1,7 @@
 """Finds data files, and opens them however they were saved."""
 
 import codecs
+import hashlib
 import io
 import lzma
 import re
@@ -31,6 +32,7 @@ FORMATS = {
     ".arrow": "arrow",
 }
 COMPRESSIONS = (".gz", ".zst", ".xz", ".bz2")
+_MOST_HASHED_BYTES = 1 << 30
 _BYTE_ORDER_MARKS = {  # the longer first, since UTF-32's begins with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -104,6 +106,22 @@ def files_under(folder: Path, account: Account, formats: Collection[str]) -> lis
         raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
+def stamps(files: list[Path]) -> list[Any]:
+    """What changes when one of the files does. Large ones go by their times, since a run may read only a part."""
+    try:
+        found = [(file, file.stat()) for file in files]
+        if sum(stat.st_size for _, stat in found) > _MOST_HASHED_BYTES:
+            return [[str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for file, stat in found]
+        return [[str(file), _digest(file)] for file in files]
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
     if sys.version_info >= (3, 14):
@@ -141,8 +159,17 @@ def open_text(path: Path, encoding: str | None = None, account: Account | None =
         yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
+def has_surrogate(text: str) -> bool:
+    """Encoding finds one in a tenth of a pattern's time."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
 def require_text(text: str, path: Path, first_line: int) -> str:
-    found = _NOT_TEXT.search(text)
+    found = ("\0" in text or has_surrogate(text)) and _NOT_TEXT.search(text)
     if not found:
         return text
     line = first_line + text.count("\n", 0, found.start())

@@ -4,27 +4,32 @@ import hashlib
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
+
+from diffattn.data.packing import ids_in_json
 
 HELD_OUT_SHARE = 0.05
 
 
-@dataclass(frozen=True)
-class Keys:
+class Keys(NamedTuple):
     group: str  # shared by the questions about one passage
     own: str
 
     @classmethod
-    def of(cls, content: object, group: object = None) -> "Keys":
-        own = _hash(content)
-        return cls(own if group is None else _hash(group), own)
+    def of(cls, content: object, group: object) -> "Keys":
+        return cls(*(_hash(json.dumps(part).encode()) for part in (group, content)))
+
+    @classmethod
+    def of_tokens(cls, tokens: bytes) -> "Keys":
+        own = _hash(ids_in_json(tokens))
+        return cls(own, own)
 
     def are_in(self, chosen: set[str]) -> bool:
         return self.group in chosen or self.own in chosen
 
 
-def _hash(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 class HeldOutChoice:

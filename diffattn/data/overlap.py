@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,19 +27,21 @@ HASH_TYPE = np.dtype("<u8")
 # Two files seldom cut a text at the same places, so texts are compared by runs of 64 characters. Of every 64
 # neighbouring runs only the lowest hash is kept, and both sides keep the same ones. This is known as winnowing.
 _DOUBLINGS = (1, 2, 4, 8, 16, 32)
+_MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
 _SHORT_ROW_CHARS = 256
 _SHARE = 0.2
 # What this many training examples have in common, such as a fixed instruction, says nothing about any one of them.
 _BOILERPLATE = 5
 _HASHES_AT_ONCE = 1 << 22
 _EXAMPLES_AT_ONCE = 4096
+_as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 @dataclass(frozen=True)
 class Marks:
     """The hashes that an example leaves when it is trained on, and those to look for when it is scored."""
 
-    leaves: list[int]  # what training on it leaves behind
+    leaves: list[int]  # what training on it leaves behind; for a text, see `text_leaves`
     decisive: list[int]  # it was trained on if one of these was left behind
     runs: list[int] = field(default_factory=list)  # or enough of these
     # Or enough of its paragraphs, which stand in for runs where training rows are short. Each has its length, its hash
@@ -66,24 +68,43 @@ def _normal(text: str) -> str:
 
 
 def _hash(*parts: object) -> int:
-    content = json.dumps(parts, sort_keys=True, default=str).encode()
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+    return int.from_bytes(hashlib.sha256(_as_json(parts).encode()).digest()[:8], "little")
+
+
+def _paragraphs(text: str) -> list[str]:
+    return list(filter(None, map(_normal, text.split("\n\n"))))
+
+
+def _runs(normal: str) -> np.ndarray:
+    runs = np.frombuffer(normal.encode("utf-32-le"), "<u4").astype(np.uint64)
+    for width in _DOUBLINGS:  # two neighbours make a run twice as long
+        runs = (runs[:-width] * _MIXERS[0] + runs[width:]) * _MIXERS[1]
+        runs ^= runs >> 32
+    for width in _DOUBLINGS:
+        runs = np.minimum(runs[:-width], runs[width:])
+    return _distinct(np.sort(_distinct(runs)))
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Without those that repeat their neighbour."""
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+
+
+def text_leaves(text: str) -> bytes:
+    """What training on a text leaves behind. Most texts are never scored, and need no `text_marks`."""
+    normal = _normal(text)
+    short_parts = [_hash("part", part) for part in _paragraphs(text)] if len(normal) < _SHORT_ROW_CHARS else []
+    return as_stored([_hash(normal)]) + as_stored(_runs(normal)) + as_stored(short_parts)
+
+
+def as_stored(hashes: Any) -> bytes:
+    return np.asarray(hashes, HASH_TYPE).tobytes()
 
 
 def text_marks(text: str) -> Marks:
     normal = _normal(text)
-    runs = np.frombuffer(normal.encode("utf-32-le"), "<u4").astype(np.uint64)
-    for width in _DOUBLINGS:  # two neighbours make a run twice as long
-        runs = (runs[:-width] * np.uint64(0x9E3779B97F4A7C15) + runs[width:]) * np.uint64(0xBF58476D1CE4E5B9)
-        runs ^= runs >> np.uint64(32)
-    for width in _DOUBLINGS:
-        runs = np.minimum(runs[:-width], runs[width:])
-    whole = _hash(normal)
-    kept = np.unique(runs).tolist()
-    parts = filter(None, map(_normal, text.split("\n\n")))
-    paragraphs = [(len(part), _hash(part), _hash("part", part)) for part in parts]
-    short_parts = [part for _, _, part in paragraphs] if len(normal) < _SHORT_ROW_CHARS else []
-    return Marks([whole, *kept, *short_parts], [whole], kept, paragraphs)
+    paragraphs = [(len(part), _hash(part), _hash("part", part)) for part in _paragraphs(text)]
+    return Marks([], [_hash(normal)], _runs(normal).tolist(), paragraphs)
 
 
 def chat_marks(chat: Chat) -> Marks:

@@ -1,7 +1,7 @@
 """Examples packed into sequences on disk, so that a corpus need not fit in memory."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,11 +11,52 @@ import torch
 from diffattn.data.encoding import Example
 
 IGNORED = -100
+TOKEN_BYTES = 4
 # A token is stored as one integer: its id, and two flags above it.
 _SUPERVISED = 1 << 30
 _STARTS_EXAMPLE = 1 << 29
 _OPEN_SEQUENCES = 16
 BLANK = np.array([_STARTS_EXAMPLE, 0], np.int32)  # a sequence with nothing to learn
+_FLAGS_IN_JSON = np.array([b"false, ", b"true, "])
+
+
+def stored(example: Example) -> bytes:
+    tokens = np.array(example.ids, np.int32)
+    tokens[np.frombuffer(bytes(example.supervised), bool)] |= _SUPERVISED
+    tokens[0] |= _STARTS_EXAMPLE
+    return tokens.tobytes()
+
+
+def _parts(tokens: bytes) -> tuple[np.ndarray, np.ndarray]:
+    values = np.frombuffer(tokens, np.int32)
+    return values & (_STARTS_EXAMPLE - 1), values >= _SUPERVISED
+
+
+def example_of(tokens: bytes) -> Example:
+    return Example(*(part.tolist() for part in _parts(tokens)))
+
+
+def supervised_count(tokens: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(tokens, np.int32) >= _SUPERVISED))
+
+
+def ids_in_json(tokens: bytes) -> bytes:
+    """The list as `json.dumps` writes it, in a fifth of its time. The split and stored fingerprints hash this."""
+    ids, _ = _parts(tokens)
+    return _as_list(_numbers_in_json(int(ids.max()).bit_length()).take(ids))
+
+
+def flags_in_json(tokens: bytes) -> bytes:
+    return _as_list(_FLAGS_IN_JSON.take(np.frombuffer(tokens, np.int32) >= _SUPERVISED))
+
+
+def _as_list(padded: np.ndarray) -> bytes:
+    return b"[%s]" % padded.tobytes().translate(None, b"\0")[:-2]
+
+
+@cache
+def _numbers_in_json(bits: int) -> np.ndarray:
+    return np.array([b"%d, " % number for number in range(1 << bits)])
 
 
 class PackWriter:
@@ -25,30 +66,28 @@ class PackWriter:
     """
 
     def __init__(self, path: Path, seq_len: int, pack: bool) -> None:
-        self._seq_len = seq_len
+        self._room = seq_len * TOKEN_BYTES
         self._most_open = _OPEN_SEQUENCES if pack else 0
         self._tokens = path.open("wb")
         self._ends = path.with_suffix(".ends").open("wb")
-        self._open: list[np.ndarray] = []
+        self._open: list[bytes] = []
 
     def __enter__(self) -> Self:
         return self
 
-    def add(self, example: Example) -> None:
-        tokens = np.array(example.ids, np.int32) | np.array(example.supervised, np.int32) * _SUPERVISED
-        tokens[0] |= _STARTS_EXAMPLE
+    def add(self, tokens: bytes) -> None:
+        """Those of one example, from `stored`."""
         for index, sequence in enumerate(self._open):
-            if len(sequence) + len(tokens) <= self._seq_len:
-                self._open[index] = np.concatenate([sequence, tokens])
+            if len(sequence) + len(tokens) <= self._room:
+                self._open[index] += tokens
                 return
         self._open.append(tokens)
         if len(self._open) > self._most_open:
             self._close_fullest()
 
     def _close_fullest(self) -> None:
-        fullest = max(range(len(self._open)), key=lambda index: len(self._open[index]))
-        self._tokens.write(self._open.pop(fullest).tobytes())
-        self._ends.write(np.int64(self._tokens.tell() // 4).tobytes())
+        self._tokens.write(self._open.pop(self._open.index(max(self._open, key=len))))
+        self._ends.write(np.int64(self._tokens.tell() // TOKEN_BYTES).tobytes())
 
     def __exit__(self, *error: object) -> None:
         with self._tokens, self._ends:
@@ -70,7 +109,7 @@ class Packs:
         """Whether both of its files are there, and end at the same token."""
         if not (self.path.is_file() and self.path.with_suffix(".ends").is_file()):
             return False
-        return 0 < 4 * self._bounds[-1] == self.path.stat().st_size
+        return 0 < TOKEN_BYTES * self._bounds[-1] == self.path.stat().st_size
 
     @property
     def lengths(self) -> np.ndarray:
@@ -81,13 +120,13 @@ class Packs:
 
     def __getitem__(self, index: int) -> np.ndarray:
         start, end = self._bounds[index], self._bounds[index + 1]
-        return np.fromfile(self.path, np.int32, count=end - start, offset=4 * start)
+        return np.fromfile(self.path, np.int32, count=end - start, offset=TOKEN_BYTES * start)
 
     def examples(self) -> Iterator[Example]:
         for index in range(len(self)):
             sequence = self[index]
             for tokens in np.split(sequence, np.flatnonzero(sequence & _STARTS_EXAMPLE)[1:]):
-                yield Example((tokens & (_STARTS_EXAMPLE - 1)).tolist(), (tokens & _SUPERVISED != 0).tolist())
+                yield example_of(tokens.tobytes())
 
 
 def collate(sequences: list[Any], flatten: bool = False) -> dict[str, Any]:

@@ -9,14 +9,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
+from huggingface_hub import HfApi
+
 from diffattn.data.account import Account
-from diffattn.data.files import Rows, data_files, format_of, lines_of, open_bytes, open_text
+from diffattn.data.files import Rows, data_files, format_of, lines_of, open_bytes, open_text, stamps
 from diffattn.data.forms import Reading, records_of
 from diffattn.data.json_rows import json_rows
 from diffattn.data.records import Record
 from diffattn.data.splits import Purpose, split_for
 from diffattn.data.tables import table_rows, workbook_rows
-from diffattn.errors import DataError
+from diffattn.errors import DataError, NoSuchData
 
 _TEXT_BLOCK_CHARS = 1_000_000
 _HUB_DATA_SET = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
@@ -56,13 +58,37 @@ def _rows(source: str | InMemory, purpose: Purpose, reading: Reading, account: A
         return _memory_rows(source, purpose)
     path = Path(source).expanduser()
     if os.path.exists(path):
-        files = data_files(path, purpose, account, reading.documents.holds if reading.documents else None)
+        files = _files(path, purpose, reading, account)
         return chain.from_iterable(_file_rows(file, reading, account) for file in files)
-    on_hub = _HUB_DATA_SET.fullmatch(source)
-    if not on_hub or format_of(path) or source.startswith("."):
-        raise DataError(f"There is no file or folder {source}. Check the path.")
+    on_hub = hub_name(source)
+    if not on_hub:
+        raise NoSuchData(f"There is no file or folder {source}. Check the path.")
     name, config, split = on_hub.groups()
     return _hub_rows(name, config or None, split, purpose)
+
+
+def _files(path: Path, purpose: Purpose, reading: Reading, account: Account) -> list[Path]:
+    return data_files(path, purpose, account, reading.documents.holds if reading.documents else None)
+
+
+def hub_name(source: str) -> re.Match[str] | None:
+    """The name, config and split, if the source can only be a Hub data set."""
+    is_path = os.path.exists(source) or format_of(Path(source)) or source.startswith(".")
+    return None if is_path else _HUB_DATA_SET.fullmatch(source)
+
+
+def stamp_of(source: str | InMemory, purpose: Purpose, reading: Reading) -> list[Any] | None:
+    """What changes when the source's rows may. `None` if nothing short of reading them tells."""
+    if isinstance(source, InMemory):
+        return None
+    if on_hub := hub_name(source):
+        try:
+            return [source, purpose, HfApi().dataset_info(on_hub[1], timeout=10).sha]
+        except Exception:  # reading it will name the fault
+            return None
+    path, account = Path(source).expanduser(), Account()
+    files = _files(path, purpose, reading, account) if os.path.exists(path) else []
+    return [stamps(files), account.left_out] if files and all(map(os.path.isfile, files)) else None  # not a pipe
 
 
 def _memory_rows(source: InMemory, purpose: Purpose) -> Rows:
@@ -132,7 +158,7 @@ def _hub_rows(name: str, config: str | None, split: str | None, purpose: Purpose
     except DataError as error:
         raise DataError(f"{error} Name it as in {name}:{config or ''}:SPLIT.") from None
     except Exception as error:  # the network, the Hub and every format's reader raise their own
-        raise DataError(
+        raise NoSuchData(
             f"There is no file or folder {name}, and it could not be read as a Hub data set: "
             f"{' '.join(str(error).split())} "
             "Write a data set as owner/name[:config[:split]]; for a private one, log in with `hf auth login`."

@@ -1,12 +1,14 @@
 """What a row can be: a text, a chat, or a question about passages."""
 
+import json
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 # A letter or a digit, but not of the scripts in which words touch: Thai, Lao, Tibetan, Burmese, Khmer, Chinese,
 # Japanese and Korean.
-_SPACED_LETTER = r"[^\W\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
+_SPACED_LETTER = re.compile(r"[^\W\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]")
 _JUDGEMENTS = ("yes", "no", "true", "false")
 
 
@@ -49,6 +51,15 @@ class Question:
 
 
 Record = Text | Chat | Question
+Records = Iterable[tuple[str, Record]]  # each with its place, for messages
+
+
+def chars_in(record: Record) -> int:
+    if isinstance(record, Text):
+        return len(record.text)
+    if isinstance(record, Chat):  # its keys stand in for the template's markers
+        return len(json.dumps([record.messages, record.tools], ensure_ascii=False, default=str))
+    return sum(map(len, [record.question, *record.answers, *(passage.text for passage in record.passages)]))
 
 
 def split_thought(turn: dict[str, Any]) -> tuple[str, str]:
@@ -60,11 +71,20 @@ def split_thought(turn: dict[str, Any]) -> tuple[str, str]:
     return thought.strip(), content.lstrip("\n") if closed else content
 
 
-def answer_pattern(answer: str) -> str:
-    """Matches the answer however it is spaced, but not inside a longer word."""
-    before = f"(?<!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, answer[:1]) else ""
-    after = f"(?!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, answer[-1:]) else ""
-    return before + r"\s+".join(map(re.escape, answer.split())) + after
+def places_of_answer(text: str, answer: str, flags: int = 0) -> Iterator[tuple[int, int]]:
+    """Where it stands, however it is spaced, but not inside a longer word.
+
+    The letters beside it are checked apart, since their class takes milliseconds to compile into each pattern.
+    """
+    pattern = re.compile(r"\s+".join(map(re.escape, answer.split())), flags)
+    at = 0
+    while at <= len(text) and (found := pattern.search(text, at)):
+        start, end = found.span()
+        edges = ((answer[:1], text[max(start - 1, 0) : start]), (answer[-1:], text[end : end + 1]))
+        at = start + 1
+        if not any(_SPACED_LETTER.match(own) and _SPACED_LETTER.match(beside) for own, beside in edges):
+            at = max(at, end)
+            yield start, end
 
 
 def contains_answer(text: str, answers: list[str]) -> bool:
@@ -73,4 +93,4 @@ def contains_answer(text: str, answers: list[str]) -> bool:
     quoted = (answer for answer in map(str.casefold, answers) if answer.rstrip(".!") not in _JUDGEMENTS)
     # Looking for the words first is much quicker than the pattern alone.
     likely = (answer for answer in quoted if all(word in text for word in answer.split()))
-    return any(re.search(answer_pattern(answer), text) for answer in likely)
+    return any(any(places_of_answer(text, answer)) for answer in likely)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any
 
@@ -196,9 +196,22 @@ class ChatTemplate:
         def render(messages: Messages) -> str:
             return self._render(replace(chat, messages=messages), thinks)
 
-        text = render(chat.messages)
+        text, answer = render(chat.messages), chat.messages[-1]
+        if len(answer) == 2 and self._around_answer:  # An answer that stands as it is needs no second rendering.
+            before, after = self._around_answer
+            if answer["content"] and text.endswith(before + answer["content"] + after):
+                return text, len(text) - len(after) - len(answer["content"]), len(text) - len(after)
         (span,) = spans_one_at_a_time(render, chat.messages, [len(chat.messages) - 1], text)
         return text, *span
+
+    @cached_property
+    def _around_answer(self) -> tuple[str, str] | None:
+        """What the template writes between a question and a plain answer, and after that."""
+        with suppress(ValueError):
+            text = self._render(Chat([ASKED, {"role": "assistant", "content": STAND_IN}]))
+            before, after = text.partition(ASKED["content"])[2].split(STAND_IN)
+            return before, after
+        return None
 
     def _earlier_answers(self, chat: Chat, turns: list[int], text: str, thinks: bool) -> dict[int, tuple[int, int]]:
         def render(messages: Messages) -> str:
@@ -267,8 +280,7 @@ class ChatTemplate:
         return False
 
     def _source(self, tools: list[Any] | None) -> str:
-        template = self._tokenizer.get_chat_template(self._fallback, tools)
-        return _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
+        return _with_fixed_date(self._tokenizer.get_chat_template(self._fallback, tools))
 
     def _apply(self, messages: Messages, tools: list[Any] | None, **options: Any) -> str:
         try:
@@ -277,6 +289,11 @@ class ChatTemplate:
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the model's chat template rejects this chat: {error}") from error
+
+
+@lru_cache
+def _with_fixed_date(template: str) -> str:
+    return _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
 
 
 def _says_something(turn: dict[str, Any]) -> bool:

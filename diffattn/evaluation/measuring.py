@@ -39,7 +39,7 @@ from diffattn.evaluation.subject import Subject
 from diffattn.runs.fingerprints import with_tokenizer
 from diffattn.runs.store import Run, Step
 from diffattn.weights.computed import Computed
-from diffattn.weights.inference import on_own_device
+from diffattn.weights.inference import fits_one_device, on_own_device
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import free_memory, is_out_of_memory
 from diffattn.weights.model import Checkpoint
@@ -78,7 +78,7 @@ class Scores:
         return self.run.kept(self.step, inputs, compute)
 
     def loss(self, task: Task, model: Checkpoint, dtype: torch.dtype) -> float:
-        """One model's mean loss, which the report then finds stored. The other ranks are waiting."""
+        """One model's mean loss on this rank's device. The report finds it stored, if it has the same examples."""
         in_dtype = replace(self, plan=replace(self.plan, dtype=dtype))
         (outcome,) = _measure_model([(Arm("", model), task)], in_dtype, self.run.ranks.count).values()
         return fmean(outcome["scores"]["loss"])
@@ -87,7 +87,8 @@ class Scores:
 def measure(arms: list[Arm], scores: Scores) -> dict[str, dict[str, Any]]:
     """The outcomes by model and by task. Each also has an entry `costs`, unless its second map is off."""
     plan, ranks = scores.plan, scores.run.ranks
-    workers = ranks.count if ranks.count > 1 and all(_fits_one_device(arm.model, plan) for arm in arms) else 1
+    fitting = (fits_one_device(arm.model, plan.dtype, plan.options.load_in_4bit) for arm in arms)
+    workers = ranks.count if ranks.count > 1 and all(fitting) else 1
     if workers < ranks.count:
         logger.info("A model does not fit one device, so the first process evaluates alone, on all of its GPUs.")
     parts: list[Part] = [(arm, task) for arm in arms for task in plan.tasks if arm.takes(task)]
@@ -117,13 +118,6 @@ def measure(arms: list[Arm], scores: Scores) -> dict[str, dict[str, Any]]:
 
 def _name(task: Task | None) -> str:
     return task.name if task else COSTS
-
-
-def _fits_one_device(model: Checkpoint, plan: EvaluationPlan) -> bool:
-    if isinstance(model, Loaded):
-        return True
-    weights = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in model.stored_tensors().values())
-    return weights * (0.6 if plan.options.load_in_4bit else plan.dtype.itemsize) < 0.75 * Hardware.detect().memory
 
 
 def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:

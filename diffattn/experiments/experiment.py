@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from diffattn.conversion.collapsing.calibration import MOST_EXAMPLES
 from diffattn.core.interface import read_list
 from diffattn.data.encoding import Example
-from diffattn.data.packing import Packs, PackWriter
+from diffattn.data.packing import Packs, PackWriter, stored
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import DataError, OutputError, SettingsError
 from diffattn.evaluation.planning import EvaluationPlan, plan_evaluation
@@ -45,6 +45,7 @@ class Arm:
     rates: list[float]
     seeds: range
     control: str | None = None  # the name of its control
+    free: frozenset[str] = frozenset()  # as in a `Job`
     match: Match | None = None
     facts: dict[str, Any] = field(default_factory=dict)
 
@@ -107,7 +108,7 @@ class Experiment:
         return self.arms[0].recipe.batch_size * self.inputs.tokens_per_sequence
 
     def job(self, arm: Arm) -> Job:
-        return Job(arm.model, arm.recipe, Hardware.detect(), self.inputs, arm.match)
+        return Job(arm.model, arm.recipe, Hardware.detect(), self.inputs, arm.match, arm.free)
 
     def described(self, arm: Arm) -> dict[str, Any]:
         return arm.described(arm.recipe.max_steps * self.tokens_per_step, self.inputs.tokens_per_example)
@@ -141,7 +142,7 @@ def write_halves(examples: Iterable[Example], recipe: Recipe, folder: Path) -> t
         PackWriter(paths[1], recipe.pack_len, recipe.pack) as test,
     ):
         for example in examples:
-            (test if sides.setdefault(hash(tuple(example.ids)), len(sides) % 2) else validation).add(example)
+            (test if sides.setdefault(hash(tuple(example.ids)), len(sides) % 2) else validation).add(stored(example))
     if len(sides) < 2:
         raise DataError(
             f"Comparing models takes at least 2 held-out examples that are not in the training data, and there "

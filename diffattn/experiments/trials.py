@@ -1,13 +1,13 @@
 """Trains every arm with `finetune`'s code, chooses the rates, and compares the arms with `evaluate`'s."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from diffattn.data.encoding import Encoder
+from diffattn.data.encoding import Encoder, Example
+from diffattn.data.readers import hub_name
 from diffattn.errors import DivergedError, SettingsError, TrainingError
 from diffattn.evaluation import results as scored
 from diffattn.evaluation.measuring import Scores
@@ -16,10 +16,12 @@ from diffattn.evaluation.tasks.perplexity import HeldOut
 from diffattn.experiments.command_file import COMMAND_FILE, as_file
 from diffattn.experiments.experiment import Arm, Experiment, Trial
 from diffattn.experiments.scaling import scaling_of
+from diffattn.finetuning.held_out import shared_loss
 from diffattn.finetuning.inputs import GENERATED, split_weights
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.pipeline import train_step
 from diffattn.finetuning.planning import data_names
+from diffattn.finetuning.result import awaits_scoring
 from diffattn.hub_configs.model_folder import note_evaluation
 from diffattn.runs.state import is_finished
 from diffattn.runs.store import Run, Step
@@ -62,7 +64,7 @@ class Trials:
         results["scaling"] = scaling_of(results)
         results["experiment"] = facts | {
             "command": self.run.output.command,
-            "data": [Path(name).name if os.path.exists(name) else name for name in sources] or [GENERATED],
+            "data": [name if hub_name(name) else Path(name).name for name in sources] or [GENERATED],
             "steps": arms[0].recipe.max_steps,
             "seeds": options.seeds,
         }
@@ -79,7 +81,7 @@ class Trials:
             recipe=replace(arm.recipe, lr=lr, lambda_lr=arm.recipe.lambda_lr or lr, seed=seed),
             inputs=replace(self.plan.inputs, scored=len(self._validation.examples)),
             base_folder=self.run.final_place(start),
-            score=lambda model, dtype: self._held_out_loss(self.source or start if model is start else model, dtype),
+            score=lambda model, *how: self._score(self.source or start if model is start else model, *how),
             later_steps=self._later_steps(),
         )
 
@@ -87,8 +89,8 @@ class Trials:
     def _validation(self) -> HeldOut:
         return HeldOut(self.plan.inputs.held_out_examples())
 
-    def _held_out_loss(self, model: Checkpoint, dtype: Any) -> float:
-        return Scores(self.run, REPORT, self.plan.evaluation).loss(self._validation, model, dtype)
+    def _score(self, model: Checkpoint, dtype: Any, examples: list[Example]) -> float:
+        return Scores(self.run, REPORT, self.plan.evaluation).loss(HeldOut(examples), model, dtype)
 
     def _train_arm(self, arm: Arm) -> dict[str, Any]:
         if len(arm.rates) > 1 and not self.plan.inputs.held_out:
@@ -99,8 +101,8 @@ class Trials:
             raise TrainingError(f"{arm.name} diverged with every rate. Start again with --overwrite and a lower --lr.")
         losses = {}
         if len(arm.rates) > 1:
-            dtype = self.plan.evaluation.dtype
-            losses = self.run.ranks.first(lambda: {t[1]: self._held_out_loss(self.models[t], dtype) for t in tried})
+            loss = partial(shared_loss, self.run.ranks, self._score, list(self._validation.examples))
+            losses = {trial[1]: loss(self.models[trial], self.plan.evaluation.dtype) for trial in tried}
         best = min(tried, key=lambda trial: losses.get(trial[1], 0))
         repeats = [trial for seed in other_seeds if self._train(arm, trial := (arm.name, best[1], seed))]
         self.chosen[arm.name] = [best, *repeats]
@@ -113,7 +115,7 @@ class Trials:
     def _train(self, arm: Arm, trial: Trial) -> bool:
         """False if the training diverged, and the command has other runs to go on with."""
         run, step = self.run, self.steps[trial]
-        if not run.is_done(step):
+        if not run.is_done(step) or awaits_scoring(run, step):
             job = self._job(arm, trial)
             if trial == next(iter(self.steps)):
                 job.announce()

@@ -2,7 +2,9 @@
 
 import math
 from bisect import bisect
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -20,12 +22,15 @@ from diffattn.weights.loading import default_attention
 from diffattn.weights.model import Checkpoint
 
 GENERATED_STEPS = 100
+FOR_SPEED = frozenset({"micro_batch_size", "gradient_checkpointing"})  # they trade memory for time, and no more
 _GENERATED_BATCH = 2
 _GENERATED_LEN = 512
 _CUSTOMARY_LR = 2e-4
 _TEMPERATURE_LR = 1e-2
 _USABLE = 0.9  # of a device's memory, which leaves room for an error in the estimate
 _USABLE_ON_CPU = 0.5  # since other programs share that memory
+_USABLE_FOR_SPEED = 0.7  # on a GPU, where less would only be slower
+_TOKENS_AT_ONCE = 32_768  # more would be no quicker
 _LENGTH_STEP = 512
 _RATE_BY_WEIGHT = 5e-3
 _LORA_RATES = (1e-4, 1e-3)
@@ -60,6 +65,7 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
         "seq_len": pack_len,
         "pack_len": pack_len,
         "batch_size": _GENERATED_BATCH if generated else LARGEST_BATCH,
+        "micro_batch_size": 1,
         "gradient_checkpointing": not hardware.on_cpu,
         "precision": precision,
         "sync_each_batch": hardware.sharding == "FSDP" and recipe.trains != "lora",
@@ -78,6 +84,33 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
 def fits_in_memory(recipe: Recipe, model: Checkpoint, hardware: Hardware, match: Match | None = None) -> bool:
     room = (_USABLE_ON_CPU if hardware.on_cpu else _USABLE) * hardware.memory
     return estimate_memory(model, recipe, hardware, match).peak <= room
+
+
+def quickest(
+    recipe: Recipe,
+    models: Sequence[Checkpoint],
+    hardware: Hardware,
+    free: Collection[str],
+    match: Match | None = None,
+    most_at_once: int = _TOKENS_AT_ONCE,
+    too_much: float = math.inf,
+) -> Recipe:
+    """Without recomputing if possible, and with the most sequences at once. If nothing fits, the leanest.
+
+    Only the settings in `free` are chosen. `too_much` is the estimate for a choice that has run out of memory.
+    """
+    share = math.ceil(recipe.batch_size / hardware.ranks)
+    most = max(min(most_at_once, share, _TOKENS_AT_ONCE // recipe.seq_len), 1)
+    counts = [recipe.micro_batch_size]
+    if "micro_batch_size" in free:
+        counts = [count for count in range(most, 0, -1) if share % count == 0]
+    choices = [False, True] if "gradient_checkpointing" in free else [recipe.gradient_checkpointing]
+    room = min((_USABLE_ON_CPU if hardware.on_cpu else _USABLE_FOR_SPEED) * hardware.memory, too_much - 1)
+    for recomputes, count in product(choices, counts):
+        recipe = replace(recipe, gradient_checkpointing=recomputes, micro_batch_size=count)
+        if all(estimate_memory(model, recipe, hardware, match).peak <= room for model in models):
+            break
+    return recipe
 
 
 def longest_that_fits(recipe: Recipe, model: Checkpoint, hardware: Hardware, match: Match | None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
-from diffattn.finetuning.inputs import Inputs
+from diffattn.finetuning.inputs import MOST_SCORED, Inputs
 from diffattn.finetuning.recipe import Recipe, Request
 from diffattn.weights.model import Checkpoint
 
@@ -50,7 +50,7 @@ class Effects:
             idle["epochs"] = "generated data has no passes; give --max-steps"
         elif recipe.max_steps and (given.get("max_steps") != "flag" or given.get("epochs") == "flag"):
             idle["epochs"] = "`max_steps` sets the length of the run"  # but a flag may beat the recipe file
-        if has_eval_data:
+        if has_eval_data and recipe.held_out_examples <= MOST_SCORED:
             idle["held_out_examples"] = "--eval-data is the held-out data"
         elif not recipe.held_out_examples:
             idle["eval_every"] = "no data is held out"

@@ -6,6 +6,8 @@ The model in training is not that one: its adapter is not merged, and its weight
 import logging
 import math
 from collections.abc import Iterable
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,19 @@ import torch
 from tqdm.auto import tqdm
 
 from diffattn.data.encoding import Example
-from diffattn.errors import DivergedError
-from diffattn.finetuning.job import Job
-from diffattn.weights.inference import load_for_scoring, on_own_device, precision_of, scoring_dtype, token_losses
-from diffattn.weights.json_files import write_object
+from diffattn.devices.ranks import Ranks
+from diffattn.errors import DivergedError, OutOfMemory
+from diffattn.finetuning.job import Job, Score
+from diffattn.runs.disk import replace_object
+from diffattn.runs.store import Run
+from diffattn.weights.inference import (
+    fits_one_device,
+    load_for_scoring,
+    on_own_device,
+    precision_of,
+    scoring_dtype,
+    token_losses,
+)
 from diffattn.weights.loading import free_memory, is_out_of_memory
 from diffattn.weights.location import CONFIG_FILE
 from diffattn.weights.model import Checkpoint, with_dtype
@@ -26,23 +37,24 @@ from diffattn.weights.tensors import dtype_name
 logger = logging.getLogger(__name__)
 
 
-def held_out_losses(job: Job, folder: Path, scratch: Path) -> dict[str, Any]:
+def held_out_losses(job: Job, folder: Path, run: Run) -> dict[str, Any]:
     """Measure the loss before and after, for the record. A model that overflows in its own dtype is given fp32."""
-    if not job.inputs.held_out:
+    examples = list(islice(job.inputs.held_out_examples(), job.inputs.scored))
+    if not examples:
         return {}
+    loss = partial(shared_loss, run.ranks, job.score or partial(_score, run), examples)
     saved = open_model(folder)
     try:
-        after = _loss(job, saved, scoring_dtype([saved]), scratch)
+        after = loss(saved, scoring_dtype([saved]))
         if not math.isfinite(after) and saved.dtype.itemsize < 4:
             logger.info("The tuned model overflows in %s, so its config asks for float32.", dtype_name(saved.dtype))
-            write_object(folder / CONFIG_FILE, with_dtype(saved.raw_config, torch.float32))
+            config = with_dtype(saved.raw_config, torch.float32)
+            run.ranks.first(lambda: replace_object(folder / CONFIG_FILE, config, run.scratch))
             saved = open_model(folder)
-            after = _loss(job, saved, torch.float32, scratch)
+            after = loss(saved, torch.float32)
         dtype = scoring_dtype([saved])
-        before = _loss(job, job.start, dtype, scratch)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
+        before = loss(job.start, dtype)
+    except OutOfMemory:
         logger.warning("There was not enough memory to score the saved model, so it has no held-out loss.")
         return {}
     if not math.isfinite(after):
@@ -53,23 +65,35 @@ def held_out_losses(job: Job, folder: Path, scratch: Path) -> dict[str, Any]:
     return {"loss_before": before, "loss_after": after, "loss_precision": precision_of(saved, dtype)}
 
 
-def _loss(job: Job, model: Checkpoint, dtype: torch.dtype, scratch: Path) -> float:
-    if job.score:
-        return job.score(model, dtype)
-    placement = on_own_device() if job.hardware.ranks > 1 else {}  # the other ranks are waiting
-    loaded = load_for_scoring(model, dtype, scratch=scratch, **placement)
-    loss = mean_loss(loaded, job.inputs.held_out_examples(), job.inputs.scored)
-    del loaded
+def shared_loss(ranks: Ranks, score: Score, examples: list[Example], model: Checkpoint, dtype: torch.dtype) -> float:
+    """Each rank scores a share of the examples. The first scores all if the model does not fit one device."""
+    workers = ranks.count if fits_one_device(model, dtype) else 1
+    own = examples[ranks.index :: workers] if ranks.index < workers else []
+
+    def work() -> tuple[float, int]:
+        try:
+            return (score(model, dtype, own) if own else 0), sum(sum(example.supervised) for example in own)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemory(f"Out of memory while scoring {model.name} on the held-out data.") from None
+
+    losses, tokens = zip(*ranks.each(work), strict=True)
     free_memory()
-    return loss
+    return sum(loss * (count / sum(tokens)) for loss, count in zip(losses, tokens, strict=True))
+
+
+def _score(run: Run, model: Checkpoint, dtype: torch.dtype, examples: list[Example]) -> float:
+    placement = on_own_device(run.ranks.count) if run.ranks.count > 1 else {}
+    return mean_loss(load_for_scoring(model, dtype, scratch=run.scratch, **placement), examples)
 
 
 @torch.no_grad()
-def mean_loss(model: Any, examples: Iterable[Example], count: int | None = None) -> float:
+def mean_loss(model: Any, examples: Iterable[Example]) -> float:
     """Over the supervised tokens."""
     total = 0.0
     tokens = 0
-    for example in tqdm(examples, desc="Scoring", total=count, disable=None, leave=False):
+    for example in tqdm(examples, desc="Scoring", disable=None, leave=False):
         ids = torch.tensor(example.ids, device=model.device)
         first = example.supervised.index(True)
         logits = model(ids[None], use_cache=False, logits_to_keep=len(ids) - first + 1).logits[0, :-1]

@@ -6,24 +6,29 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from diffattn.data.account import Account
-from diffattn.data.corpus import Corpus, CorpusSettings, DataReport, build_corpus
+from diffattn.data.corpus import Corpus, build_corpus
+from diffattn.data.drafts import CorpusSettings
 from diffattn.data.encoding import Encoder, Example
 from diffattn.data.forms import Reading
 from diffattn.data.generated import generated_questions
 from diffattn.data.holding_out import HELD_OUT_SHARE
+from diffattn.data.keeping import Keeper
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
+from diffattn.data.parallel import worker_count
 from diffattn.data.readers import InMemory, read_records
-from diffattn.data.records import Question
+from diffattn.data.records import Question, Records
+from diffattn.data.report import DataReport
 from diffattn.data.splits import Purpose
 from diffattn.errors import SettingsError
-from diffattn.finetuning.batching import Records, look_ahead, pack_len_for
+from diffattn.finetuning.batching import look_ahead, pack_len_for
 from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.model import Checkpoint
 
@@ -33,6 +38,7 @@ Source = str | InMemory
 GENERATED = "generated retrieval examples"
 # With fewer, one model is better on all of them by chance more than one time in twenty.
 FEWEST_HELD_OUT = 6
+MOST_SCORED = 1000  # of --eval-data, unless `held_out_examples` is more
 
 
 @dataclass(frozen=True)
@@ -113,8 +119,12 @@ def prepare_inputs(
     reading: Reading,
     most_tokens: float = math.inf,
     fits_pack_len: bool = False,
+    keeps: bool = False,
 ) -> Inputs:
-    """Read and pack all the data, or as much of each source as a run of `most_tokens` can use."""
+    """Read and pack all the data, or as much of each source as a run of `most_tokens` can use.
+
+    What an earlier run has prepared is used again. With `keeps`, later runs can use what this one prepares.
+    """
     documents = reading.documents
     sources, weights = split_weights(data)
 
@@ -126,7 +136,7 @@ def prepare_inputs(
     records = [rows(source, "train", account) for source, account in zip(sources, accounts, strict=True)]
     pack_len = recipe.pack_len
     if fits_pack_len:
-        seen = list(map(look_ahead, records, accounts))
+        seen = list(map(look_ahead, records))
         records = [again for _, again in seen]
         pack_len = min(pack_len, pack_len_for(sum(chars for chars, _ in seen)))
 
@@ -137,29 +147,39 @@ def prepare_inputs(
     corpora: list[Corpus] = []
     folder = Path(tempfile.mkdtemp(dir=folder))
 
-    def add(name: str, records: Records, most_held_out: int, **options: Any) -> None:
-        place = folder / str(len(corpora))
-        corpora.append(build_corpus(name, records, encoder, settings, place, most_held_out, **options))
+    purposes: list[tuple[Source, Purpose]] = [(source, "train") for source in sources or [InMemory(GENERATED, ())]]
+    keeper = Keeper(
+        [*purposes, (eval_data, "validation")] if eval_data else purposes, encoder, reading, settings, keeps
+    )
+
+    def add(name: str, records: Records, account: Account, **limits: Any) -> None:
+        place, workers = folder / str(len(corpora)), worker_count(recipe.data_workers)
+        build = partial(
+            build_corpus, name, records, encoder, settings, place, account=account, workers=workers, **limits
+        )
+        corpora.append(keeper.corpus(len(corpora), [limits, recipe.max_rows], place, build))
 
     most_held_out = 0 if eval_data else math.ceil(recipe.held_out_examples / max(len(sources), 1))
     spare_sequences = recipe.batch_size + max(most_held_out, min(most_held_out, 2 * FEWEST_HELD_OUT) / HELD_OUT_SHARE)
     for index, source in enumerate(sources):
         share = weights[index] / sum(weights) if weights else 1
         wanted = share * most_tokens + spare_sequences * recipe.seq_len
-        add(str(source), records[index], most_held_out, account=accounts[index], most_tokens=wanted)
+        add(str(source), records[index], accounts[index], most_held_out=most_held_out, most_tokens=wanted)
     if not sources:
         count = max(2 * recipe.max_steps * recipe.batch_size + most_held_out, math.ceil(most_held_out / HELD_OUT_SHARE))
         generated = generated_questions(count, recipe.pack_len, recipe.seed)
-        add(GENERATED, ((GENERATED, row) for row in islice(generated, recipe.max_rows)), most_held_out)
+        placed = ((GENERATED, row) for row in islice(generated, recipe.max_rows))
+        add(GENERATED, placed, Account(), most_held_out=most_held_out)
     training = list(corpora)
     trained_on = sum((corpus.trained_on for corpus in training), TrainedOn.by([model]))
     if eval_data:
         account = Account()
-        add(str(eval_data), rows(eval_data, "validation", account), 0, account=account, only_scored=True)
+        add(str(eval_data), rows(eval_data, "validation", account), account, most_held_out=0, only_scored=True)
 
-    held_out = [corpus.held_out(trained_on) for corpus in corpora]
+    most_scored = max(MOST_SCORED, recipe.held_out_examples)
+    held_out = [corpus.held_out(trained_on, most_scored if eval_data else None) for corpus in corpora]
     reports = [corpus.report for corpus in corpora]
-    candidates = reports[-1].examples if eval_data else sum(report.held_out for report in reports)
+    candidates = min(reports[-1].examples, most_scored) if eval_data else sum(report.held_out for report in reports)
     questions = {ids: row for own in corpora if own.report.source != GENERATED for ids, row in own.questions.items()}
     return Inputs(
         train=[corpus.train for corpus in training],
@@ -181,6 +201,9 @@ def log_inputs(inputs: Inputs, recipe: Recipe) -> None:
         logger.info("No --data was given, so this trains on %s: one fact to find among distractors.", GENERATED)
     for report in inputs.reports:
         report.log(recipe)
+    sampled = inputs.scored + inputs.overlap
+    if inputs.has_eval_data and sampled < inputs.reports[-1].examples:
+        logger.info(f"An even sample of {sampled:,} of them is scored. For more, raise `held_out_examples`.")
     distinct = len({tuple(example.ids) for example in islice(inputs.held_out_examples(), 1000)})
     if distinct < enough and (recipe.held_out_examples or inputs.has_eval_data):
         if inputs.has_eval_data or inputs.overlap or distinct < inputs.scored:

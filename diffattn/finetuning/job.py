@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from diffattn.data.encoding import Example
 from diffattn.devices.hardware import Hardware
+from diffattn.finetuning.defaults import quickest
 from diffattn.finetuning.inputs import Inputs
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import Memory, cures, estimate_memory
@@ -18,6 +20,8 @@ from diffattn.weights.model import Checkpoint
 
 logger = logging.getLogger(__name__)
 
+Score = Callable[[Checkpoint, Any, list[Example]], float]  # a model's mean loss in a dtype, on this rank's device
+
 
 @dataclass(frozen=True)
 class Job:
@@ -26,9 +30,10 @@ class Job:
     hardware: Hardware
     inputs: Inputs
     match: Match | None = None
+    free: frozenset[str] = frozenset()  # the settings for speed that the user left open
     base_folder: str | None = None  # where `start` will stand in the end, if it is yet to be moved
     # An experiment keeps the held-out losses for its report, and has more to do afterwards, which is counted in steps.
-    score: Callable[[Checkpoint, Any], float] | None = None
+    score: Score | None = None
     later_steps: float = 0
 
     @property
@@ -39,6 +44,19 @@ class Job:
     def memory(self) -> Memory:
         return estimate_memory(self.start, self.recipe, self.hardware, self.match)
 
+    def below(self, too_much: float) -> "Job":
+        """The job with settings for speed whose estimate is lower than one that ran out of memory, if there are any."""
+        if self.memory.peak < too_much:
+            return self
+        at_once = self.recipe.micro_batch_size
+        recipe = quickest(self.recipe, [self.start], self.hardware, self.free, self.match, at_once, too_much)
+        return replace(self, recipe=recipe)
+
+    @property
+    def pace(self) -> str:
+        checkpointing = "with" if self.recipe.gradient_checkpointing else "without"
+        return f"a micro-batch of {self.recipe.micro_batch_size}, {checkpointing} gradient checkpointing"
+
     def announce(self) -> None:
         recipe, per_pass = self.recipe, self.recipe.micro_batch_size * self.hardware.ranks
         if recipe.seq_len > recipe.pack_len:
@@ -48,7 +66,7 @@ class Job:
                 f"A step has {recipe.batch_size} sequences and the devices take {per_pass} at once, so some of their "
                 f"time is idle. To use all of it, give a --batch-size that is a multiple of {per_pass}."
             )
-        logger.info("%s", self.memory.describe(self.hardware))
+        logger.info("%s That is for %s.", self.memory.describe(self.hardware), self.pace)
         if self.memory.peak > self.hardware.memory:
             harmless, others = cures(self.recipe, self.hardware, self.start)
             logger.warning("This run is unlikely to fit. Try this, in order: %s.", "; ".join(harmless + others))

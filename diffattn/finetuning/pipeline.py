@@ -6,14 +6,14 @@ from pathlib import Path
 
 from diffattn.core.interface import takes_recipe
 from diffattn.devices.ranks import Ranks
-from diffattn.errors import SettingsError
+from diffattn.errors import OutOfMemory, SettingsError
 from diffattn.finetuning.checkpoints import Checkpoints
 from diffattn.finetuning.inputs import log_inputs
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.planning import TrainingPlan, data_names, plan_training
 from diffattn.finetuning.recipe import read_request
-from diffattn.finetuning.result import FinetuneResult, read_result, write_result
+from diffattn.finetuning.result import FinetuneResult, read_result, score_result, write_result
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.runs.disk import system_scratch
 from diffattn.runs.fingerprints import call_of
@@ -68,22 +68,47 @@ def _read(training: TrainingPlan, ranks: Ranks, scratch: Path) -> Job:
 
 
 def train_step(run: Run, step: Step, job: Job, label: str = "") -> None:
-    """Train from the latest checkpoint and write the merged model, unless that is done. All ranks call this."""
+    """Train from the latest checkpoint, write the merged model and score it, as far as that is not done.
+
+    All ranks call this.
+    """
+    if not run.is_done(step):
+        if label:
+            logger.info("Training %s.", label)
+        recipe, hardware = job.recipe, job.hardware
+        start = run.ranks.first(lambda: job.start.fingerprint)
+        sharding = hardware.sharding and [hardware.sharding, hardware.ranks]  # its optimizer state loads only as saved
+        folder = run.keep_progress(step, {"model": start, "sharding": sharding})
+        base = {"base": job.base_name, "revision": job.start.origin.commit, "start": start}
+        checkpoints = Checkpoints(folder, base | {"recipe": recipe.outcome_settings()})
+        run.ranks.first(lambda: checkpoints.prune(recipe.keep_checkpoints))
+        if run.ranks.first(lambda: recipe.max_steps not in map(step_of, checkpoints.whole())):
+            job = _train_within_memory(job, checkpoints, run)
+        run.ranks.first(lambda: write_result(job, checkpoints.whole()[-1], run, step))
+    score_result(job, run, step)
+
+
+def _train_within_memory(job: Job, checkpoints: Checkpoints, run: Run) -> Job:
+    """Step down after running out of memory, and give the job as it ran.
+
+    Several ranks must start again for that, since the others are waiting inside the step that one has left.
+    """
     # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
     from diffattn.finetuning.training import train
 
-    if run.is_done(step):
-        return
-    if label:
-        logger.info("Training %s.", label)
-    recipe, hardware = job.recipe, job.hardware
-    start = run.ranks.first(lambda: job.start.fingerprint)
-    sharding = hardware.sharding and [hardware.sharding, hardware.ranks]  # its optimizer state loads only as saved
-    folder = run.keep_progress(step, {"model": start, "sharding": sharding})
-    base = {"base": job.base_name, "revision": job.start.origin.commit, "start": start}
-    checkpoints = Checkpoints(folder, base | {"recipe": recipe.outcome_settings()})
-    run.ranks.first(lambda: checkpoints.prune(recipe.keep_checkpoints))
-    if run.ranks.first(lambda: recipe.max_steps not in map(step_of, checkpoints.whole())):
-        train(job, checkpoints)
+    job = job.below(run.ranks.first(lambda: run.too_much(job.hardware.memory)))
+    while True:
+        try:
+            train(job, checkpoints)
+            free_memory()
+            return job
+        except OutOfMemory as error:
+            leaner = job.below(job.memory.peak)
+            if leaner.recipe == job.recipe:
+                raise
+            run.note_too_much(job.hardware.memory, job.memory.peak)
+            if run.ranks.count > 1:
+                raise OutOfMemory(f"Out of memory. Run the same command again, and it takes {leaner.pace}.") from error
+            logger.warning("Out of memory with %s. Going on with %s.", job.pace, leaner.pace)
+        job = leaner
         free_memory()
-    run.ranks.first(lambda: write_result(job, checkpoints.whole()[-1], run, step))

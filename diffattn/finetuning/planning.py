@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from diffattn.data.corpus import PAGE_DISTRACTORS
+from diffattn.data.drafts import PAGE_DISTRACTORS
 from diffattn.data.forms import Reading
 from diffattn.data.readers import as_source
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import CheckpointError
 from diffattn.finetuning.batching import batch_size_for
-from diffattn.finetuning.defaults import complete, fits_in_memory, longest_that_fits
+from diffattn.finetuning.defaults import FOR_SPEED, complete, longest_that_fits, quickest
 from diffattn.finetuning.effects import Effects
 from diffattn.finetuning.inputs import Inputs, Source, prepare_inputs
 from diffattn.finetuning.job import Job
@@ -23,7 +23,7 @@ from diffattn.finetuning.turn_end import with_token_rows
 from diffattn.weights.model import Checkpoint
 from diffattn_settings.commands import Training
 
-_FITTED = ("seq_len", "pack_len", "batch_size", "gradient_checkpointing")
+_FITTED = ("seq_len", "pack_len", "batch_size", *FOR_SPEED)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ class TrainingPlan:
     def read_data(self, scratch: Path, prompt_is_used_later: bool = False, most_tokens: float = math.inf) -> Inputs:
         reading = Reading.of(self.options)
         fits = "pack_len" in self.fitted
-        inputs = prepare_inputs(*data_of(self.options), self.start, self.recipe, scratch, reading, most_tokens, fits)
+        keeps = not getattr(self.options, "dry_run", False)
+        inputs = prepare_inputs(
+            *data_of(self.options), self.start, self.recipe, scratch, reading, most_tokens, fits, keeps
+        )
         if not self.effects.resumed:
             inputs.refuse_losing_most(self.recipe.seq_len)
         if not getattr(self.options, "qa", None):  # else they may be meant for that file
@@ -59,11 +62,9 @@ class TrainingPlan:
         check_length(steps, recipe.batch_size)
         if "seq_len" in self.fitted:
             recipe = replace(recipe, seq_len=max(recipe.pack_len, *(report.needed_len for report in inputs.reports)))
-        if "gradient_checkpointing" in self.fitted and not fits_in_memory(
-            recipe, self.start, self.hardware, self.match
-        ):
-            recipe = replace(recipe, gradient_checkpointing=True)
-        return Job(self.start, replace(recipe, max_steps=math.ceil(steps)), self.hardware, inputs, self.match)
+        free = self.fitted & FOR_SPEED
+        recipe = quickest(replace(recipe, max_steps=math.ceil(steps)), [self.start], self.hardware, free, self.match)
+        return Job(self.start, recipe, self.hardware, inputs, self.match, free)
 
 
 def data_of(options: Training) -> tuple[list[Source], Source | None]:
@@ -100,7 +101,9 @@ def plan_training(
     recipe = request.recipe.or_saved(saved)
     fitted = {name for name in _FITTED if getattr(recipe, name) is None}
     if not sources:  # generated data is made to measure
-        fitted &= {"gradient_checkpointing"}
+        fitted &= FOR_SPEED
+    if hardware.on_cpu:  # which gains nothing from more than one sequence
+        fitted.discard("micro_batch_size")
     if recipe.seq_len or options.documents:  # then it follows `seq_len`, or decides how much of a page is shown
         fitted.discard("pack_len")
     recipe = complete(recipe, start, hardware, generated=not sources)

@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diffattn.data.corpus import DataReport
 from diffattn.data.overlap import has_all_hashes
+from diffattn.data.report import DataReport
 from diffattn.errors import DivergedError
 from diffattn.finetuning.held_out import held_out_losses
 from diffattn.finetuning.inputs import GENERATED
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.turn_end import save_turn_files
-from diffattn.hub_configs.model_folder import new_record, write_card, write_model
+from diffattn.hub_configs.model_folder import new_record, renew_card, write_card, write_model
 from diffattn.modeling_diff.diff_mix import BLEND_NAME
 from diffattn.runs.disk import require_space
 from diffattn.runs.store import Run, Step
@@ -24,6 +24,8 @@ from diffattn.weights.record import read_record
 from diffattn.weights.tensors import Tensors, total_bytes
 from diffattn.weights.trained import merge_checkpoint, trained_tensors
 from diffattn.weights.training_log import LOG_FILE, lambda_by_layer, read_curves
+
+_UNSCORED = "awaits_scoring"
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,28 @@ def write_result(job: Job, saved: Path, run: Run, step: Step) -> None:
             for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
                 shutil.copyfile(saved / name, folder / ADAPTER_FOLDER / name)
             save_turn_files(folder / ADAPTER_FOLDER, start, inputs.end_token)
-        record["steps"][-1] |= held_out_losses(job, folder, run.scratch)
         write_card(folder, start, start.config, record)
+
+
+def awaits_scoring(run: Run, step: Step) -> bool:
+    """Whether a model that is written has yet to get its held-out losses."""
+    return run.ranks.first(lambda: _UNSCORED in read_record(run.folder(step))["steps"][-1])
+
+
+def score_result(job: Job, run: Run, step: Step) -> None:
+    """Add the held-out losses to the record and the card of a model that is written. All ranks call this."""
+    if not awaits_scoring(run, step):
+        return
+    folder = run.folder(step)
+    losses = held_out_losses(job, folder, run)
+
+    def note() -> None:
+        record = read_record(folder)
+        record["steps"][-1] |= losses
+        del record["steps"][-1][_UNSCORED]
+        renew_card(folder, job.start, record, run.scratch)
+
+    run.ranks.first(note)
 
 
 def _details(job: Job, trained: Tensors) -> dict[str, Any]:
@@ -78,6 +100,7 @@ def _details(job: Job, trained: Tensors) -> dict[str, Any]:
         "trained_parameters": sum(math.prod(t.shape) for n, t in trained.items() if not n.endswith(BLEND_NAME)),
         "loss_before": None,
         "loss_after": None,
+        **({_UNSCORED: True} if inputs.held_out else {}),
         "held_out": inputs.scored,
         "overlap": inputs.overlap,
         "all_data_hashed": has_all_hashes(job.start),

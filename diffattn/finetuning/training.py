@@ -13,7 +13,7 @@ from diffattn.core.compat import attention_backend, enable_checkpointing, sharin
 from diffattn.data.packing import collate
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import STEP_TIMEOUT
-from diffattn.errors import SettingsError, TrainingError
+from diffattn.errors import OutOfMemory, SettingsError, TrainingError
 from diffattn.finetuning.checkpoints import Checkpoints
 from diffattn.finetuning.equal_steps import EqualSteps
 from diffattn.finetuning.job import Job
@@ -93,7 +93,7 @@ def train(job: Job, checkpoints: Checkpoints) -> None:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise TrainingError(f"Out of memory. {_memory_cure(job)}") from error
+        raise OutOfMemory(f"Out of memory. {_memory_cure(job)}") from error
     if trainer.state.global_step < recipe.max_steps:
         raise TrainingError(
             f"Stopped at step {trainer.state.global_step} of {recipe.max_steps}, with a checkpoint. "

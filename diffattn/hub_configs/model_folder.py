@@ -1,5 +1,6 @@
 """Writes a whole model folder from tensors and a config, carrying the rest over from the model it came from."""
 
+import hashlib
 import logging
 import shutil
 from pathlib import Path
@@ -46,6 +47,19 @@ def note_evaluation(folder: Path, verdicts: list[str], scratch: Path) -> None:
         card = with_verdicts(card, model.record.get("evaluation", []), verdicts)
     else:
         card = model_card(folder, model.config, record)
+    _replace_card(folder, card, record, scratch)
+
+
+def renew_card(folder: Path, parent: Checkpoint, record: dict[str, Any], scratch: Path) -> None:
+    """Give a finished model another record, and the card that follows from it unless the user has edited theirs."""
+    card = model_card(parent.location.folder, parent.config, record)
+    if card_digest(folder) in (record.get("card"), hashlib.sha256(card.encode()).hexdigest()):
+        _replace_card(folder, card, record | {"card": card_digest(folder)}, scratch)
+    else:
+        replace_object(folder / RECORD_FILE, record, scratch)
+
+
+def _replace_card(folder: Path, card: str, record: dict[str, Any], scratch: Path) -> None:
     (scratch / CARD_FILE).write_bytes(card.encode(errors="surrogateescape"))
     if card_digest(folder) in (None, record.get("card")):  # an edited card must still look edited afterwards
         record["card"] = card_digest(scratch)

@@ -6,6 +6,7 @@ built beside the earlier one, which stays until the new one is finished.
 """
 
 import logging
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,7 @@ from diffattn.weights.record import files_under, write_record
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_TOO_MUCH = "too much memory"
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,8 @@ class Run:
         folders = [self.root / name for name in steps_of(self.root)]
         if any(has_work(folder) or (folder / SCORES_FOLDER).exists() for folder in folders):
             return
+        if self.ranks.count > 1 and _TOO_MUCH in read_state(self.root):  # the next start needs it
+            return
         ours = written_files(self.root)
         if ours == {self.root / name for name in files_under(self.root)}:
             delete(ours, self.root.parent)
@@ -260,6 +264,15 @@ class Run:
 
         self.ranks.first(begin)
         return self.folder(step) / PROGRESS_FOLDER
+
+    def too_much(self, memory: int) -> float:
+        """The least estimate of memory with which this run has run out, on a device that has `memory`."""
+        return read_state(self.root).get(_TOO_MUCH, {}).get(str(memory), math.inf)
+
+    def note_too_much(self, memory: int, estimate: int) -> None:
+        """Any rank may call this by itself."""
+        with suppress(FileNotFoundError):  # the first rank has noted it too, and left
+            write_state(self.root, read_state(self.root) | {_TOO_MUCH: {memory: estimate}}, self.scratch)
 
     def kept(self, step: Step, inputs: Inputs, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A small part of a step, which is found again by its own inputs. Any rank may call this by itself."""

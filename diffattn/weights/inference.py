@@ -76,6 +76,13 @@ def sdpa_for(model: Checkpoint) -> str:
     return "sdpa" if model.layout.family.reads_mask else PACKED
 
 
+def fits_one_device(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) -> bool:
+    if isinstance(model, Loaded):
+        return True
+    weights = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in model.stored_tensors().values())
+    return weights * (0.6 if four_bit else dtype.itemsize) < 0.75 * Hardware.detect().memory
+
+
 def on_own_device(sharing_memory: int = 1) -> dict[str, Any]:
     """Placement for a rank that must leave the other GPUs alone. `sharing_memory` ranks may offload at once."""
     if not torch.cuda.is_available():

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from diffattn import DataError
-from diffattn.data.corpus import CorpusSettings, build_corpus
+from diffattn.data.corpus import build_corpus
 from diffattn.data.distractors import DistractorPool
+from diffattn.data.drafts import CorpusSettings
 from diffattn.data.encoding import Encoder
 from diffattn.data.generated import generated_questions
 from diffattn.data.packing import IGNORED, collate
@@ -62,7 +63,7 @@ def test_hard_distractors_share_rare_words_and_never_hold_the_answer():
     row = Question("What does the okapi eat?", [Passage("It eats leaves.", True)], ["leaves"])
     assert pool.hardest(row, 1) == [Passage("The okapi lives in zoos.", False)]
     assert len(pool.hardest(row, 99)) == 41
-    assert {pool.add_to(row, 3).passages.index(row.passages[0]) for _ in range(60)} == {0, 1, 2, 3}
+    assert {pool.add_to(row, pool.hardest(row, 3)).passages.index(row.passages[0]) for _ in range(60)} == {0, 1, 2, 3}
 
 
 def test_every_row_is_accounted_for(out):

@@ -1,6 +1,7 @@
 """Long texts and chats give the tokens that the simple way would, for work that is linear in their length."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -40,9 +41,8 @@ def test_windows_give_the_tokens_of_one_call(monkeypatch, kind):
     tokenizer, rng = tiny.tokenizer() if kind == "bytes" else trained(kind), random.Random(0)
     parts = [PROSE[:3000], "東京🙂" * 900, "a" * 5001, " " * 2500, "1234567" * 700, "<|im_end|>" * 300, "\n"]
     for text in ["", PROSE, *("".join(rng.choices(parts, k=5)) for _ in range(12))]:
-        whole = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        expected = [(token, *span) for token, span in zip(whole.input_ids, whole.offset_mapping, strict=True)]
-        assert list(tokenizing.tokenize(tokenizer, text)) == expected
+        whole = tokenizer(text, add_special_tokens=False).input_ids
+        assert tokenizing.tokenize(tokenizer.backend_tokenizer, text) == whole
 
 
 @pytest.mark.slow
@@ -50,9 +50,14 @@ def test_the_tokenizer_never_gets_a_long_line_whole(monkeypatch):
     tokenizer = tiny.tokenizer()
     encoder = Encoder(tokenizer)
     sizes = []
-    real = type(tokenizer).__call__
-    monkeypatch.setattr(type(tokenizer), "__call__", lambda s, text, **o: sizes.append(len(text)) or real(s, text, **o))
+    real = tokenizer.backend_tokenizer
+    watched = SimpleNamespace(
+        encode=lambda text, **options: sizes.append(len(text)) or real.encode(text, **options),
+        encode_batch_fast=lambda texts, **options: sizes.extend(map(len, texts)) or real.encode_batch(texts, **options),
+    )
+    monkeypatch.setattr(encoder, "_backend", lambda: watched)
     line = " ".join(PROSE.split() * (300_000 // len(PROSE)))
+    encoder.tokenize_ahead([line])
     list(encoder.text(Text(line), 512))
     next(encoder.chat(Chat([{"role": "user", "content": line}, {"role": "assistant", "content": "Yes."}])))
     assert max(sizes) < 1.1 * tokenizing.WINDOW_CHARS and sum(sizes) < 2.1 * len(line)

@@ -53,7 +53,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def _environment(preset, port):
+def rank_environment(preset, port):
     """What `accelerate launch` gives to each rank."""
     arguments = launch.launch_command_parser().parse_args([*launch_arguments(preset, port), "unused.py"])
     arguments, from_file, _ = launch._validate_launch_command(arguments)
@@ -81,7 +81,7 @@ def on_two_ranks(preset, tmp_path, *commands, kill_at=None):
     context, port, log = multiprocessing.get_context("forkserver"), free_port(), tmp_path / "ranks.log"
     context.set_forkserver_preload(["tests.support.preloaded"])
     log.write_text("")
-    shared = _environment(preset, port) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared = rank_environment(preset, port) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     ranks = [
         context.Process(target=_rank, args=(shared | {"RANK": rank, "LOCAL_RANK": rank}, log, commands, kill_at))

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import count
 
 from diffattn.data.account import Account
-from diffattn.data.corpus import CorpusSettings, build_corpus
+from diffattn.data.corpus import build_corpus
+from diffattn.data.drafts import CorpusSettings
 from diffattn.data.encoding import Encoder
 from diffattn.data.forms import Reading
 from diffattn.data.readers import read_records

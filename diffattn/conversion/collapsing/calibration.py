@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from diffattn.data.account import Account
-from diffattn.data.corpus import Corpus, CorpusSettings, build_corpus
+from diffattn.data.corpus import Corpus, build_corpus
+from diffattn.data.drafts import CorpusSettings
 from diffattn.data.encoding import Encoder, Example
 from diffattn.data.forms import Reading
 from diffattn.data.generated import generated_questions
-from diffattn.data.packing import IGNORED, Packs, PackWriter, collate
+from diffattn.data.packing import IGNORED, Packs, PackWriter, collate, stored
 from diffattn.data.readers import InMemory, read_records
 from diffattn.data.records import Text
 from diffattn.devices.hardware import Hardware
@@ -74,7 +75,7 @@ class Calibration:
             with PackWriter(path, seq_len, shares_rows) as writer:
                 for example in part:
                     ids = example.ids[:seq_len]
-                    writer.add(Example(ids, [True] * len(ids)))
+                    writer.add(stored(Example(ids, [True] * len(ids))))
                     budget -= len(example.ids) if shares_rows else seq_len
                     if budget <= 0:
                         break

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from diffattn.data.account import Account
-from diffattn.data.files import MAX_ROW_CHARS
+from diffattn.data.files import MAX_ROW_CHARS, has_surrogate
 from diffattn.data.forms import names
 from diffattn.data.forms.cells import decoded, fault_in, is_printed_object, required
 
@@ -19,7 +19,6 @@ _TRUTH = {
 }
 _FLAGS = {"0", "1", "0.0", "1.0", *_TRUTH}
 _BOOKKEEPING = re.compile(r"(.*_)?(ids?|idx|index|uid|uuid|url|score|start)|unnamed.*|version|title|__\w+__")
-_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
 class LeftOut(Exception):
@@ -67,7 +66,7 @@ def as_text(value: Any, name: str) -> str:
     text = str(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value)
     if len(text) > MAX_ROW_CHARS:
         raise ValueError(f"a row may have at most {MAX_ROW_CHARS:,} characters. Split it into several rows.")
-    if _HALF_A_PAIR.search(text):
+    if has_surrogate(text):
         raise ValueError(f"`{name}` holds half of a surrogate pair, so a character was cut in two. Remove it.")
     return text.replace("\r\n", "\n")
 

@@ -37,7 +37,7 @@ def question(row: Fields, documents: Documents | None) -> Question | Chat:
     if row.key("history", *names.TOOLS):
         raise ValueError("a question about passages cannot have `history` or `tools`. Write the row as `messages`.")
 
-    gold = [passage.gold for passage in passages]
+    gold = [passage.gold or len(passages) == 1 for passage in passages]
     if not any(gold):
         gold = [contains_answer(passage.text, answers) for passage in passages]
     if not any(gold):  # an answer in other words may need any of them; an unanswerable question keeps its first

@@ -16,7 +16,7 @@ from diffattn.evaluation.tables import HasResults
 from diffattn.experiments.experiment import Arm, Experiment, Trial, measuring_of, output_of, plan_verdict
 from diffattn.experiments.pretrain.models import write_start
 from diffattn.experiments.pretrain.planning import PretrainingPlan, plan_pretraining, read_recipe
-from diffattn.experiments.pretrain.prepared import Prepared, records_of, write_prepared
+from diffattn.experiments.pretrain.prepared import Prepared, names_digest, records_of, write_prepared
 from diffattn.experiments.pretrain.vocabulary import DEFAULT_VOCABULARY, SAMPLE_CHARS, trained_tokenizer
 from diffattn.experiments.trials import REPORT, Trials
 from diffattn.finetuning.effects import Effects
@@ -156,11 +156,11 @@ def _prepare(plan: PretrainingPlan, run: Run, step: Step) -> None:
     model = plan.models(plan.sizes[0], tokenizer)[plan.names[0]]
     reading = Reading.of(options)
     wanted = plan.tokens or (recipe.max_steps or math.inf) * recipe.batch_size * recipe.seq_len
-    inputs = prepare_inputs(*data_of(options), model, recipe, run.scratch, reading, wanted)
+    inputs = prepare_inputs(*data_of(options), model, recipe, run.scratch, reading, wanted, keeps=True)
     inputs.refuse_losing_most(recipe.seq_len)
     if not options.qa:
         reading.check_all_was_used()
     Effects(plan.request, resumed=False).check_data(inputs, prompt_is_used_later=bool(options.qa))
     log_inputs(inputs, recipe)
-    with run.writing(step, {}) as folder:
+    with run.writing(step, {"names": names_digest(options)}) as folder:
         write_prepared(inputs, tokenizer, recipe, folder)

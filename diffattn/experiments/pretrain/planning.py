@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 from diffattn.core.families import DIFFLLAMA
@@ -14,10 +13,9 @@ from diffattn.experiments.pretrain.configs import Size, read_sizes
 from diffattn.experiments.pretrain.models import equal_models
 from diffattn.experiments.pretrain.prepared import glance
 from diffattn.experiments.pretrain.vocabulary import given_tokenizer, vocabulary_settings
-from diffattn.finetuning.defaults import complete
+from diffattn.finetuning.defaults import FOR_SPEED, complete, quickest
 from diffattn.finetuning.effects import Effects
 from diffattn.finetuning.job import chosen_defaults
-from diffattn.finetuning.memory import estimate_memory
 from diffattn.finetuning.planning import data_names, data_of
 from diffattn.finetuning.recipe import Recipe, Request, read_request
 from diffattn.finetuning.refusals import check_can_run, check_length, check_recipe_fits
@@ -28,6 +26,7 @@ from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import total_bytes
 from diffattn_settings.commands import Pretrain
 
+_DATA = "data"  # the name of its step
 _DEFAULT_VARIANT = "v2"
 _DEFAULTS: dict[str, Any] = {
     "trains": "full",
@@ -38,8 +37,6 @@ _DEFAULTS: dict[str, Any] = {
 }
 _DECIDE_THE_DATA = "tokens max_steps vocab_size seq_len pack_len pack prompt distractors max_rows held_out_examples"
 _RATE_BY_WIDTH = 0.5
-_USABLE = 0.7  # of a device's memory
-_TOKENS_AT_ONCE = 32_768  # more would be no quicker
 
 
 @dataclass(frozen=True)
@@ -68,32 +65,21 @@ class PretrainingPlan:
         by_steps = {name: value for name, value in by_steps.items() if name not in self.request.given}
         recipe = replace(self.recipe, max_steps=steps, token_rows=[], **by_steps)
         seeds = read_seeds(self.options, recipe.seed, len(self.names) * len(self.sizes))
+        free = frozenset(name for name in FOR_SPEED if getattr(self.request.recipe, name) is None)
         arms = []
         for size in self.sizes:
             models = self.models(size, tokenizer)
             width = models[self.names[0]].text_config.hidden_size
             rates = read_rates(self.options.lr) or [recipe.lr or float(f"{_RATE_BY_WIDTH / width:.2g}")]
-            quickest = self._quickest(recipe, list(models.values()))
+            fitted = quickest(recipe, list(models.values()), Hardware.detect(), free)
             prefix = f"{size.name}-" if len(self.sizes) > 1 else ""
             for name, model in models.items():
                 control = prefix + CONTROL if name != CONTROL and CONTROL in models else None
                 facts = {"size": size.name, "arm": name}
-                arms.append(Arm(prefix + name, [prefix + name], model, quickest, rates, seeds, control, facts=facts))
+                arms.append(
+                    Arm(prefix + name, [prefix + name], model, fitted, rates, seeds, control, free, facts=facts)
+                )
         return arms
-
-    def _quickest(self, recipe: Recipe, models: list[Checkpoint]) -> Recipe:
-        """The most sequences at once with which every arm fits, and without recomputation if possible."""
-        hardware = Hardware.detect()
-        share = math.ceil(recipe.batch_size / hardware.ranks)
-        counts = [n for n in range(max(_TOKENS_AT_ONCE // recipe.seq_len, 1), 0, -1) if share % n == 0]
-        if "micro_batch_size" in self.request.given:
-            counts = [recipe.micro_batch_size]
-        choices = [recipe.gradient_checkpointing] if "gradient_checkpointing" in self.request.given else [False, True]
-        for recomputes, count in product(choices, counts):
-            recipe = replace(recipe, gradient_checkpointing=recomputes, micro_batch_size=count)
-            if max(estimate_memory(model, recipe, hardware).peak for model in models) <= _USABLE * hardware.memory:
-                break
-        return recipe
 
     def steps(self, arms: list[Arm], run: Run) -> tuple[Step, dict[Trial, Step]]:
         """That of the data, and the trials'. The data keeps just its own defaults, so a GPU may choose the rest."""
@@ -108,9 +94,9 @@ class PretrainingPlan:
         keys = _DECIDE_THE_DATA.split()
         if self.recipe.max_steps:  # only the tokens of these steps are prepared
             keys.append("batch_size")
-        read = [*glance(options), str(options.columns), options.documents is not None]
+        read = [*glance(options, run.root / _DATA), str(options.columns), options.documents is not None]
         inputs = shared | {"settings": {key: settings[key] for key in keys}, "data": read}
-        data = Step("data", inputs, {key: value for key, value in defaults.items() if key in keys})
+        data = Step(_DATA, inputs, {key: value for key, value in defaults.items() if key in keys})
         trials: dict[Trial, Step] = {}
         for arm in arms:
             trials |= arm.steps(replace(usual, size=total_bytes(arm.model.tensors) * (not options.prepare_only)), run)
@@ -150,7 +136,7 @@ def plan_pretraining(options: Pretrain, request: Request, saved: dict[str, Any])
     Effects(request, resumed=bool(saved)).check_model(
         shortest, matched=False, has_data=True, has_eval_data=bool(held_out)
     )
-    per_pass = recipe.micro_batch_size * hardware.ranks
+    per_pass = (recipe.micro_batch_size or 1) * hardware.ranks
     batch_size = recipe.batch_size or per_pass * math.ceil((8 if hardware.on_cpu else 128) / per_pass)
     pack_len = recipe.pack_len or recipe.seq_len or min(512 if hardware.on_cpu else 2048, shortest.context)
     # A random start has no copies whose steps would add up.

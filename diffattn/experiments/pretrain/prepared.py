@@ -1,6 +1,7 @@
 """The tokenizer and the tokens that all the runs share. They are kept, so that a rerun need not read the data."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,24 +13,27 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from diffattn.data.account import Account
-from diffattn.data.corpus import DataReport
 from diffattn.data.files import data_files
 from diffattn.data.forms import Reading
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
 from diffattn.data.readers import read_records
 from diffattn.data.records import Record
+from diffattn.data.report import DataReport
 from diffattn.data.splits import Purpose
-from diffattn.errors import DataError
+from diffattn.errors import DataError, NoSuchData
 from diffattn.experiments.experiment import write_halves
 from diffattn.finetuning.inputs import Inputs, Source, split_weights
-from diffattn.finetuning.planning import data_of
+from diffattn.finetuning.planning import data_names, data_of
 from diffattn.finetuning.recipe import Recipe
+from diffattn.runs.fingerprints import digest_of
 from diffattn.weights.json_files import read_object, write_object
 from diffattn.weights.location import locate
 from diffattn.weights.record import read_record
 from diffattn.weights.side_files import TRAINED_ON_FILE, load_tokenizer
 from diffattn_settings.commands import Training
+
+logger = logging.getLogger(__name__)
 
 _INDEX = "data.json"
 _REPORTED = ("rows", "examples", "held_out", "tokens", "supervised_tokens", "fingerprint", "overlap", "questions")
@@ -41,14 +45,30 @@ def records_of(source: Source, options: Training, purpose: Purpose = "train") ->
     return (record for _, record in read_records(source, purpose, Reading.of(options)))
 
 
-def glance(options: Training) -> list[Any]:
-    """Tells one run's data from another's without reading it all: by each source's first rows, and its size on disk."""
+def glance(options: Training, prepared: Path) -> list[Any]:
+    """Tells one run's data from another's without reading it all: by each source's first rows, and its size on disk.
+
+    Data that is not on this machine is taken to be as it was, if it has been prepared under the same names.
+    """
     given, held_out = data_of(options)
     sources, weights = split_weights(given)
-    found = [_glance_at(source, "train", options) for source in sources]
-    if held_out is not None:
-        found.append(_glance_at(held_out, "validation", options))
+    try:
+        found = [_glance_at(source, "train", options) for source in sources]
+        if held_out is not None:
+            found.append(_glance_at(held_out, "validation", options))
+    except NoSuchData as error:
+        record = read_record(prepared)
+        if "data" not in record.get("inputs", {}):
+            raise
+        if record.get("names", names_digest(options)) != names_digest(options):
+            raise NoSuchData(f"{error} To go on from {prepared}, name the data as you did to prepare it.") from None
+        logger.info("The raw data is not here, so the run goes on from %s.", prepared)
+        return record["inputs"]["data"][:2]
     return [found, weights]
+
+
+def names_digest(options: Training) -> str:
+    return digest_of(data_names(options))
 
 
 def _glance_at(source: Source, purpose: Purpose, options: Training) -> list[Any]:

@@ -87,7 +87,8 @@ def plan_retrofit(conversions: Conversions, options: Retrofit, scratch: Path, ru
         kind = str(plan.start.variant)
         stems = [kind, "model"] if len(trainings) > 1 else ["model", kind]
         control = CONTROL if options.control else None
-        arms.append(Arm(name, stems, plan.start, plan.job(inputs).recipe, rates, seeds, control, facts={"arm": kind}))
+        job = plan.job(inputs)
+        arms.append(Arm(name, stems, plan.start, job.recipe, rates, seeds, control, job.free, facts={"arm": kind}))
     if options.control:
         arms.append(_control(source, matches, arms, run))
 
@@ -120,7 +121,9 @@ def _control(source: Checkpoint, matches: dict[str, Match | None], arms: list[Ar
     arm = max(arms, key=lambda arm: (counts[arm.name] in begun, counts[arm.name]))
     match = matches[arm.name]
     recipe = replace(arm.recipe, lora_rank=Recipe.lora_rank)
-    return Arm(CONTROL, [CONTROL], source, recipe, arm.rates, arm.seeds, match=match, facts={"arm": CONTROL})
+    return Arm(
+        CONTROL, [CONTROL], source, recipe, arm.rates, arm.seeds, free=arm.free, match=match, facts={"arm": CONTROL}
+    )
 
 
 def _second_round(model: Checkpoint, options: Retrofit) -> ConversionPlan:
