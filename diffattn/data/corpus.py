@@ -193,7 +193,7 @@ class _Builder:
         if draft.tokens or not row:
             return draft, False
         example, fitted = self.encoder.question(row, self.settings.prompt, self.settings.seq_len)
-        return draft._replace(tokens=stored(example)).with_details(marks, fitted), fitted != row
+        return Draft(draft.keys, stored(example), draft.leaves).with_details(marks, fitted), fitted != row
 
     def _with_distractors(self, drafts: Spool[Draft], chosen: set[str]) -> Iterator[Draft]:
         """A question takes them only from its own side of the split."""

@@ -9,7 +9,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-import torch
 from peft import AutoPeftModelForCausalLM
 
 import diffattn
@@ -17,7 +16,7 @@ from diffattn.evaluation.comparison import TOO_FEW
 from diffattn.finetuning import planning
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.rows import write_text
-from tests.support.runs import at_step, changed, last_step, log, weights
+from tests.support.runs import at_step, changed, last_step, log, short_of_memory, weights
 from tests.support.tiny import CHATML, load, logits
 from tests.support.tolerances import assert_same
 
@@ -280,7 +279,7 @@ def test_the_space_for_all_stages_is_checked_first(zoo, tmp_path_factory, out, m
 
 def test_out_of_memory_before_any_checkpoint_it_goes_on_with_another_recipe(zoo, out, monkeypatch):
     arguments = ["retrofit", zoo.smallest(), out, *FLAGS]
-    at_step(monkeypatch, 1, lambda trainer: torch.empty(1 << 50))
+    short_of_memory(monkeypatch, 1, lambda trainer: trainer.recipe.seq_len == 200)
     assert "--seq-len (now 200)" in cli_error(*arguments)
     assert "Converted" not in cli(*arguments, "--seq-len", 180)
     assert last_step(out / "control")["recipe"]["seq_len"] == 180

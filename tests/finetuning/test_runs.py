@@ -252,7 +252,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_state_before(arguments, o
 
 def test_running_out_of_memory_names_the_flags(arguments, out, monkeypatch):
     at_step(monkeypatch, 1, lambda trainer: torch.empty(1 << 50))
-    message = cli_error(*arguments(out, "--micro-batch-size", 2))
+    message = cli_error(*arguments(out, "--micro-batch-size", 2, "--set", "gradient_checkpointing=false"))
     assert "--micro-batch-size" in message and "--seq-len" in message
     assert not list(out.parent.iterdir())
 
@@ -261,7 +261,8 @@ def test_out_of_memory_later_names_the_settings_that_let_the_run_go_on(zoo, argu
     arguments, tune = (partial(call, model=zoo.smallest_converted()) for call in (arguments, tune))
     at_step(monkeypatch, 4, lambda trainer: torch.empty(1 << 50))
     flags = LONGER[:-2]  # dropout's masks depend on the size of a micro-batch
-    going_on, _, starting_again = cli_error(*arguments(out, *flags)).partition("If that fails")
+    message = cli_error(*arguments(out, *flags, "--set", "gradient_checkpointing=false"))
+    going_on, _, starting_again = message.partition("If that fails")
     assert "gradient_checkpointing=true" in going_on and "same command" in going_on and "--seq-len" not in going_on
     assert "--overwrite" in starting_again and "--seq-len" in starting_again
     cli(*arguments(out, *flags, "--resume", "--micro-batch-size", 1, "--set", "gradient_checkpointing=true"))

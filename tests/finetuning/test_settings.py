@@ -75,13 +75,13 @@ CASES = [
     ("lora", BY_RECIPE | LORA_ONLY | {"adam_beta2", "token_rows", "pack_len", "equal_steps"}),
     ("temperature", BY_RECIPE | REFUSED["temperature"]),
 ]
-CASES += [pytest.param(recipe, SETTINGS.keys(), marks=pytest.mark.sweep) for recipe in RECIPES]
+CASES += [pytest.param(recipe, OTHER_VALUES.keys(), marks=pytest.mark.sweep) for recipe in RECIPES]
 
 
 @pytest.mark.parametrize(("recipe", "names"), CASES)
 @pytest.mark.slow
 def test_each_setting_has_an_effect_or_is_refused_by_name(observe, recipe, names):
-    assert OTHER_VALUES.keys() == SETTINGS.keys()
+    assert OTHER_VALUES.keys() == SETTINGS.keys() - {"data_workers"}  # which `test_workers.py` covers
     if recipe == "qlora":
         pytest.importorskip("bitsandbytes")
     own = {"qlora": {"load_in_4bit": False}, "attention": {"trains": "full"}, "temperature": {"equal_steps": True}}

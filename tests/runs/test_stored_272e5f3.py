@@ -178,6 +178,7 @@ def test_a_recorded_recipe_opens_though_it_spells_out_settings_that_its_run_did_
             "attn_implementation": "packed_sdpa",
             "token_rows": [],
             "adam_beta2": 0.999,
+            "data_workers": None,
         }
         assert found == recipe | later | {"pack_len": recipe["seq_len"]}
 

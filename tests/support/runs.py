@@ -40,6 +40,17 @@ def assert_same_update(first, second, start):
     assert update_distance(first, second, start) < UPDATE
 
 
+def short_of_memory(monkeypatch, step, when=lambda trainer: True):
+    """Run out of memory at the given step, as often as it is tried and `when` holds."""
+
+    def training_step(trainer, *args, real=DiffTrainer.training_step):
+        if trainer.state.global_step + 1 == step and when(trainer):
+            raise torch.OutOfMemoryError
+        return real(trainer, *args)
+
+    monkeypatch.setattr(DiffTrainer, "training_step", training_step)
+
+
 def at_step(monkeypatch, step, action):
     """Run `action(trainer)` once, as the given step begins."""
 
