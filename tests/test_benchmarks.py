@@ -37,6 +37,8 @@ def test_gpu_check_rehearsed_on_the_cpu(tmp_path):
     for run_of in results["benchmarks"][0]["runs"].values():
         assert run_of["kernels"] == ["_scaled_dot_product_flash_attention_for_cpu"]
         assert run_of["tokens_per_second"] > 0 < run_of["estimated_bytes"] and run_of["peak_bytes"] > 0
+    speeds = results["benchmarks"][1]
+    assert list(speeds["tokens_per_second"]) == list(speeds["share_of_peak"]) == ["the source", "the retrofit", "TRL"]
     assert rows["decode", "diffllama"]["over"] == "even-llama"
     caches = {arm: rows["decode", arm]["cache_bytes"] / rows["decode", "source"]["cache_bytes"] for arm in ARMS[:-1]}
     assert {arm: size for arm, size in caches.items() if size != 1} == {"split": 1.5, "paper": 1.5, "split-export": 2}

@@ -1,6 +1,7 @@
 """What only a GPU can show. `make gpu-check` runs these, and `make test-sweeps` rehearses them on the CPU."""
 
 import sys
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -11,10 +12,11 @@ from transformers.utils import is_bitsandbytes_available
 
 import diffattn
 from diffattn.devices import packed_attention
+from diffattn.evaluation.settings import SAMPLE_TEXT
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from tests.support import tiny
 from tests.support.processes import cli, run
-from tests.support.runs import changed, last_step
+from tests.support.runs import changed, last_step, log, short_of_memory, update_distance
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import BF16, EXACT, assert_differs, assert_same
 
@@ -100,6 +102,41 @@ def check_run(out, start, device):
 def test_a_short_fine_tune_through_the_command(zoo, device, out, tmp_path):
     run([sys.executable, "-m", "diffattn_cli", "finetune", zoo.converted(), out, *SHORT_RUN], tmp_path)
     check_run(out, zoo.converted(), device)
+
+
+def test_the_defaults_fill_the_card_and_step_down_when_it_is_full(wide, device, tmp_path, out, monkeypatch):
+    """A rehearsal cannot cap its memory, so there the first try is made to fail."""
+    start, on_gpu = wide("split"), device.type == "cuda"
+    usual = {"max_steps": 3, "seq_len": 256, "batch_size": 32, "held_out_examples": 0, "precision": "fp32"}
+    usual |= {"data": [{"text": SAMPLE_TEXT.read_text("utf-8")}]}
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        usual |= {"batch_size": 2}
+    roomy = diffattn.finetune(start, tmp_path / "roomy", **usual)
+    assert (roomy.recipe["micro_batch_size"], roomy.recipe["gradient_checkpointing"]) == (32 if on_gpu else 1, False)
+    with ExitStack() as stack:
+        if on_gpu:
+            share = 0.8 * torch.cuda.max_memory_allocated() / torch.cuda.get_device_properties().total_memory
+            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(share)
+        else:
+            short_of_memory(monkeypatch, 1, lambda trainer: not trainer.model.is_gradient_checkpointing)
+        tight = diffattn.finetune(start, out, **usual)
+    assert tight.recipe != roomy.recipe
+    assert update_distance(out, roomy.output, start) < 0.1  # the weights are saved in bf16
+
+
+def test_fp16_follows_fp32_with_the_head_in_training(zoo, device, tmp_path, out):
+    """A CPU cannot train in fp16, so a rehearsal takes bf16."""
+    start, usual = zoo.perturbed(), {"recipe": "full", "max_steps": 8, "seq_len": 256, "batch_size": 8, "lr": 1e-3}
+    usual |= {"data": [{"text": f"{n}" + " a" * 200} for n in range(200)], "log_every": 1}  # one token is most of it
+    low = diffattn.finetune(start, out, precision="fp16" if device.type == "cuda" else "bf16", **usual)
+    exact = diffattn.finetune(start, tmp_path / "fp32", precision="fp32", **usual)
+    gain = exact.loss_before - exact.loss_after
+    assert gain > 0.1 and low.loss_before - low.loss_after > gain / 2  # the first steps may go to finding the scale
+    assert "grad_norm" in [entry for entry in log(out) if "loss" in entry][-1]
 
 
 @pytest.mark.skipif(not is_bitsandbytes_available(), reason="bitsandbytes is not installed")

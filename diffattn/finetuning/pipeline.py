@@ -96,17 +96,19 @@ def _train_within_memory(job: Job, checkpoints: Checkpoints, run: Run) -> Job:
     # Imported late: `Trainer` takes seconds to import, and most users of the package never need it.
     from diffattn.finetuning.training import train
 
-    job = job.below(run.ranks.first(lambda: run.too_much(job.hardware.memory)))
+    too_much = run.ranks.first(lambda: run.too_much(job.hardware.memory))
+    job = job.below(too_much)
     while True:
         try:
             train(job, checkpoints)
             free_memory()
             return job
         except OutOfMemory as error:
-            leaner = job.below(job.memory.peak)
+            too_much = min(too_much, job.memory.peak)  # with few layers, recomputing may raise the estimate
+            leaner = job.below(too_much)
             if leaner.recipe == job.recipe:
                 raise
-            run.note_too_much(job.hardware.memory, job.memory.peak)
+            run.note_too_much(job.hardware.memory, too_much)
             if run.ranks.count > 1:
                 raise OutOfMemory(f"Out of memory. Run the same command again, and it takes {leaner.pace}.") from error
             logger.warning("Out of memory with %s. Going on with %s.", job.pace, leaner.pace)

@@ -44,7 +44,7 @@ def obstacle(config: Any, ranks: int = 1) -> str | None:
     for name, known in ((source_type(text), SERVED), (source_type(config), SERVED + WRAPPERS)):
         if name not in known:
             return f"its Transformers backend is not known to give the right logits for {name}"
-    if family.images and any("expert" in key for key in vars(text)):
+    if family.images and any(key.endswith("experts") for key in vars(text)):
         return "the plugin does not take experts within a model that sees images"
     if any(kind in str(getattr(text, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "its positions are scaled by the longest sequence in a batch, so requests would change each other"

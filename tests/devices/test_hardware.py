@@ -89,11 +89,30 @@ def test_the_defaults_of_each_device(shaped, monkeypatch, card, precision, with_
         )
     recipe = defaults.complete(Recipe(), models["1B"], hardware, generated=False)
     assert (recipe.precision, recipe.attn_implementation, recipe.seq_len) == (precision, "packed_sdpa", 2048)
-    assert recipe.gradient_checkpointing and "CPU" not in hardware.name
+    assert "CPU" not in hardware.name
     monkeypatch.setattr(defaults, "is_bitsandbytes_available", lambda: True)
     assert [shape for shape in SHAPES if defaults.needs_4_bits(Recipe(), models[shape], hardware)] == in_4_bits
     monkeypatch.setattr(defaults, "is_flash_attn_2_available", lambda: True)
     assert defaults.complete(Recipe(), models["1B"], hardware, generated=True).attn_implementation == with_flash_attn
+
+
+@pytest.mark.parametrize(
+    ("card", "shape", "ranks", "at_once", "recomputes"),
+    [
+        ("H100", "1B", 1, 8, False),
+        ("H100", "1B", 4, 2, False),
+        ("H100", "8B", 1, 1, False),
+        ("A10", "1B", 1, 2, False),
+        ("A10", "8B", 1, 1, True),
+    ],
+)
+def test_the_micro_batch_and_checkpointing_go_by_the_memory(shaped, card, shape, ranks, at_once, recomputes):
+    with posing_as(card) as hardware:
+        model, hardware = shaped(shape), replace(hardware, ranks=ranks)
+    recipe = defaults.complete(Recipe(batch_size=8), model, hardware, generated=False)
+    chosen = defaults.quickest(recipe, [model], hardware, defaults.FOR_SPEED)
+    assert (chosen.micro_batch_size, chosen.gradient_checkpointing) == (at_once, recomputes)
+    assert defaults.quickest(recipe, [model], hardware, free=()) == recipe
 
 
 def test_a_family_that_overflows_fp16_gets_fp32_on_a_t4(zoo, shaped):

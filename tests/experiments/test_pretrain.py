@@ -206,6 +206,17 @@ def test_prepared_by_itself_the_data_serves_another_recipe(arguments, zoo, hub, 
     assert "Training has begun" in cli_error(*command, "--prepare-only", "--overwrite")
 
 
+def test_another_machine_goes_on_without_the_raw_data(arguments, unbroken, text, tmp_path, out):
+    (whole, flags), raw = unbroken, shutil.copy(text, tmp_path / "raw.txt")
+    cli(*arguments(out, *flags, "--prepare-only", data=raw))
+    raw.unlink()
+    moved = out.rename(tmp_path / "moved")
+    assert "no file or folder" in cli_error(*arguments(out, *flags, data=raw))
+    assert "name the data as you did" in cli_error(*arguments(moved, *flags, data=tmp_path / "other.txt"))
+    assert "raw data is not here" in cli(*arguments(moved, *flags, data=raw))
+    assert distance(moved / "paper", whole / "paper") == 0
+
+
 def test_a_rate_that_diverges_is_noted_and_more_rates_can_be_added(arguments, tmp_path, out):
     assert "v2-lr1e+30 diverged" in cli(*arguments(out, "--lr", "1e-2,1e30"))
     (arm,) = results_in(out)["arms"]

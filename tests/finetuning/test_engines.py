@@ -13,7 +13,7 @@ from diffattn.finetuning.sizing import checkpoint_bytes
 from diffattn.weights.opening import open_model
 from tests.support.launching import free_port, launch_arguments, on_two_ranks
 from tests.support.processes import cli, run
-from tests.support.runs import assert_same_update, last_step, log, update_distance, weights
+from tests.support.runs import assert_same_update, last_step, log, short_of_memory, update_distance, weights
 from tests.support.tiny import random_model, save, with_untrained_end
 from tests.support.tolerances import UPDATE, assert_same
 
@@ -58,6 +58,7 @@ def assert_agrees(zoo, out, single, preset):
     for stage, start in (("model", single / "converted"), ("control", zoo.shallow())):
         assert (last_step(out / stage)["processes"], last_step(out / stage)["sharding"]) == (2, SHARDING[preset][0])
         assert_same_update(out / stage, single / stage, start)
+        assert last_step(out / stage)["loss_after"] == pytest.approx(last_step(single / stage)["loss_after"], rel=1e-4)
     found, expected = means(out / "report"), means(single / "report")
     assert list(found) == list(expected)
     for name in expected:
@@ -158,6 +159,21 @@ def test_through_accelerate_launch_itself(zoo, retrofit, single, tmp_path, out, 
     launch = [sys.executable, "-m", "accelerate.commands.launch", *launch_arguments(preset, free_port())]
     run([*launch, "-m", "tests.support.launching", *retrofit(out)], tmp_path, DS_ACCELERATOR="cpu")
     assert_agrees(zoo, out, single, preset)
+
+
+def second_rank_holds_one_sequence():
+    short_of_memory(pytest.MonkeyPatch(), 2, lambda own: own.args.process_index and own.args.train_batch_size > 1)
+
+
+@presets()
+def test_after_one_rank_ran_out_of_memory_all_step_down(zoo, arguments, tune, tmp_path, out, preset):
+    start, flags = zoo.shallow(), ["--batch-size", 4, "--set", "precision=fp32", "--set", "save_every=1"]
+    command = arguments(out, *flags, model=start)
+    ended, printed = on_two_ranks(preset, tmp_path, command, before=second_rank_holds_one_sequence)
+    assert not ended and "for a micro-batch of 2" in printed and "it takes a micro-batch of 1" in printed, printed
+    ended, printed = on_two_ranks(preset, tmp_path, command, before=second_rank_holds_one_sequence)
+    assert ended and "step 1/4" not in printed, printed
+    assert_same_update(out, tune("single", *flags, model=start), start)
 
 
 def test_the_evaluate_command_divides_its_tasks_and_shares_an_error(zoo, tmp_path, out):

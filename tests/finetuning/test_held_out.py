@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.finetuning import held_out
+from diffattn.finetuning import held_out, inputs
 from tests.support import tiny
 from tests.support.processes import cli
 from tests.support.runs import last_step, log
@@ -55,6 +55,27 @@ def test_a_bf16_model_is_scored_merged_and_rounded(arguments, tmp_path, out, mon
     )
     report = diffattn.evaluate(out, tmp_path / "report", tasks="outliers", samples=1).report
     assert f"Scored {named}." in report.read_text()
+
+
+def test_the_model_is_written_before_it_is_scored(zoo, arguments, tune, out, monkeypatch):
+    start = zoo.smallest_converted()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(held_out, "load_for_scoring", lambda *args, **options: 1 / 0)
+        cli(*arguments(out, model=start))
+    card = (out / "README.md").read_text()
+    assert load(out) and last_step(out)["loss_after"] is None
+    assert "Training" not in cli(*arguments(out, model=start))
+    unbroken = tune("unbroken", model=start)
+    assert last_step(out) == last_step(unbroken)
+    assert card != (out / "README.md").read_text() == (unbroken / "README.md").read_text().replace("unbroken", "out")
+
+
+def test_of_many_held_out_rows_an_even_sample_is_scored(zoo, chats, out, monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_SCORED", 64)
+    rows = [each for row in ROWS for each in (row, {"prompt": "Skip.", "completion": "This one."})] * 8
+    result = diffattn.finetune(zoo.smallest(), out, data=chats, eval_data=rows, max_steps=1, batch_size=1)
+    assert last_step(out)["held_out"] == 64
+    assert result.loss_before == pytest.approx(loss_of(load(zoo.smallest())), abs=1e-5)
 
 
 def test_a_model_too_large_to_score_is_still_saved(arguments, out, monkeypatch):

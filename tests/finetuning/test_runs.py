@@ -16,11 +16,11 @@ import torch
 from transformers import TrainerCallback, integrations
 
 import diffattn
-from diffattn.finetuning import planning, result
+from diffattn.finetuning import pipeline, planning, result
 from diffattn.weights.training_log import lambda_by_layer
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, cli_killed, listing
-from tests.support.runs import assert_same_update, at_step, changed, last_step, log, update_distance
+from tests.support.runs import assert_same_update, at_step, changed, last_step, log, short_of_memory, update_distance
 from tests.support.tiny import load, logits
 
 pytestmark = pytest.mark.slow
@@ -267,6 +267,28 @@ def test_out_of_memory_later_names_the_settings_that_let_the_run_go_on(zoo, argu
     assert "--overwrite" in starting_again and "--seq-len" in starting_again
     cli(*arguments(out, *flags, "--resume", "--micro-batch-size", 1, "--set", "gradient_checkpointing=true"))
     assert_same_update(out, tune("unbroken", *flags), arguments(out)[1])
+
+
+def test_out_of_memory_it_steps_down_by_itself_to_the_same_weights(zoo, chats, tmp_path, out, monkeypatch):
+    start, tried = zoo.smallest_converted(), []
+    usual = {"data": chats, "max_steps": 3, "seq_len": 96, "batch_size": 4, "lr": 3e-3, "save_every": 1}
+    unbroken = diffattn.finetune(start, tmp_path / "unbroken", **usual).output
+
+    def is_too_much(trainer):
+        tried.append((trainer.args.per_device_train_batch_size, trainer.model.is_gradient_checkpointing))
+        return tried[-1] != (1, True)
+
+    def as_on_a_gpu(*arguments, real=pipeline.plan_training):
+        plan = real(*arguments)
+        return replace(plan, fitted=plan.fitted | {"micro_batch_size"})
+
+    monkeypatch.setattr(pipeline, "plan_training", as_on_a_gpu)
+    short_of_memory(monkeypatch, 2, is_too_much)
+    recipe = diffattn.finetune(start, out, **usual).recipe
+    assert list(dict.fromkeys(tried)) == [(4, False), (2, False), (1, False), (1, True)]
+    assert (recipe["micro_batch_size"], recipe["gradient_checkpointing"]) == (1, True)
+    assert_same_update(out, unbroken, start)
+    assert [entry["step"] for entry in log(out)] == [entry["step"] for entry in log(unbroken)]
 
 
 def fill_disk(*args, **kwargs):

@@ -49,3 +49,10 @@ def test_one_call_gives_both_maps(zoo, variant, joins_keys):
 def test_what_cannot_work_is_named(zoo, family, ranks, words):
     found = obstacle(AutoConfig.from_pretrained(zoo.converted(family)), ranks)
     assert words in found if words else found is None
+
+
+def test_a_wrapper_is_served_unless_it_has_experts(zoo):
+    config = AutoConfig.from_pretrained(zoo.converted("llava"))
+    assert obstacle(config) is None
+    config.text_config = AutoConfig.for_model("qwen3_moe")
+    assert "experts" in obstacle(config)
