@@ -11,6 +11,7 @@ import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -29,6 +30,7 @@ from tests.support.launching import free_port, pose_as_gpu, rank_environment
 
 def rank(environment: dict[str, str], model: Path) -> int:
     os.environ.update(environment)
+    import_module("tests.support.preloaded")  # the libraries that training would import take no part in the figure
     pose_as_gpu()
 
     def load() -> None:

@@ -6,7 +6,7 @@ override would silently stop being called. The model code cannot import this fil
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, partialmethod
 from importlib import import_module, metadata
 from inspect import signature
@@ -14,7 +14,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from accelerate.utils import compare_versions, patch_environment
+from accelerate.utils import patch_environment
 from transformers import CONFIG_MAPPING, LlamaModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -98,35 +98,34 @@ def unsharded() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def sharing_buffers() -> Iterator[None]:
-    """Under FSDP2, Accelerate 1.15 fails on a model that stores a buffer, as `paper` and some routers of experts do.
+def scattering_shards() -> AbstractContextManager[None]:
+    """Under FSDP2, each rank is sent its own shards alone.
 
-    It takes every stored tensor for a sharded one. So the buffers go to the other ranks here, and are hidden from it.
+    Accelerate would first send every tensor whole to every rank, and before 1.16 it fails on a stored buffer.
     """
-
-    def load(usual: Any, accelerator: Any, model: Any, state: dict[str, Any], **options: Any) -> Any:
-        buffers = {name: state[name] for name, _ in model.named_buffers() if name in state}
-
-        def register(persistent: bool) -> None:
-            for name, tensor in buffers.items():
-                owner, _, attribute = name.rpartition(".")
-                model.get_submodule(owner).register_buffer(attribute, tensor, persistent)
-
-        for name, tensor in buffers.items():
-            own = tensor if accelerator.is_main_process else torch.empty_like(tensor, device="cpu")
-            buffers[name] = own.to(accelerator.device)
-            torch.distributed.broadcast(buffers[name], src=0)
-        register(persistent=False)
-        usual(accelerator, model, state, **options)
-        register(persistent=True)
-
-    if compare_versions("accelerate", ">=", "1.16"):
-        yield
-        return
     module = import_module("accelerate.utils.fsdp_utils")
-    with _replaced(module, fsdp2_load_full_state_dict=partial(load, private(module, "fsdp2_load_full_state_dict"))):
-        yield
+    private(module, "fsdp2_load_full_state_dict")
+    return _replaced(module, fsdp2_load_full_state_dict=_scatter)
+
+
+def _scatter(accelerator: Any, model: Any, state: dict[str, Any], cpu_offload: bool = False) -> None:
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    def own_part(name: str, meta: torch.Tensor) -> torch.Tensor:
+        if accelerator.is_main_process:
+            whole = state[name].to(accelerator.device, meta.dtype).contiguous()
+        else:
+            whole = torch.empty(meta.shape, dtype=meta.dtype, device=accelerator.device)
+        if isinstance(meta, DTensor):
+            shard = distribute_tensor(whole, meta.device_mesh, meta.placements)
+            return shard.cpu() if cpu_offload else shard
+        torch.distributed.broadcast(whole, src=0)
+        return whole
+
+    blanks = model.state_dict(keep_vars=True)
+    names = {id(meta): name for name, meta in blanks.items()}  # tied weights are sent once
+    parts = {key: own_part(name, blanks[name]) for key, name in names.items()}
+    model.load_state_dict({name: parts[id(meta)] for name, meta in blanks.items()}, assign=True)
 
 
 def load_weights(model: Any, state: dict[str, Any], device: str) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import ConcatDataset
 from transformers import PrinterCallback, TrainingArguments, set_seed
 
-from diffattn.core.compat import attention_backend, enable_checkpointing, sharing_buffers, use_one_gpu
+from diffattn.core.compat import attention_backend, enable_checkpointing, scattering_shards, use_one_gpu
 from diffattn.data.packing import collate
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import STEP_TIMEOUT
@@ -86,7 +86,7 @@ def train(job: Job, checkpoints: Checkpoints) -> None:
         trainer = _build_trainer(job, arguments, checkpoints)
         signals = SaveOnSignal(trainer.accelerator)
         trainer.add_callback(signals)
-        with signals.listening(), sharing_buffers(), warnings.catch_warnings():
+        with signals.listening(), scattering_shards(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Found unexpected adapter keys.*trainable_tokens")  # `TokenRows` has them
             trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
         trainer.accelerator.free_memory()  # DeepSpeed would hold on to the model

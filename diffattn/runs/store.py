@@ -269,7 +269,7 @@ class Run:
         """The least estimate of memory with which this run has run out, on a device that has `memory`."""
         return read_state(self.root).get(_TOO_MUCH, {}).get(str(memory), math.inf)
 
-    def note_too_much(self, memory: int, estimate: int) -> None:
+    def note_too_much(self, memory: int, estimate: float) -> None:
         """Any rank may call this by itself."""
         with suppress(FileNotFoundError):  # the first rank has noted it too, and left
             write_state(self.root, read_state(self.root) | {_TOO_MUCH: {memory: estimate}}, self.scratch)
