@@ -11,6 +11,7 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import chain
 from typing import Any, TypeVar
@@ -34,6 +35,19 @@ def worker_count(wanted: int | None = None) -> int:
     if sys.platform != "linux" or not find_spec("datasets"):
         return 1
     return wanted or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+
+
+@contextmanager
+def sparing_old_objects() -> Iterator[None]:
+    """Collecting garbage would walk through all of torch again and again, which costs as much as reading the rows."""
+    if gc.get_freeze_count():  # the program sees to this itself
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def in_order(

@@ -18,6 +18,8 @@ _KEY = ("answerkey", "answer_key", *names.ANSWERS, *names.REPLY, "answer_index",
 def _bare_letters(row: Fields) -> dict[str, str]:
     """Columns from `a` to `d` are choices. Fewer may hold anything, so the row's answer must pick one of them."""
     letters = list(takewhile(row.values.__contains__, "abcdefghij"))
+    if not letters:
+        return {}
     answer = str(row.peek(*_KEY)).strip().casefold()
     texts = [str(row.peek(letter)).strip().casefold() for letter in letters]
     letter = re.split(r"[.)]", answer.lstrip("("))[0]
