@@ -119,15 +119,17 @@ def alone(cache: Path, work: Callable[..., Any], *arguments: Any) -> Any:
 def measure(model: str, kind: str, megabytes: float, vocabulary: list[str], scratch: Path) -> list[str]:
     data = write_rows(rows_of(kind, vocabulary), megabytes, scratch / "data.jsonl")
     tenth = write_rows(rows_of(kind, vocabulary), megabytes / 10, scratch / "tenth.jsonl")
-    peer = alone(scratch, bare, model, data)
+    before = alone(scratch, bare, model, data)
     first, second = (alone(scratch / "all", until_training, model, data) for _ in range(2))
+    after = alone(scratch, bare, model, data)
+    peer = (before + after) / 2  # so that a drift in the machine's speed favours neither
     single = alone(scratch / "one", until_training, model, data, 1)
     small = alone(scratch / "tenth", until_training, model, tenth)
     if len({run["fingerprint"] for run in (first, second, single)}) > 1:
         raise RuntimeError("The runs got different tokens.")
     return [
         kind,
-        f"{peer:.0f} s",
+        f"{before:.0f} s, {after:.0f} s",
         f"{first['preparing']:.0f} s ({first['preparing'] / peer:.2f})",
         f"{single['preparing']:.0f} s ({single['preparing'] / first['preparing']:.2f})",
         f"{small['megabytes']:.0f} MB, {first['megabytes']:.0f} MB",
@@ -147,7 +149,7 @@ def main() -> None:
     for kind in options.kinds:
         with tempfile.TemporaryDirectory() as scratch:
             rows.append(measure(options.model, kind, options.megabytes, vocabulary, Path(scratch)))
-    names = ["rows", "bare tokenizer", "preparing (over the tokenizer)", "on one core (over all)"]
+    names = ["rows", "bare tokenizer, before and after", "preparing (over the tokenizer)", "on one core (over all)"]
     print(table([*names, "peak at a tenth, and in full", "training starts after: first run, second run"], rows))
 
 

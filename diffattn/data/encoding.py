@@ -1,11 +1,14 @@
 """Turns records into token ids, and marks the tokens to learn."""
 
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any
+
+from tokenizers import decoders
 
 from diffattn.data.account import Account
 from diffattn.data.prompts import as_chat
@@ -84,6 +87,17 @@ class Encoder:
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
+
+    def keeps_as_it_is(self, text: str) -> bool:
+        """Whether its tokens are known to decode to the text, except for bytes that the vocabulary lacks."""
+        backend = self.tokenizer.backend_tokenizer
+        is_lossless = isinstance(backend.decoder, decoders.ByteLevel) and (text.isascii() or not backend.normalizer)
+        return is_lossless and not self._special.search(text)
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 
     def text(self, record: Text, seq_len: int) -> Iterator[Example]:
         """Cut a text into pieces that fit. Each starts with BOS if the model uses it, and the last ends with EOS."""
