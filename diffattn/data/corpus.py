@@ -27,7 +27,7 @@ from diffattn.data.packing import (
     stored,
     supervised_count,
 )
-from diffattn.data.parallel import in_order, sparing_old_objects
+from diffattn.data.parallel import in_order, using_workers
 from diffattn.data.records import Passage, Question, Record, Records, Text, chars_in
 from diffattn.data.report import DataReport
 from diffattn.data.spool import Spool
@@ -102,7 +102,7 @@ def build_corpus(
     builder = _Builder(corpus.report, encoder, settings, workers)
     choice = HeldOutChoice(most_held_out)
     with (
-        sparing_old_objects(),
+        using_workers(),
         closing(Spool[Draft](folder)) as drafts,
         PackWriter(corpus.train.path, settings.usual_len, settings.pack) as train,
         corpus.trained_on.files[0].open("wb") as hashes,

@@ -1,20 +1,26 @@
-"""Runs a function over a stream of items on several cores, with the multi-process `map` of `datasets`.
+"""Runs a function over a stream of items on several cores, with the workers of PyTorch's `DataLoader`.
 
-The stream is taken in waves of a few megabytes for each worker, so it may be of any length, or endless.
+They work while this process reads on, so the stream may be of any length, or endless. The `map` of `datasets` would
+need it in pieces, and leave the cores idle between those.
 """
 
 import ctypes
 import gc
 import math
+import multiprocessing
 import os
-import pickle
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
+
+import torch
+from accelerate.utils import patch_environment
+from torch.utils.data import DataLoader, Dataset
 
 from diffattn.errors import DataError
 
@@ -23,31 +29,33 @@ U = TypeVar("U")
 
 MOST_WORKERS = 16  # by default, since the one process that reads the rows cannot keep more busy
 _BATCH_CHARS = 1 << 17
-_FEWEST_BATCHES = 8  # for each worker. Fewer are done sooner than a process is started.
-_MOST_BATCHES = 96
+_FEWEST_BATCHES = 4  # for each worker. Fewer are done sooner than a process is started.
+_BATCHES_AHEAD = 8
 _SIGNAL_AT_PARENTS_DEATH = 1
-
-_wave: list[Any] = []  # the function and its batches, which the workers inherit by forking
 
 
 def worker_count(wanted: int | None = None) -> int:
     """Only Linux forks safely. Any other way to start a process would run the user's script again."""
-    if sys.platform != "linux" or not find_spec("datasets"):
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:  # a daemon may start no process
         return 1
     return wanted or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
 
 
 @contextmanager
-def sparing_old_objects() -> Iterator[None]:
-    """Collecting garbage would walk through all of torch again and again, which costs as much as reading the rows."""
-    if gc.get_freeze_count():  # the program sees to this itself
-        yield
-        return
-    gc.freeze()
+def using_workers() -> Iterator[None]:
+    """Goes around all the code that uses `in_order`, since a worker's death is raised wherever this process then is."""
+    freezes = not gc.get_freeze_count()
+    if freezes:  # or collecting garbage would walk through all of torch again and again
+        gc.freeze()
     try:
         yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker"):
+            raise
+        raise DataError("A process that tokenizes was killed. If memory is short, add --set data_workers=1.") from error
     finally:
-        gc.unfreeze()
+        if freezes:
+            gc.unfreeze()
 
 
 def in_order(
@@ -59,72 +67,87 @@ def in_order(
 ) -> Iterator[tuple[T, U]]:
     """Each item with its result. `work` takes a batch. A `DataError` of the items comes after those before it.
 
-    `most_chars` tells how far it pays to read ahead.
+    `most_chars` tells how many more are surely needed. No item after those is read ahead.
     """
-    remaining = iter(items)
-    size = _BATCH_CHARS * (workers * _MOST_BATCHES if workers > 1 else 1)
-    while True:
-        batches, error = _take(remaining, chars, min(size, most_chars()))
-        count = min(workers, len(batches) // _FEWEST_BATCHES)
-        results = _in_processes(work, batches, count) if count > 1 else map(work, batches)
-        yield from zip(chain.from_iterable(batches), chain.from_iterable(results), strict=True)
-        if error:
-            raise error
-        if not batches:
-            return
-        del batches, results
+    faults: list[DataError] = []
+    remaining = _until_fault(items, faults)
+    for first in remaining:
+        batches = _batches(chain([first], remaining), chars, most_chars())
+        start = list(islice(batches, workers * _FEWEST_BATCHES))
+        count, batches = len(start) // _FEWEST_BATCHES, chain(start, batches)
+        done = _in_processes(work, batches, count) if count > 1 else ((batch, work(batch)) for batch in batches)
+        for batch, results in done:
+            yield from zip(batch, results, strict=True)
+    if faults:
+        raise faults[0]
 
 
-def _take(items: Iterator[T], chars: Callable[[T], int], size: float) -> tuple[list[list[T]], DataError | None]:
-    batches: list[list[T]] = []
-    total = 0
+def _until_fault(items: Iterable[T], faults: list[DataError]) -> Iterator[T]:
     try:
-        for item in items:
-            if total >= len(batches) * _BATCH_CHARS:
-                batches += [[] for _ in range(total // _BATCH_CHARS + 1 - len(batches))]  # a long item counts as many
-            batches[-1].append(item)
-            total += chars(item)
-            if total >= size:
-                break
+        yield from items
     except DataError as error:
-        return batches, error
-    return batches, None
+        faults.append(error)
 
 
-def _in_processes(work: Callable[[list[T]], list[U]], batches: list[list[T]], count: int) -> Iterator[list[U]]:
-    import datasets
+def _batches(items: Iterator[T], chars: Callable[[T], int], most_chars: float) -> Iterator[list[T]]:
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += chars(item)
+        if size >= most_chars:
+            break
+        if size >= _BATCH_CHARS:
+            yield batch
+            batch, size, most_chars = [], 0, most_chars - size
+    if batch:
+        yield batch
 
-    had_bars = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    _wave[:] = work, batches
+
+class _Themselves(Dataset):
+    """A loader sends its workers indices. Here the items stand in for those."""
+
+    def __getitem__(self, item: Any) -> Any:
+        return item
+
+
+def _in_processes(
+    work: Callable[[list[T]], list[U]], batches: Iterator[list[T]], count: int
+) -> Iterator[tuple[list[T], list[U]]]:
+    sent: deque[list[T]] = deque()
+
+    def sending() -> Iterator[Any]:
+        for batch in batches:
+            sent.append(batch)
+            yield batch
+
+    loader = DataLoader(
+        _Themselves(),
+        batch_sampler=sending(),
+        collate_fn=partial(_attempt, work),
+        num_workers=count,
+        prefetch_factor=_BATCHES_AHEAD,
+        multiprocessing_context="fork",
+        worker_init_fn=_start_worker,
+        generator=torch.Generator(),  # or it would draw from the global one
+    )
+    with patch_environment(TOKENIZERS_PARALLELISM="false"):
+        done = iter(loader)
+    for results in done:
+        if isinstance(results, DataError):
+            raise results
+        yield sent.popleft(), results
+
+
+def _attempt(work: Callable[[list[T]], list[U]], batch: list[T]) -> list[U] | DataError:
+    """The loader would put a traceback into the error's message."""
     try:
-        numbers = datasets.Dataset.from_dict({"number": range(len(batches))})
-        done = numbers.map(_do_batch, input_columns="number", num_proc=count, new_fingerprint="wave")
-    except Exception as error:
-        if isinstance(error.__context__, KeyboardInterrupt):  # `datasets` gives up on its workers with a timeout
-            raise error.__context__ from None
-        if "abruptly died" not in str(error):
-            raise
-        raise DataError("A process that tokenizes was killed. If memory is short, add --set data_workers=1.") from error
-    finally:
-        _wave.clear()
-        if had_bars:
-            datasets.enable_progress_bars()
-    return (pickle.loads(row["results"]) for row in done)
+        return work(batch)
+    except DataError as error:
+        return error
 
 
-def _do_batch(number: int) -> dict[str, bytes]:
-    work, batches = _wave
-    return {"results": pickle.dumps(work(batches[number]))}
-
-
-def _start_worker() -> None:
-    """A worker that outlived a killed command would hold the lock on its output. Ctrl-C is for the parent alone."""
-    if _wave:
-        ctypes.CDLL(None).prctl(_SIGNAL_AT_PARENTS_DEATH, signal.SIGKILL)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        gc.freeze()  # or collecting would copy every page of the parent's objects
-
-
-if sys.platform == "linux":
-    os.register_at_fork(after_in_child=_start_worker)
+def _start_worker(number: int) -> None:
+    """A worker that outlived a killed command would hold the lock on its output."""
+    ctypes.CDLL(None).prctl(_SIGNAL_AT_PARENTS_DEATH, signal.SIGKILL)
+    gc.freeze()  # or collecting would copy every page of the parent's objects

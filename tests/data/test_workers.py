@@ -24,7 +24,10 @@ from tests.support import tiny
 from tests.support.processes import environment, listing
 from tests.support.rows import SETTINGS, TEMPLATES, WORDS
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere one process tokenizes")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="elsewhere one process tokenizes"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 
 
 def row_of(kind, seed):
@@ -48,10 +51,10 @@ def write_rows(path, kind, rows=150):
 
 
 @pytest.fixture
-def waves(monkeypatch):
-    """Makes a few kilobytes enough for several waves, and lists the number of processes in each."""
+def started(monkeypatch):
+    """Makes a few kilobytes enough for several workers, and lists how many were started each time."""
     found, real = [], parallel._in_processes
-    for name, value in {"_BATCH_CHARS": 2000, "_FEWEST_BATCHES": 2, "_MOST_BATCHES": 8}.items():
+    for name, value in {"_BATCH_CHARS": 2000, "_FEWEST_BATCHES": 2, "_BATCHES_AHEAD": 4}.items():
         monkeypatch.setattr(parallel, name, value)
     monkeypatch.setattr(parallel, "_in_processes", lambda *arguments: found.append(arguments[2]) or real(*arguments))
     return found
@@ -68,12 +71,12 @@ def prepared(path, workers, most_tokens=1e9, **settings):
     ("kind", "options"),
     [("text", {}), ("text", {"most_tokens": 20_000}), ("chats", {}), ("questions", {"distractors": 2})],
 )
-def test_the_same_files_and_the_same_report(tmp_path, waves, kind, options):
+def test_the_same_files_and_the_same_report(tmp_path, started, kind, options):
     path = write_rows(tmp_path / "rows.jsonl", kind)
     one = prepared(path, 1, **options)
-    assert not waves
+    assert not started
     several = prepared(path, 3, **options)
-    assert waves[0] == 3
+    assert started[0] == 3
     assert listing(several.folder) == listing(one.folder) and asdict(several.report) == asdict(one.report)
     assert (one.report.rows < 150) == ("most_tokens" in options)
     assert prepared(write_rows(path, kind, 20), 2, **options).report.fingerprint != one.report.fingerprint
@@ -88,7 +91,7 @@ def test_the_fingerprint_is_that_which_stored_runs_have(tmp_path):
 
 
 @pytest.mark.parametrize("first", ["refused by the template", "unreadable"])
-def test_of_two_faults_the_first_is_named(tmp_path, waves, first):
+def test_of_two_faults_the_first_is_named(tmp_path, started, first):
     lines = write_rows(tmp_path / "rows.jsonl", "chats", 40).read_text().splitlines()
     faults = [json.dumps({"prompt": "Stop", "completion": "No."}), "{"]
     lines[30], lines[35] = faults[::-1] if first == "unreadable" else faults
@@ -97,38 +100,47 @@ def test_of_two_faults_the_first_is_named(tmp_path, waves, first):
     records, encoder = read_records(str(tmp_path / "rows.jsonl")), Encoder(tiny.tokenizer(template))
     with pytest.raises(diffattn.DataError, match="line 31"):
         build_corpus("data", records, encoder, SETTINGS, tmp_path / "corpus", 0, workers=2)
-    assert waves == [2]
+    assert started == [2]
 
 
-def test_an_endless_stream_is_read_only_so_far_ahead(waves):
+def test_an_endless_stream_is_read_only_so_far_ahead(started):
     numbers = count()
     pairs = parallel.in_order(lambda batch: [os.getpid()] * len(batch), numbers, lambda _: 1000, 2)
-    assert next(pairs)[1] != os.getpid() and next(numbers) == 2 * 8 * 2
+    assert next(pairs)[1] != os.getpid() and next(numbers) == (2 * 4 + 1) * 2
 
 
-def test_the_setting_and_a_machine_without_datasets(zoo, tmp_path, out, waves, monkeypatch):
+def test_a_workers_own_error_keeps_its_words(started):
+    def refuse(batch):
+        raise diffattn.DataError("No.")
+
+    with pytest.raises(diffattn.DataError, match=r"^No\.$"):
+        list(parallel.in_order(refuse, range(20), lambda _: 1000, 2))
+    assert started == [2]
+
+
+def test_the_setting_and_a_machine_without_datasets(zoo, tmp_path, out, started, monkeypatch):
     rows = [row_of("text", seed) for seed in range(40)]
 
     def fingerprint(workers):
         return diffattn.finetune(zoo.smallest(), out, data=rows, data_workers=workers, dry_run=True).data[0].fingerprint
 
-    expected = fingerprint(1)
-    assert fingerprint(2) == expected and waves == [2]
     monkeypatch.setitem(sys.modules, "datasets", None)
-    assert fingerprint(2) == expected and waves == [2]
+    expected = fingerprint(1)
+    assert fingerprint(2) == expected and started == [2]
 
 
 STUCK = """
 import os, sys, time
 from pathlib import Path
-from diffattn.data.parallel import in_order
+from diffattn.data.parallel import in_order, using_workers
 
 def work(batch):
     Path(f"{os.getpid()}.worker").touch()
     time.sleep(300)
 
 try:
-    list(in_order(work, range(100), lambda _: 1 << 17, 2))
+    with using_workers():
+        list(in_order(work, range(100), lambda _: 1 << 17, 2))
 except BaseException as error:
     print(type(error).__name__, error)
 """
