@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
@@ -116,7 +117,7 @@ def alone(cache: Path, work: Callable[..., Any], *arguments: Any) -> Any:
         return process.submit(work, *arguments).result()
 
 
-def measure(model: str, kind: str, megabytes: float, vocabulary: list[str], scratch: Path) -> list[str]:
+def measure(model: str, kind: str, megabytes: float, rounds: int, vocabulary: list[str], scratch: Path) -> list[str]:
     data = write_rows(rows_of(kind, vocabulary), megabytes, scratch / "data.jsonl")
     tenth = write_rows(rows_of(kind, vocabulary), megabytes / 10, scratch / "tenth.jsonl")
     before = alone(scratch, bare, model, data)
@@ -124,6 +125,10 @@ def measure(model: str, kind: str, megabytes: float, vocabulary: list[str], scra
     after = alone(scratch, bare, model, data)
     peer = (before + after) / 2  # so that a drift in the machine's speed favours neither
     single = alone(scratch / "one", until_training, model, data, 1)
+    gains = [single["preparing"] / first["preparing"]]
+    for number in range(1, rounds):
+        both, one = (alone(scratch / f"{number}-{cores}", until_training, model, data, cores) for cores in (None, 1))
+        gains.append(one["preparing"] / both["preparing"])
     small = alone(scratch / "tenth", until_training, model, tenth)
     if len({run["fingerprint"] for run in (first, second, single)}) > 1:
         raise RuntimeError("The runs got different tokens.")
@@ -131,7 +136,7 @@ def measure(model: str, kind: str, megabytes: float, vocabulary: list[str], scra
         kind,
         f"{before:.0f} s, {after:.0f} s",
         f"{first['preparing']:.0f} s ({first['preparing'] / peer:.2f})",
-        f"{single['preparing']:.0f} s ({single['preparing'] / first['preparing']:.2f})",
+        f"{median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})",
         f"{small['megabytes']:.0f} MB, {first['megabytes']:.0f} MB",
         f"{first['starting']:.0f} s, {second['starting']:.1f} s ({second['starting'] / first['starting']:.2f})",
     ]
@@ -141,6 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--megabytes", type=float, default=200)
+    parser.add_argument("--rounds", type=int, default=1, help="Of the comparison with one core.")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--words", type=Path, default=SAMPLE_TEXT, help="A text file to take the words from.")
     options = parser.parse_args()
@@ -148,8 +154,8 @@ def main() -> None:
     rows = []
     for kind in options.kinds:
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append(measure(options.model, kind, options.megabytes, vocabulary, Path(scratch)))
-    names = ["rows", "bare tokenizer, before and after", "preparing (over the tokenizer)", "on one core (over all)"]
+            rows.append(measure(options.model, kind, options.megabytes, options.rounds, vocabulary, Path(scratch)))
+    names = ["rows", "bare tokenizer, before and after", "preparing (over the tokenizer)", "one core, over all"]
     print(table([*names, "peak at a tenth, and in full", "training starts after: first run, second run"], rows))
 
 

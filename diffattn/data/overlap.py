@@ -32,7 +32,7 @@ _SHORT_ROW_CHARS = 256
 _SHARE = 0.2
 # What this many training examples have in common, such as a fixed instruction, says nothing about any one of them.
 _BOILERPLATE = 5
-_HASHES_AT_ONCE = 1 << 22
+_HASHES_AT_ONCE = 1 << 19
 _EXAMPLES_AT_ONCE = 4096
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
