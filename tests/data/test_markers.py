@@ -83,7 +83,13 @@ class Maker:
         return {"prompt": self.mark(taught=False)} | sides | self.maybe(lambda: {"context": self.mark()}) | self.stray()
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize(
+    "template",
+    [
+        pytest.param(name, marks=[] if name in ("whole", "none", "no results") else pytest.mark.sweep)
+        for name in TEMPLATES
+    ],
+)
 def test_each_marker_is_in_the_example_or_in_the_report(tmp_path, template):
     rng, outcomes = random.Random(0), Counter()
     for _ in range(25):

@@ -157,12 +157,12 @@ def is_running(process):
     ("end", "printed"),
     [
         (lambda parent, workers: os.kill(parent, signal.SIGKILL), ""),
-        pytest.param(lambda parent, workers: os.killpg(parent, signal.SIGINT), "Keyboard", marks=pytest.mark.sweep),
-        pytest.param(lambda parent, workers: os.kill(workers[0], signal.SIGKILL), "workers=1", marks=pytest.mark.sweep),
+        (lambda parent, workers: os.killpg(parent, signal.SIGINT), "Keyboard"),
+        (lambda parent, workers: os.kill(workers[0], signal.SIGKILL), "workers=1"),
     ],
     ids=["killed", "interrupted", "worker-killed"],
 )
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_no_worker_outlives_the_command(tmp_path, end, printed):
     options = {"cwd": tmp_path, "env": environment(tmp_path), "start_new_session": True, "text": True}
     with subprocess.Popen([sys.executable, "-c", STUCK], stdout=subprocess.PIPE, **options) as process:

@@ -125,6 +125,7 @@ def test_a_changed_input_redoes_only_the_steps_after_it(zoo, unbroken, out):
     assert "Converted" in printed and "source: perplexity took" in printed
 
 
+@pytest.mark.sweep
 def test_a_control_can_be_added_but_not_dropped_unasked(zoo, unbroken, out):
     cli("retrofit", zoo.smallest(), out, *FLAGS[1:])
     printed = cli("retrofit", zoo.smallest(), out, *FLAGS)

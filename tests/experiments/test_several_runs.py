@@ -157,6 +157,7 @@ def test_a_mistake_in_the_file_is_named(zoo, tmp_path, monkeypatch, content, mes
 
 @pytest.mark.distributed
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs CPU ranks")
+@pytest.mark.sweep
 def test_the_same_file_on_two_ranks(zoo, rows, tmp_path, out):
     flags = ["--lr", "1e-5,0.01", "--seeds", 2, "--batch-size", 2, "--set", "precision=fp32"]
     cli("retrofit", zoo.smallest(), one := tmp_path / "one", "--data", rows, *BRIEF, *flags)

@@ -69,10 +69,10 @@ def observe(zoo, tmp_path_factory):
         yield run
 
 
-# Only these settings reach code that differs between recipes. The sweep tries all the others with each recipe too.
+# Only these settings reach code that differs between recipes. The sweep tries every setting with each recipe.
 BY_RECIPE = {"trains", "lr", "lambda_lr", "weight_decay", "kl_weight", "gradient_checkpointing"}
 CASES = [
-    ("lora", BY_RECIPE | LORA_ONLY | {"adam_beta2", "token_rows", "pack_len", "equal_steps"}),
+    ("lora", {"lr", "lambda_lr", "lora_rank", "equal_steps"}),
     ("temperature", BY_RECIPE | REFUSED["temperature"]),
 ]
 CASES += [pytest.param(recipe, OTHER_VALUES.keys(), marks=pytest.mark.sweep) for recipe in RECIPES]

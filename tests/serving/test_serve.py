@@ -102,6 +102,7 @@ def test_plain_streamed_and_four_at_once(zoo, variant, flags):
         pytest.param("second-map", "checkpoints/checkpoint-2", marks=pytest.mark.sweep),
     ],
 )
+@pytest.mark.sweep
 def test_an_adapter_or_a_checkpoint_is_served_under_its_own_name(zoo, tmp_path, out, recipe, part):
     start = zoo.perturbed("llama", "v2")
     rows = [{"prompt": f"{n}?", "completion": f"{n}!"} for n in range(9)]

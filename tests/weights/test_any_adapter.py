@@ -149,6 +149,7 @@ def test_a_lora_on_fused_experts_with_another_start(zoo, tmp_path, monkeypatch):
     assert_merges_as_in_peft(zoo.source("qwen3_moe"), tmp_path)
 
 
+@pytest.mark.sweep
 def test_base_names_the_base_in_every_command(zoo, tmp_path, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "writer")
     monkeypatch.chdir(tmp_path)
