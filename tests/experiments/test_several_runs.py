@@ -100,6 +100,7 @@ def test_the_report_opens_with_what_was_done_and_found(browser, whole, width, sc
         assert [line.bounding_box()["height"] < 20 for line in lambdas] == [True, True]
 
 
+@pytest.mark.sweep
 def test_from_one_of_each_it_grows_by_what_is_new(zoo, rows, out):
     command = ["retrofit", zoo.smallest(), out, "--data", rows, *BRIEF, "--control"]
     assert trained(cli(*command, "--variant", "grouped", "--lr", 0.01)) == ["model", "control"]

@@ -69,7 +69,7 @@ def observe(zoo, tmp_path_factory):
         yield run
 
 
-# Only these settings reach code that differs between recipes. The sweep tries every setting with each recipe.
+# Only these settings reach code that differs between recipes. The sweep tries every setting with each.
 BY_RECIPE = {"trains", "lr", "lambda_lr", "weight_decay", "kl_weight", "gradient_checkpointing"}
 CASES = [
     ("lora", {"lr", "lambda_lr", "lora_rank", "equal_steps"}),

@@ -98,8 +98,8 @@ def test_plain_streamed_and_four_at_once(zoo, variant, flags):
     ("recipe", "part"),
     [
         ("lora", "checkpoints/checkpoint-2"),
-        pytest.param("lora", "adapter", marks=pytest.mark.sweep),
-        pytest.param("second-map", "checkpoints/checkpoint-2", marks=pytest.mark.sweep),
+        ("lora", "adapter"),
+        ("second-map", "checkpoints/checkpoint-2"),
     ],
 )
 @pytest.mark.sweep
