@@ -89,7 +89,7 @@ def test_the_defaults_of_each_device(shaped, monkeypatch, card, precision, with_
         )
     recipe = defaults.complete(Recipe(), models["1B"], hardware, generated=False)
     assert (recipe.precision, recipe.attn_implementation, recipe.seq_len) == (precision, "packed_sdpa", 2048)
-    assert "CPU" not in hardware.name
+    assert recipe.gradient_checkpointing and "CPU" not in hardware.name
     monkeypatch.setattr(defaults, "is_bitsandbytes_available", lambda: True)
     assert [shape for shape in SHAPES if defaults.needs_4_bits(Recipe(), models[shape], hardware)] == in_4_bits
     monkeypatch.setattr(defaults, "is_flash_attn_2_available", lambda: True)

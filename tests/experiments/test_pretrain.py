@@ -14,7 +14,7 @@ from diffattn.evaluation.report import render_report
 from diffattn.experiments.pretrain.prepared import Prepared
 from diffattn.finetuning.trainer import DiffTrainer
 from tests.support.browser import WIDTHS, opened
-from tests.support.launching import on_two_ranks
+from tests.support.launching import killing_at, on_two_ranks
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.rows import write_text
 from tests.support.runs import last_step, log, weights
@@ -161,7 +161,9 @@ def test_a_model_born_as_paper_exports_to_diffllama(unbroken, out):
 @pytest.mark.parametrize("preset", ["fsdp2", "ddp", "zero3"])
 def test_on_two_ranks_and_killed_it_agrees_with_one_process(arguments, unbroken, shorter, tmp_path, out, preset):
     expected, flags = unbroken
-    assert not on_two_ranks(preset, tmp_path, arguments(out, *flags), kill_at=".partial/checkpoint-3/trainer_state")[0]
+    assert not on_two_ranks(
+        preset, tmp_path, arguments(out, *flags), before=killing_at(".partial/checkpoint-3/trainer_state")
+    )[0]
     ended, printed = on_two_ranks(preset, tmp_path, arguments(out, *flags))
     assert ended and printed.count("step 1/4") == 1 and printed.count("report.html") == 1, printed
     for arm in ("paper", "control"):

@@ -11,7 +11,7 @@ from diffattn.devices.hardware import Hardware
 from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import checkpoint_bytes
 from diffattn.weights.opening import open_model
-from tests.support.launching import free_port, launch_arguments, on_two_ranks
+from tests.support.launching import free_port, killing_at, launch_arguments, on_two_ranks
 from tests.support.processes import cli, run
 from tests.support.runs import assert_same_update, last_step, log, short_of_memory, update_distance, weights
 from tests.support.tiny import random_model, save, with_untrained_end
@@ -83,7 +83,9 @@ def test_zero3_agrees_with_one_process(zoo, retrofit, single, tmp_path, out):
 
 @presets("fsdp2")
 def test_killed_and_rerun_it_agrees_with_one_process(zoo, retrofit, single, tmp_path, out, preset):
-    ended, printed = on_two_ranks(preset, tmp_path, retrofit(out), kill_at=".partial/checkpoint-2/trainer_state")
+    ended, printed = on_two_ranks(
+        preset, tmp_path, retrofit(out), before=killing_at(".partial/checkpoint-2/trainer_state")
+    )
     assert not ended and (out / "model/checkpoints/checkpoint-1").exists(), printed
     ended, printed = on_two_ranks(preset, tmp_path, retrofit(out))
     assert ended and printed.count("report.html") == 1, printed
@@ -115,7 +117,8 @@ def test_the_other_recipes(zoo, arguments, tune, tmp_path, out, preset, recipe):
     start = zoo.source("llama") if recipe == "temperature" else zoo.perturbed()
     flags = ["--recipe", recipe, "--batch-size", 4, "--set", "precision=fp32", "--set", "save_every=2"]
     command = arguments(out, *flags, "--resume", model=start)
-    assert not on_two_ranks(preset, tmp_path, command, kill_at=".partial/checkpoint-4/trainer_state")[0]
+    ended, printed = on_two_ranks(preset, tmp_path, command, before=killing_at(".partial/checkpoint-4/trainer_state"))
+    assert not ended, printed
     ended, printed = on_two_ranks(preset, tmp_path, command, arguments(tmp_path / "bf16", *flags[:4], model=start))
     assert ended and "step 1/4  loss" not in printed.partition("Wrote")[0], printed
     assert_same_update(out, alone := tune("alone", *flags, model=start), start)
@@ -190,7 +193,7 @@ def test_an_untrained_end_token_is_trained_as_in_one_process(arguments, tune, tm
     blank = with_untrained_end(tmp_path / "blank", tie_word_embeddings=tied, num_hidden_layers=1)
     flags = ["--batch-size", 4, "--max-steps", 3, "--set", "precision=fp32", "--set", "save_every=1"]
     command = arguments(out, *flags, "--resume", model=blank)
-    ended, printed = on_two_ranks(preset, tmp_path, command, kill_at=".partial/checkpoint-2/trainer_state")
+    ended, printed = on_two_ranks(preset, tmp_path, command, before=killing_at(".partial/checkpoint-2/trainer_state"))
     assert not ended and (out / "checkpoints/checkpoint-1").exists(), printed
     ended, printed = on_two_ranks(preset, tmp_path, command)
     assert ended, printed

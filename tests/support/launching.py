@@ -61,22 +61,25 @@ def rank_environment(preset, port):
     return prepare_deepspeed_cmd_env(arguments)[1] if arguments.use_deepspeed else prepare_multi_gpu_env(arguments)
 
 
-def _rank(environment, log, commands, kill_at, before):
+def killing_at(name):
+    """As `before`, it kills a rank when that opens a file whose path contains `name`."""
+    return partial(sys.addaudithook, partial(kill_on_opening, name))
+
+
+def _rank(environment, log, commands, before):
     os.environ.update(environment)
     with log.open("a") as stream:
         os.dup2(stream.fileno(), 1), os.dup2(stream.fileno(), 2)
     pose_as_gpu()
     if before:
         before()
-    if kill_at:
-        sys.addaudithook(partial(kill_on_opening, kill_at))
     for command in commands:
         if app(list(map(str, command)), standalone_mode=False):
             sys.exit(1)
 
 
-def on_two_ranks(preset, tmp_path, *commands, kill_at=None, before=None):
-    """Run the commands in a row. Returns whether both ranks ended well, and what they printed.
+def on_two_ranks(preset, tmp_path, *commands, before=None):
+    """Call `before` on each rank, then run the commands. Returns whether both ranks ended well, and what they printed.
 
     The ranks are forked, since importing the libraries would take most of the time.
     """
@@ -85,7 +88,7 @@ def on_two_ranks(preset, tmp_path, *commands, kill_at=None, before=None):
     log.write_text("")
     shared = rank_environment(preset, port) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    work = partial(_rank, log=log, commands=commands, kill_at=kill_at, before=before)
+    work = partial(_rank, log=log, commands=commands, before=before)
     ranks = [context.Process(target=work, args=[shared | {"RANK": rank, "LOCAL_RANK": rank}]) for rank in "01"]
     for rank in ranks:
         rank.start()

@@ -40,7 +40,7 @@ def assert_same_update(first, second, start):
     assert update_distance(first, second, start) < UPDATE
 
 
-def short_of_memory(monkeypatch, step, when=lambda trainer: True):
+def short_of_memory(monkeypatch, step, when):
     """Run out of memory at the given step, as often as it is tried and `when` holds."""
 
     def training_step(trainer, *args, real=DiffTrainer.training_step):
