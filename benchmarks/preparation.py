@@ -2,23 +2,21 @@
 
     python -m benchmarks.preparation --megabytes 200
 
-Each figure comes from a process of its own. The rows are words of one file in random order.
+Each figure comes from a process of its own, and those that are compared take turns. The rows are words of one file in
+random order.
 """
 
 import argparse
 import json
-import multiprocessing
-import os
 import random
 import resource
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from statistics import median
+from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +24,7 @@ from transformers import AutoTokenizer
 
 import diffattn
 from benchmarks.markdown import table
+from benchmarks.turns import Job, Span, run_in_turns
 from diffattn.data.prompts import as_chat
 from diffattn.data.readers import read_records
 from diffattn.data.records import Question, Text
@@ -65,7 +64,7 @@ def write_rows(rows: Iterator[Any], megabytes: float, path: Path) -> Path:
     return path
 
 
-def bare(model: str, data: Path) -> float:
+def bare(model: str, data: Path) -> list[Span]:
     """Only the tokenizer's calls are timed, on batches of 1,000 texts that are read and rendered already."""
     tokenizer = AutoTokenizer.from_pretrained(model)
 
@@ -76,69 +75,62 @@ def bare(model: str, data: Path) -> float:
         return tokenizer.apply_chat_template(chat.messages, tokenize=False)
 
     texts = (rendered(record) for _, record in read_records(str(data)))
-    seconds = 0.0
+    calls = []
     while batch := list(islice(texts, 1000)):
-        started = time.perf_counter()
+        started = perf_counter()
         tokenizer(batch, add_special_tokens=False, verbose=False)
-        seconds += time.perf_counter() - started
-    return seconds
+        calls.append((started, perf_counter()))
+    return calls
 
 
-def until_training(model: str, data: Path, cores: int | None = None) -> dict[str, Any]:
+def until_training(model: str, data: Path, cache: Path) -> dict[str, Any]:
     """`finetune` with no flag, up to where its trainer would take the first step."""
     from diffattn.finetuning.trainer import DiffTrainer
 
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     found: dict[str, Any] = {}
     usual = planning.prepare_inputs
 
     def prepare(*arguments: Any) -> Any:
-        begun = time.perf_counter()
+        begun = perf_counter()
         inputs = usual(*arguments)
         peaks = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        found.update(preparing=time.perf_counter() - begun, megabytes=max(peaks) * 1024 / 1e6)
+        found.update(preparing=(begun, perf_counter()), megabytes=max(peaks) * 1024 / 1e6)
         found["fingerprint"] = inputs.reports[0].fingerprint
         return inputs
 
-    started = time.perf_counter()
+    started = perf_counter()
     with (
         tempfile.TemporaryDirectory(dir=data.parent) as scratch,
+        patch("huggingface_hub.constants.HF_ASSETS_CACHE", str(cache)),
         patch.object(planning, "prepare_inputs", prepare),
         patch.object(DiffTrainer, "train", side_effect=StopIteration),
         suppress(StopIteration),
     ):
         diffattn.finetune(model, Path(scratch) / "out", data=data)
-    return found | {"starting": time.perf_counter() - started}
+    return found | {"starting": (started, perf_counter())}
 
 
-def alone(cache: Path, work: Callable[..., Any], *arguments: Any) -> Any:
-    os.environ["HF_ASSETS_CACHE"] = str(cache)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(work, *arguments).result()
-
-
-def measure(model: str, kind: str, megabytes: float, rounds: int, vocabulary: list[str], scratch: Path) -> list[str]:
+def measure(model: str, kind: str, megabytes: float, vocabulary: list[str], scratch: Path) -> list[str]:
     data = write_rows(rows_of(kind, vocabulary), megabytes, scratch / "data.jsonl")
     tenth = write_rows(rows_of(kind, vocabulary), megabytes / 10, scratch / "tenth.jsonl")
-    before = alone(scratch, bare, model, data)
-    first, second = (alone(scratch / "all", until_training, model, data) for _ in range(2))
-    after = alone(scratch, bare, model, data)
-    peer = (before + after) / 2  # so that a drift in the machine's speed favours neither
-    single = alone(scratch / "one", until_training, model, data, 1)
-    gains = [single["preparing"] / first["preparing"]]
-    for number in range(1, rounds):
-        both, one = (alone(scratch / f"{number}-{cores}", until_training, model, data, cores) for cores in (None, 1))
-        gains.append(one["preparing"] / both["preparing"])
-    small = alone(scratch / "tenth", until_training, model, tenth)
-    if len({run["fingerprint"] for run in (first, second, single)}) > 1:
+    peers = Job(partial(bare, model, data)), Job(partial(bare, model, data), cores=1)
+    first, second = (Job(partial(until_training, model, data, scratch / "all")) for _ in range(2))
+    single = Job(partial(until_training, model, data, scratch / "one"), cores=1)
+    small = Job(partial(until_training, model, tenth, scratch / "tenth"))
+    run_in_turns(*peers, first, single)
+    run_in_turns(second, small)
+    if len({job.result["fingerprint"] for job in (first, second, single)}) > 1:
         raise RuntimeError("The runs got different tokens.")
+    peer, peer_on_one = (job.seconds(*job.result) for job in peers)
+    ours, ours_on_one = (job.seconds(job.result["preparing"]) for job in (first, single))
+    start, second_start = (job.seconds(job.result["starting"]) for job in (first, second))
     return [
         kind,
-        f"{before:.0f} s, {after:.0f} s",
-        f"{first['preparing']:.0f} s ({first['preparing'] / peer:.2f})",
-        f"{median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})",
-        f"{small['megabytes']:.0f} MB, {first['megabytes']:.0f} MB",
-        f"{first['starting']:.0f} s, {second['starting']:.1f} s ({second['starting'] / first['starting']:.2f})",
+        f"{peer:.0f} s",
+        f"{ours:.0f} s ({ours / peer:.2f})",
+        f"{peer_on_one / peer:.2f}, {ours_on_one / ours:.2f}",
+        f"{small.result['megabytes']:.0f} MB, {first.result['megabytes']:.0f} MB",
+        f"{start:.0f} s, {second_start:.1f} s ({second_start / start:.2f})",
     ]
 
 
@@ -146,7 +138,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--megabytes", type=float, default=200)
-    parser.add_argument("--rounds", type=int, default=1, help="Of the comparison with one core.")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--words", type=Path, default=SAMPLE_TEXT, help="A text file to take the words from.")
     options = parser.parse_args()
@@ -154,8 +145,8 @@ def main() -> None:
     rows = []
     for kind in options.kinds:
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append(measure(options.model, kind, options.megabytes, options.rounds, vocabulary, Path(scratch)))
-    names = ["rows", "bare tokenizer, before and after", "preparing (over the tokenizer)", "one core, over all"]
+            rows.append(measure(options.model, kind, options.megabytes, vocabulary, Path(scratch)))
+    names = ["rows", "bare tokenizer", "preparing (over the tokenizer)", "one core over all: tokenizer, preparing"]
     print(table([*names, "peak at a tenth, and in full", "training starts after: first run, second run"], rows))
 
 

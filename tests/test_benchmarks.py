@@ -13,6 +13,7 @@ from benchmarks.cost.arms import ARMS, load_arms
 from benchmarks.cost.measuring import with_peak
 from benchmarks.cost.workloads import decode, prefill
 from benchmarks.gpu_check import run_module
+from benchmarks.turns import Job
 from diffattn.data.readers import read_records
 from tests.support.processes import ROOT, run
 from tests.support.tiny import load, logits
@@ -114,3 +115,8 @@ def test_the_check_of_the_defaults_names_a_variant_that_loses(zoo, tmp_path, mon
     control = bench.result("control-0")["held_out"]
     (tmp_path / "smallest-grouped-0.json").write_text(json.dumps({"held_out": control + 0.04}))
     assert defaults.compare_variants(bench)[1] == ["grouped on smallest"]
+
+
+def test_a_job_is_charged_only_for_its_own_turns():
+    job = Job(print, turns=[(0, 1), (3, 4), (6, 7)])
+    assert job.seconds((0.5, 6.25)) == 1.75 and job.seconds((1, 3)) == 0 and job.seconds((0, 1), (3.5, 9)) == 2.5
