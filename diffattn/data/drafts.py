@@ -118,8 +118,7 @@ class _Drafter:
         record = self.record
         if isinstance(record, Question) and _gold_chars(record) <= _MOST_CHARS_PER_TOKEN * self._limit(record):
             record = as_chat(replace(record, passages=record.gold), self.settings.prompt)
-        if isinstance(record, Chat):
-            yield from self.encoder.template.lessons(record, self.account)
+        return self.encoder.template.lessons(record, self.account) if isinstance(record, Chat) else iter(())
 
     def _limit(self, row: Question) -> int:
         return self.settings.usual_len if any(passage.page for passage in row.passages) else self.settings.seq_len

@@ -14,10 +14,8 @@ from diffattn.data.account import Account
 from diffattn.data.prompts import as_chat
 from diffattn.data.records import Chat, Question, Text
 from diffattn.data.templates import ASKED, ChatTemplate, Lesson, starts_with_bos
-from diffattn.data.tokenizing import WINDOW_CHARS, tokenize
+from diffattn.data.tokenizing import CONTEXT_CHARS, WINDOW_CHARS, tokenize, tokenize_together
 from diffattn.errors import CheckpointError, DataError
-
-_CONTEXT_CHARS = 64  # before a piece of text, which is enough to decide its first tokens
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Example:
 def _pieces(lesson: Lesson) -> Iterator[tuple[str, str]]:
     """Those that are not taught and those that are, in turn. Each comes after the end of the text before it."""
     for start, end in pairwise([0, *chain.from_iterable(lesson.spans.values())]):
-        yield lesson.text[max(start - _CONTEXT_CHARS, 0) : start], lesson.text[start:end]
+        yield lesson.text[max(start - CONTEXT_CHARS, 0) : start], lesson.text[start:end]
 
 
 class Encoder:
@@ -65,9 +63,7 @@ class Encoder:
         for one in coming:
             for before, text in [("", one)] if isinstance(one, str) else _pieces(one):
                 texts += [before, before + text]
-        texts = [text for text in dict.fromkeys(texts) if len(text) <= WINDOW_CHARS]
-        found = self._backend().encode_batch_fast(texts, add_special_tokens=False)
-        self._ahead = {text: encoding.ids for text, encoding in zip(texts, found, strict=True)}
+        self._ahead = tokenize_together(self._backend(), (text for text in texts if len(text) <= WINDOW_CHARS))
 
     def _backend(self) -> Any:
         """A call through Transformers leaves its padding and truncation set."""

@@ -64,7 +64,12 @@ class Marks:
 
 
 def _normal(text: str) -> str:
-    return " ".join(text.casefold().split())
+    text = text.casefold().replace("\n", " ")
+    if not text.isprintable():  # it may have other white space
+        return " ".join(text.split())
+    while "  " in text:  # which is quicker than making a string of every word
+        text = text.replace("  ", " ")
+    return text.strip()
 
 
 def _hash(*parts: object) -> int:

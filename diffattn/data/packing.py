@@ -1,5 +1,6 @@
 """Examples packed into sequences on disk, so that a corpus need not fit in memory."""
 
+import re
 from collections.abc import Iterator
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,11 +18,11 @@ _SUPERVISED = 1 << 30
 _STARTS_EXAMPLE = 1 << 29
 _OPEN_SEQUENCES = 16
 BLANK = np.array([_STARTS_EXAMPLE, 0], np.int32)  # a sequence with nothing to learn
-_FLAGS_IN_JSON = np.array([b"false, ", b"true, "])
+_FLAGS_IN_JSON = (b"false, ", b"true, ")
 
 
 def stored(example: Example) -> bytes:
-    tokens = np.array(example.ids, np.int32)
+    tokens = np.fromiter(example.ids, np.int32, len(example.ids))
     tokens[np.frombuffer(bytes(example.supervised), bool)] |= _SUPERVISED
     tokens[0] |= _STARTS_EXAMPLE
     return tokens.tobytes()
@@ -43,15 +44,13 @@ def supervised_count(tokens: bytes) -> int:
 def ids_in_json(tokens: bytes) -> bytes:
     """The list as `json.dumps` writes it, in a fifth of its time. The split and stored fingerprints hash this."""
     ids, _ = _parts(tokens)
-    return _as_list(_numbers_in_json(int(ids.max()).bit_length()).take(ids))
+    padded = _numbers_in_json(int(ids.max()).bit_length()).take(ids)
+    return b"[%s]" % padded.tobytes().translate(None, b"\0")[:-2]
 
 
 def flags_in_json(tokens: bytes) -> bytes:
-    return _as_list(_FLAGS_IN_JSON.take(np.frombuffer(tokens, np.int32) >= _SUPERVISED))
-
-
-def _as_list(padded: np.ndarray) -> bytes:
-    return b"[%s]" % padded.tobytes().translate(None, b"\0")[:-2]
+    runs = re.findall(b"\0+|\1+", (np.frombuffer(tokens, np.int32) >= _SUPERVISED).tobytes())
+    return b"[%s]" % b"".join(_FLAGS_IN_JSON[run[0]] * len(run) for run in runs)[:-2]
 
 
 @cache

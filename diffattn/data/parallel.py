@@ -31,6 +31,7 @@ MOST_WORKERS = 16  # by default, since the one process that reads the rows canno
 _BATCH_CHARS = 1 << 17
 _FEWEST_BATCHES = 4  # for each worker. Fewer are done sooner than a process is started.
 _BATCHES_AHEAD = 8
+_OBJECTS_OF_A_BATCH = 10_000  # They are freed together, so looking for garbage among fewer finds none.
 _SIGNAL_AT_PARENTS_DEATH = 1
 
 
@@ -44,7 +45,8 @@ def worker_count(wanted: int | None = None) -> int:
 @contextmanager
 def using_workers() -> Iterator[None]:
     """Goes around all the code that uses `in_order`, since a worker's death is raised wherever this process then is."""
-    freezes = not gc.get_freeze_count()
+    freezes, thresholds = not gc.get_freeze_count(), gc.get_threshold()
+    gc.set_threshold(_OBJECTS_OF_A_BATCH)
     if freezes:  # or collecting garbage would walk through all of torch again and again
         gc.freeze()
     try:
@@ -54,6 +56,7 @@ def using_workers() -> Iterator[None]:
             raise
         raise DataError("A process that tokenizes was killed. If memory is short, add --set data_workers=1.") from error
     finally:
+        gc.set_threshold(*thresholds)
         if freezes:
             gc.unfreeze()
 

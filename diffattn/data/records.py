@@ -1,6 +1,5 @@
 """What a row can be: a text, a chat, or a question about passages."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 # Japanese and Korean.
 _SPACED_LETTER = re.compile(r"[^\W\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]")
 _JUDGEMENTS = ("yes", "no", "true", "false")
+_MARKER_CHARS = 30  # about what a template writes around a turn
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,9 @@ Records = Iterable[tuple[str, Record]]  # each with its place, for messages
 def chars_in(record: Record) -> int:
     if isinstance(record, Text):
         return len(record.text)
-    if isinstance(record, Chat):  # its keys stand in for the template's markers
-        return len(json.dumps([record.messages, record.tools], ensure_ascii=False, default=str))
+    if isinstance(record, Chat):
+        values = [*(value for turn in record.messages for value in turn.values()), *(record.tools or ())]
+        return sum(len(str(value)) for value in values) + _MARKER_CHARS * len(record.messages)
     return sum(map(len, [record.question, *record.answers, *(passage.text for passage in record.passages)]))
 
 

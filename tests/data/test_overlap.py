@@ -10,7 +10,7 @@ from tokenizers.normalizers import NFC
 import diffattn
 from diffattn.data.drafts import draft_batch
 from diffattn.data.encoding import Encoder
-from diffattn.data.overlap import text_leaves
+from diffattn.data.overlap import text_leaves, text_marks
 from diffattn.data.records import Text
 from diffattn.evaluation.planning import plan_evaluation
 from diffattn.weights.opening import open_model
@@ -176,3 +176,11 @@ def test_a_long_text_leaves_the_hashes_of_its_tokens_whether_it_is_decoded_or_no
     ((draft,),) = (outcome.drafts for outcome in draft_batch(encoder, SETTINGS, [("", text)]))
     assert draft.leaves == text_leaves(encoder.decode(encoder.tokens(text.text)))
     assert (draft.leaves != text_leaves(text.text)) == is_decoded != encoder.keeps_as_it_is(text.text)
+
+
+def test_every_kind_of_white_space_leaves_the_marks_of_one_space():
+    words = ["Straße", "a" * 70, "東京"]
+    for space in filter(str.isspace, map(chr, range(0x3001))):
+        for joint in (space, f" {space}  {space} "):
+            assert text_marks(joint.join(["", *words, ""])).decisive == text_marks(" ".join(words).upper()).decisive
+    assert text_marks("".join(words)).decisive != text_marks(" ".join(words)).decisive

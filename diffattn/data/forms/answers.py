@@ -38,30 +38,31 @@ def _good(row: Fields, key: str, value: Any, passages: str) -> list[str]:
     if is_several and key not in names.ANSWERS and not all(isinstance(item, dict) for item in value):
         raise ValueError(f"`{key}` must be text, not {value!r:.50}.")
     rejected: list[Fields] = []
-
-    def walk(value: Any) -> list[str]:
-        if isinstance(value, list):
-            return [answer for item in value for answer in walk(item)]
-        if not isinstance(value, dict):
-            text = as_text(value, key)
-            return [_spelled(value, text, passages)] if text else []
-        if isinstance(value.get("text"), list):
-            return walk(as_list(value, key))
-        answer = row.inner(value, key)
-        if not answer.has("text", "answer"):
-            raise ValueError(f"`{key}` holds an object without `text`. To teach JSON, put it as text in `answer`.")
-        if answer.bad_mark():
-            rejected.append(answer)
-            answer.forget()
-            return []
-        return walk(answer.take("text", "answer"))
-
-    good = walk(value)
+    good = _listed(row, key, value, passages, rejected)
     if rejected and not good:
         raise LeftOut("all its answers are marked as bad")
     if rejected:
         row.account.note("an answer that is marked as bad is not used", minor=True)
     return good
+
+
+def _listed(row: Fields, key: str, value: Any, passages: str, rejected: list[Fields]) -> list[str]:
+    """Those that are marked as bad go to `rejected`."""
+    if isinstance(value, list):
+        return [answer for item in value for answer in _listed(row, key, item, passages, rejected)]
+    if not isinstance(value, dict):
+        text = as_text(value, key)
+        return [_spelled(value, text, passages)] if text else []
+    if isinstance(value.get("text"), list):
+        return _listed(row, key, as_list(value, key), passages, rejected)
+    answer = row.inner(value, key)
+    if not answer.has("text", "answer"):
+        raise ValueError(f"`{key}` holds an object without `text`. To teach JSON, put it as text in `answer`.")
+    if answer.bad_mark():
+        rejected.append(answer)
+        answer.forget()
+        return []
+    return _listed(row, key, answer.take("text", "answer"), passages, rejected)
 
 
 def _lists_answers(value: Any) -> bool:
