@@ -6,10 +6,11 @@ On a shared machine, the same work can take twice as long from one minute to the
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -35,12 +36,12 @@ def run_in_turns(*jobs: Job) -> None:
         waiting = []
         for job in jobs:
             process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            group = process.submit(_own_group, job.cores).result()
-            stack.callback(_kill, group)
+            group = stack.enter_context(_killed_on_error(process.submit(_own_group).result()))
             os.killpg(group, signal.SIGSTOP)
             waiting.append((job, group, process.submit(job.work)))
         while waiting:
             job, group, future = waiting.pop(0)
+            _move(group, job.cores, len(job.turns))
             start = perf_counter()
             os.killpg(group, signal.SIGCONT)
             if wait([future], _CORE_SECONDS / job.cores).done:
@@ -51,12 +52,24 @@ def run_in_turns(*jobs: Job) -> None:
             job.turns.append((start, perf_counter()))
 
 
-def _own_group(cores: int) -> int:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+def _own_group() -> int:
     os.setpgrp()
     return os.getpid()
 
 
-def _kill(group: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
+@contextmanager
+def _killed_on_error(group: int) -> Iterator[int]:
+    try:
+        yield group
+    except BaseException:
+        with suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+        raise
+
+
+def _move(process: int, cores: int, turn: int) -> None:
+    """Cores differ in speed too, so a job with fewer than all gets others in each turn."""
+    every = sorted(os.sched_getaffinity(0))
+    for thread in Path(f"/proc/{process}/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), [every[(turn + step) % len(every)] for step in range(cores)])

@@ -117,16 +117,19 @@ class _Themselves(Dataset):
 def _in_processes(
     work: Callable[[list[T]], list[U]], batches: Iterator[list[T]], count: int
 ) -> Iterator[tuple[list[T], list[U]]]:
-    sent: deque[list[T]] = deque()
+    """A batch goes to whichever worker has room. Taking turns would hold all to the pace of the slowest core."""
+    sent: deque[tuple[int, list[T]]] = deque()
 
-    def sending() -> Iterator[Any]:
-        for batch in batches:
-            sent.append(batch)
-            yield batch
+    def sending() -> Iterator[tuple[int, list[T]]]:
+        for numbered in enumerate(batches):
+            sent.append(numbered)
+            yield numbered
 
     loader = DataLoader(
         _Themselves(),
-        batch_sampler=sending(),
+        sampler=sending(),
+        batch_size=None,
+        in_order=False,
         collate_fn=partial(_attempt, work),
         num_workers=count,
         prefetch_factor=_BATCHES_AHEAD,
@@ -136,18 +139,24 @@ def _in_processes(
     )
     with patch_environment(TOKENIZERS_PARALLELISM="false"):
         done = iter(loader)
-    for results in done:
-        if isinstance(results, DataError):
-            raise results
-        yield sent.popleft(), results
+    ready: dict[int, list[U] | DataError] = {}
+    for finished in done:
+        ready |= finished
+        while sent and sent[0][0] in ready:
+            number, batch = sent.popleft()
+            results = ready.pop(number)
+            if isinstance(results, DataError):
+                raise results
+            yield batch, results
 
 
-def _attempt(work: Callable[[list[T]], list[U]], batch: list[T]) -> list[U] | DataError:
+def _attempt(work: Callable[[list[T]], list[U]], numbered: tuple[int, list[T]]) -> dict[int, list[U] | DataError]:
     """The loader would put a traceback into the error's message."""
+    number, batch = numbered
     try:
-        return work(batch)
+        return {number: work(batch)}
     except DataError as error:
-        return error
+        return {number: error}
 
 
 def _start_worker(number: int) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -103,10 +104,31 @@ def test_of_two_faults_the_first_is_named(tmp_path, started, first):
     assert started == [2]
 
 
-def test_an_endless_stream_is_read_only_so_far_ahead(started):
-    numbers = count()
-    pairs = parallel.in_order(lambda batch: [os.getpid()] * len(batch), numbers, lambda _: 1000, 2)
-    assert next(pairs)[1] != os.getpid() and next(numbers) == (2 * 4 + 1) * 2
+def test_an_endless_stream_is_read_only_as_its_results_come(started):
+    """Every batch but the first waits until the first result is here."""
+    numbers, taken = count(), multiprocessing.Semaphore(0)
+
+    def work(batch):
+        if batch[0] and taken.acquire():
+            taken.release()
+        return [os.getpid()] * len(batch)
+
+    pairs = parallel.in_order(work, numbers, lambda _: 1000, 2)
+    first = next(pairs)
+    taken.release()
+    assert first[1] != os.getpid() and next(numbers) == (2 * 4 + 1) * 2
+
+
+def test_a_slow_worker_holds_up_no_other_and_changes_no_order(started):
+    """The first batch waits for the last."""
+    is_last_done = multiprocessing.Event()
+
+    def work(batch):
+        if batch[-1] == 59:
+            is_last_done.set()
+        return [-number for number in batch] if batch[0] or is_last_done.wait(20) else []
+
+    assert list(parallel.in_order(work, range(60), lambda _: 1000, 2)) == [(n, -n) for n in range(60)]
 
 
 def test_a_workers_own_error_keeps_its_words(started):
