@@ -28,10 +28,10 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 MOST_WORKERS = 16  # by default, since the one process that reads the rows cannot keep more busy
-_BATCH_CHARS = 1 << 17
-_FEWEST_BATCHES = 4  # for each worker. Fewer are done sooner than a process is started.
-_BATCHES_AHEAD = 8
-_OBJECTS_OF_A_BATCH = 10_000  # They are freed together, so looking for garbage among fewer finds none.
+_BATCH_CHARS = 1 << 18
+_FEWEST_BATCHES = 2  # for each worker. Fewer are done sooner than a process is started.
+_BATCHES_AHEAD = 4
+_OBJECTS_OF_A_BATCH = 20_000  # They are freed together, so looking for garbage among fewer finds none.
 _SIGNAL_AT_PARENTS_DEATH = 1
 
 

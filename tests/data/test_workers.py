@@ -55,8 +55,7 @@ def write_rows(path, kind, rows=150):
 def started(monkeypatch):
     """Makes a few kilobytes enough for several workers, and lists how many were started each time."""
     found, real = [], parallel._in_processes
-    for name, value in {"_BATCH_CHARS": 2000, "_FEWEST_BATCHES": 2, "_BATCHES_AHEAD": 4}.items():
-        monkeypatch.setattr(parallel, name, value)
+    monkeypatch.setattr(parallel, "_BATCH_CHARS", 2000)
     monkeypatch.setattr(parallel, "_in_processes", lambda *arguments: found.append(arguments[2]) or real(*arguments))
     return found
 

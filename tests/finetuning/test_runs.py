@@ -22,6 +22,7 @@ from tests.support import tiny
 from tests.support.processes import cli, cli_error, cli_killed, listing
 from tests.support.runs import assert_same_update, at_step, changed, last_step, log, short_of_memory, update_distance
 from tests.support.tiny import load, logits
+from tests.support.tolerances import UPDATE
 
 pytestmark = pytest.mark.slow
 
@@ -288,6 +289,8 @@ def test_out_of_memory_it_steps_down_by_itself_to_the_same_weights(zoo, chats, t
     assert list(dict.fromkeys(tried)) == [(4, False), (2, False), (1, False), (1, True)]
     assert (recipe["micro_batch_size"], recipe["gradient_checkpointing"]) == (1, True)
     assert_same_update(out, unbroken, start)
+    halved = diffattn.finetune(start, tmp_path / "halved", **usual | {"batch_size": 2}).output
+    assert update_distance(halved, unbroken, start) > 10 * UPDATE
     assert [entry["step"] for entry in log(out)] == [entry["step"] for entry in log(unbroken)]
 
 
