@@ -45,10 +45,8 @@ def worker_count(wanted: int | None = None) -> int:
 @contextmanager
 def using_workers() -> Iterator[None]:
     """Goes around all the code that uses `in_order`, since a worker's death is raised wherever this process then is."""
-    freezes, thresholds = not gc.get_freeze_count(), gc.get_threshold()
+    thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_OF_A_BATCH)
-    if freezes:  # or collecting garbage would walk through all of torch again and again
-        gc.freeze()
     try:
         yield
     except RuntimeError as error:
@@ -57,8 +55,6 @@ def using_workers() -> Iterator[None]:
         raise DataError("A process that tokenizes was killed. If memory is short, add --set data_workers=1.") from error
     finally:
         gc.set_threshold(*thresholds)
-        if freezes:
-            gc.unfreeze()
 
 
 def in_order(

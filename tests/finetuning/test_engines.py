@@ -75,6 +75,7 @@ def assert_size_was_foreseen(tuned, start, preset):
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
+@pytest.mark.sweep
 def test_zero3_agrees_with_one_process(zoo, retrofit, single, tmp_path, out):
     ended, printed = on_two_ranks("zero3", tmp_path, retrofit(out))
     assert ended, printed

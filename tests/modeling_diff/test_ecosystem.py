@@ -58,8 +58,8 @@ def test_beam_search_and_assisted_decoding(zoo, family, variant):
         pytest.param("llama", "split", "inductor", marks=pytest.mark.sweep),
         ("llama", "split", "eager"),
         ("gemma2", "shared", "eager"),
-        ("phi3", "v2", "eager"),
-        ("olmo2", "paper", "eager"),
+        pytest.param("phi3", "v2", "eager", marks=pytest.mark.sweep),
+        pytest.param("olmo2", "paper", "eager", marks=pytest.mark.sweep),
     ],
 )
 def test_compiles_to_one_graph(zoo, out, family, variant, backend):

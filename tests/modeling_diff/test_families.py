@@ -19,7 +19,7 @@ from diffattn.modeling_diff.modeling_diff import INSTALLED
 from diffattn.weights.opening import open_model
 from diffattn.weights.skeleton import build_skeleton
 from tests.support import tiny
-from tests.support.cases import KINDS, every_family, usual_variant
+from tests.support.cases import every_family, usual_variant
 from tests.support.configs import IMAGE, IMAGE_START
 from tests.support.processes import cli, cli_error, run_python
 from tests.support.runs import changed, last_step, weights
@@ -190,13 +190,10 @@ def test_evaluate_measures_it_beside_its_source(tmp_path, family, out):
     assert bool(ours["attention"]["scores"] and source["attention"]["scores"]) != FAMILIES[family].reads_mask
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.families
-@pytest.mark.parametrize(
-    "families", [dict(KINDS), pytest.param(INSTALLED, marks=pytest.mark.sweep)], ids=["kinds", "all"]
-)
-def test_each_loads_and_saves_without_the_package(zoo, tmp_path, families):
-    folders = {name: zoo.perturbed(name, usual_variant(name)) for name in families if name in INSTALLED}
+def test_each_loads_and_saves_without_the_package(zoo, tmp_path):
+    folders = {name: zoo.perturbed(name, usual_variant(name)) for name in INSTALLED}
     save_file({"ids": token_ids()}, tmp_path / "ids.safetensors")
     code = """
         import sys, transformers as t

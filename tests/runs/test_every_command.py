@@ -147,7 +147,12 @@ class Overwriting:
         assert {item for item in self.old.items() if item[0].endswith("mine.txt")} <= listing(self.out).items()
 
 
-@pytest.fixture(scope="module", params=COMMANDS)
+ALIKE = ("collapse", "pretrain")  # They write as `export` and `retrofit` do.
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.sweep] * (name in ALIKE)) for name in COMMANDS]
+)
 def prepared(request, zoo, tmp_path_factory):
     return Overwriting(zoo, tmp_path_factory.mktemp(request.param), request.param)
 
