@@ -1,5 +1,6 @@
 """The processes that run one command together. They share a disk, and only the first holds locks on it."""
 
+import atexit
 import os
 import tempfile
 import time
@@ -27,7 +28,15 @@ _DISK_SECONDS = 60  # a network disk may take this long to show another machine'
 @cache
 def _patient_group(world: Any) -> Any:
     """It runs on the CPUs, and fails at once if a rank dies."""
+    atexit.register(_close_patient_group, world)
     return torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def _close_patient_group(world: Any) -> None:
+    """Its threads end with it. One that frees the last message while Python shuts down would abort the process."""
+    if world is torch.distributed.group.WORLD:  # or the user has destroyed all groups
+        torch.distributed.destroy_process_group(_patient_group(world))
+    _patient_group.cache_clear()
 
 
 @dataclass(frozen=True)
