@@ -74,7 +74,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M", "llama-3-8b:2"])
     parser.add_argument("--lengths", nargs="+", type=int, default=[512, 2048, 8192])
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    # Compiling every arm at every length would use up the time of `make gpu-check`.
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["prefill", "decode", "train"])
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--rounds", type=int, default=5, help="After one that warms up and measures memory.")
     parser.add_argument("--backend", default="sdpa")
