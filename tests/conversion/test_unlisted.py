@@ -26,8 +26,9 @@ ROWS = [{"prompt": f"{n}?", "completion": f"{n}!"} for n in range(12)]
 @pytest.mark.parametrize("family", ["phi3", "gpt_neox", "olmo2", "qwen3_next", "deepseek_v2", "gpt2"])
 def test_what_is_read_from_the_modules_agrees_with_the_table(zoo, monkeypatch, family):
     folder = zoo.perturbed(family, "shared")
-    expected = logits(load(folder))
+    expected = logits(listed := load(folder))
     monkeypatch.delitem(diff_families.FAMILIES, family)
+    monkeypatch.setattr(type(listed.config), "has_no_defaults_at_init", True)  # as an unlisted family's class is made
     assert_same(logits(load(folder)), expected)
     assert_differs(expected, logits(load(zoo.source(family))))
 
