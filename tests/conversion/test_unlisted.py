@@ -28,7 +28,8 @@ def test_what_is_read_from_the_modules_agrees_with_the_table(zoo, monkeypatch, f
     folder = zoo.perturbed(family, "shared")
     expected = logits(listed := load(folder))
     monkeypatch.delitem(diff_families.FAMILIES, family)
-    monkeypatch.setattr(type(listed.config), "has_no_defaults_at_init", True)  # as an unlisted family's class is made
+    # The class of an unlisted family is made with this, which only Transformers 5.17 needs.
+    monkeypatch.setattr(type(listed.config), "has_no_defaults_at_init", True, raising=False)
     assert_same(logits(load(folder)), expected)
     assert_differs(expected, logits(load(zoo.source(family))))
 
