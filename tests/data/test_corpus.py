@@ -146,7 +146,7 @@ def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path):
         return size
 
     small = peak(4000)  # enough to fill the reader's buffers and the batches that are read ahead
-    assert peak(40_000) - small < 1_000_000  # the text grows by 7 MB, and its tokens by 30 MB
+    assert peak(40_000) - small < 200_000  # the text grows by 7 MB, and its tokens by 30 MB
 
 
 @pytest.mark.parametrize("sizes", [(190, 10), (10, 190), (100, 100), (199, 1)])
