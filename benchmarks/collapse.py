@@ -25,11 +25,11 @@ from diffattn.evaluation.comparison import CONFIDENCE, compare
 from diffattn.evaluation.subject import Subject
 from diffattn.evaluation.tasks.perplexity import HeldOut
 from diffattn.finetuning.inputs import prepare_inputs
-from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.inference import load_for_scoring
 from diffattn.weights.loading import free_memory
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import open_model
+from diffattn.weights.recipe import Recipe
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

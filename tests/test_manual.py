@@ -13,7 +13,7 @@ import typer
 
 import diffattn
 from benchmarks.pretraining.summary import tables
-from diffattn.finetuning.recipe import SETTINGS
+from diffattn.weights.recipe import SETTINGS
 from diffattn_cli.app import app
 from tests.support.pages import SOURCE, anchors, blocks, commands
 from tests.support.processes import ROOT, cli

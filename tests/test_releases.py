@@ -12,11 +12,12 @@ from diffattn.core.families import auto_class
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning import defaults
 from diffattn.finetuning.memory import estimate_memory
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.refusals import check_can_run
+from diffattn.weights.computed import Computed
 from diffattn.weights.dequantizing import quantization_of
 from diffattn.weights.model import config_from_dict
 from diffattn.weights.opening import open_model
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.tensors import ComputedTensor
 from diffattn_settings.commands import Converting
 from tests.support import tiny
@@ -52,7 +53,8 @@ def plan_at_full_size(raw, folder, monkeypatch):
     monkeypatch.setattr("diffattn.weights.opening._has_own_head", lambda model: False)
     source = open_model(folder)
     shapes = {name: tensor.shape for name, tensor in source.layout.model.state_dict().items()}
-    source.tensors = {name: ComputedTensor.holding(WEIGHT.expand(shape)) for name, shape in shapes.items()}
+    tensors = {name: ComputedTensor.holding(WEIGHT.expand(shape)) for name, shape in shapes.items()}
+    source = Computed.of(source, source.raw_config, tensors)
     model = plan_conversion(source, Converting()).converted
     monkeypatch.setattr(defaults, "lora_lr", lambda model: 1e-4)
     backends = []

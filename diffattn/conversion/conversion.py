@@ -18,10 +18,12 @@ from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
 from diffattn.modeling_diff.modeling_diff import stock_names
 from diffattn.runs.disk import require_space
 from diffattn.runs.output import Output
+from diffattn.weights.computed import Computed
 from diffattn.weights.model import Checkpoint, config_from_dict
 from diffattn.weights.opening import open_model
 from diffattn.weights.projections import new_tensors
 from diffattn.weights.streaming import run_streamed
+from diffattn.weights.tensors import Tensors
 from diffattn_settings.commands import Convert, Converting
 
 logger = logging.getLogger(__name__)
@@ -82,9 +84,13 @@ def plan_conversion(source: Checkpoint, options: Converting) -> ConversionPlan:
         raise CheckpointError(f"{source.name} is already converted. Give its source, or go on to `diffattn finetune`.")
     tensors = source.tensors
     raw = differential_config(source.raw_config, source.layout, options)
-    converted = Checkpoint(source.location, raw, config_from_dict(raw))
+
+    def with_twins(model: Checkpoint) -> Tensors:
+        return tensors | new_tensors(tensors, model.layout, *model.layout.differential)
+
+    converted = Computed(source.location, raw, config_from_dict(raw), base=source, compute=with_twins)
     with refusing_a_misfit(source.config, "its files hold its queries in a form of their own"):
-        converted.tensors = tensors | new_tensors(tensors, converted.layout, *converted.layout.differential)
+        _ = converted.tensors
     if not is_listed(source.config):
         logger.info("The family %s is not among those tested, so this conversion is always verified.", source.family)
     return ConversionPlan(source, converted, options.verify or not is_listed(source.config))

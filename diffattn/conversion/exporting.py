@@ -103,14 +103,14 @@ def plan_export(model: Checkpoint, options: Export) -> ExportPlan:
     fold = _fold(model, options.to)
     dtype = _DTYPES[options.dtype] if options.dtype else model.dtype
     raw_config = with_dtype(fold.raw_config, dtype)
-    exported = Checkpoint(model.location, raw_config, _accepted_config(raw_config))
-    exported.tensors = fold.tensors | fold.scaled
+    config = _accepted_config(raw_config)
+    exported = Computed(model.location, raw_config, config, base=model, compute=lambda _: fold.tensors | fold.scaled)
     if options.dtype:
-        exported.tensors = exported.tensors_as_loaded(dtype)
+        tensors = exported.tensors_as_loaded(dtype)
     else:
-        for name, tensor in fold.scaled.items():
-            exported.tensors[name] = tensor.to(model.tensors[name].dtype if name in model.tensors else dtype)
-    return ExportPlan(model, options.to, exported)
+        kept = {name: tensor.dtype for name, tensor in model.tensors.items()}
+        tensors = fold.tensors | {name: tensor.to(kept.get(name, dtype)) for name, tensor in fold.scaled.items()}
+    return ExportPlan(model, options.to, replace(exported, compute=lambda _: tensors))
 
 
 def _fold(model: Checkpoint, to: str) -> Fold:

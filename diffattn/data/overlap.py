@@ -148,8 +148,7 @@ def has_all_hashes(model: Checkpoint) -> bool:
 
 def knows_its_pages(model: Checkpoint) -> bool:
     """Whether each question in the model's history was hashed with its page, and not only with an excerpt."""
-    steps = model.record.get("steps", [])
-    return all(step.get("pages_hashed") for step in steps if step.get("asked") == "questions")
+    return all(entry.get("pages_hashed") for entry in model.history if entry.get("asked") == "questions")
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,12 @@ from diffattn.finetuning.inputs import Inputs
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import estimate_memory
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import count_trained, disk_needed, flops_per_token, parameter_sizes
 from diffattn.runs.output import Output
 from diffattn.runs.store import Run, Step
 from diffattn.weights.location import CONFIG_FILE
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn_settings.commands import Comparing, Evaluating, Measuring, Pretrain, Retrofit
 from diffattn_settings.declaring import values_of
 from diffattn_settings.values import Positive

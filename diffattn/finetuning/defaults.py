@@ -15,11 +15,11 @@ from diffattn.devices.hardware import Hardware
 from diffattn.finetuning.batching import LARGEST_BATCH, LONGEST_PACK
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import can_quantize, estimate_memory
-from diffattn.finetuning.recipe import Recipe
 from diffattn.modeling_diff.diff_mix import is_added
 from diffattn.weights.inference import sdpa_for
 from diffattn.weights.loading import default_attention
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 
 GENERATED_STEPS = 100
 FOR_SPEED = frozenset({"micro_batch_size", "gradient_checkpointing"})  # they trade memory for time, and no more
@@ -68,15 +68,15 @@ def complete(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware, generat
         "micro_batch_size": 1,
         "gradient_checkpointing": not hardware.on_cpu,
         "precision": precision,
-        "sync_each_batch": hardware.sharding == "FSDP" and recipe.trains != "lora",
+        "sync_each_batch": hardware.sharding == "FSDP" and not recipe.method.is_lora,
         "attn_implementation": _backend(checkpoint, hardware, precision),
-        "lr": recipe.lr or (lora_lr(checkpoint) if recipe.trains == "lora" else _CUSTOMARY_LR),
+        "lr": recipe.lr or (lora_lr(checkpoint) if recipe.method.is_lora else _CUSTOMARY_LR),
         "lambda_lr": config.variant.lambda_lr if checkpoint.is_differential else _TEMPERATURE_LR,
         "equal_steps": True,
         "kl_weight": 1.0 if checkpoint.ramps_norm else 0.0,
         "max_steps": GENERATED_STEPS if generated else None,
     }
-    if recipe.trains == "temperature":  # it has one rate, which either name sets
+    if recipe.method.is_temperature:  # it has one rate, which either name sets
         defaults["lr"] = defaults["lambda_lr"] = recipe.lambda_lr or recipe.lr or defaults["lambda_lr"]
     return recipe.filled_in(defaults)
 
@@ -138,7 +138,7 @@ def _backend(model: Checkpoint, hardware: Hardware, precision: str) -> str:
 
 def needs_4_bits(recipe: Recipe, model: Checkpoint, hardware: Hardware) -> bool:
     """Whether LoRA would not fit a GPU as it is, and 4 bits are to be had."""
-    if hardware.type != "cuda" or recipe.trains != "lora" or not can_quantize(model, hardware):
+    if hardware.type != "cuda" or not recipe.method.is_lora or not can_quantize(model, hardware):
         return False
     fits = fits_in_memory(complete(recipe, model, hardware, generated=False), model, hardware)
     return not fits and is_bitsandbytes_available()

@@ -8,8 +8,9 @@ from typing import Any
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
 from diffattn.finetuning.inputs import MOST_SCORED, Inputs
-from diffattn.finetuning.recipe import Recipe, Request
+from diffattn.finetuning.recipe import Request
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -23,16 +24,16 @@ class Effects:
         recipe = self.request.recipe
         given = self.request.given
         idle: dict[str, str] = {}
-        if recipe.trains != "lora":
+        if not recipe.method.is_lora:
             names = ("lora_rank", "lora_scale", "lora_dropout", "lora_targets")
             idle |= dict.fromkeys(names, f"`trains: {recipe.trains}` uses no LoRA")
         elif matched:
             idle["lora_rank"] = "--match chooses the ranks"
-        if recipe.trains == "lora" and recipe.lora_targets == "all" and model.has_experts:
+        if recipe.method.is_lora and recipe.lora_targets == "all" and model.has_experts:
             idle["lora_targets"] = "in a model with experts, LoRA reaches only attention"
-        if recipe.trains == "full":
+        if recipe.method.every_weight:
             idle["token_rows"] = "`trains: full` trains all the rows"
-        if recipe.trains == "temperature":
+        if recipe.method.is_temperature:
             idle["weight_decay"] = "temperatures are not decayed"
             if recipe.lambda_lr not in (None, recipe.lr):
                 idle["lr"] = "`lambda_lr` sets the rate of the temperatures too"

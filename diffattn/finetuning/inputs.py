@@ -29,8 +29,8 @@ from diffattn.data.report import DataReport
 from diffattn.data.splits import Purpose
 from diffattn.errors import SettingsError
 from diffattn.finetuning.batching import look_ahead, pack_len_for
-from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from diffattn.finetuning.defaults import quickest
 from diffattn.finetuning.inputs import Inputs
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import Memory, cures, estimate_memory
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import disk_needed
 from diffattn.runs.fingerprints import tokenizer_digest
 from diffattn.runs.store import Run, Step
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ import re
 from dataclasses import dataclass
 
 from diffattn.errors import SettingsError
-from diffattn.finetuning.recipe import Recipe
 from diffattn.modeling_diff.diff_mix import TWIN_NAME
 from diffattn.weights.adapters import read_adapter
 from diffattn.weights.json_files import read_object
 from diffattn.weights.location import ADAPTER_CONFIG_FILE, Location, locate
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import is_merged_into_parent, open_model
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.trained import is_small
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Match:
         return cls(sum(sizes[name] for name in counted), frozenset(), rank, targets, alpha)
 
     def check(self, recipe: Recipe, control: Checkpoint) -> None:
-        if recipe.trains not in ("lora", "second-map"):
+        if not recipe.method.needs_match:
             raise SettingsError(
                 f"--match has no effect with `trains: {recipe.trains}`, which trains the same tensors in every model. "
                 "It needs the lora, qlora or second-map recipe."
@@ -73,9 +73,9 @@ class Match:
         modules = {control.layout.within_layer(name) for name, _ in control.layout.model.named_modules()}
         if others := self.targets - modules:
             logger.warning("The control has no adapter on %s, and higher ranks instead.", ", ".join(sorted(others)))
-        if recipe.trains == "second-map" and (control.is_differential or not self.twinned):
+        if recipe.method.only_twins and (control.is_differential or not self.twinned):
             raise SettingsError("With the second-map recipe, --match names a converted model, and MODEL is its source.")
-        if recipe.trains == "second-map" and not self.twinned <= control.tensors.keys():
+        if recipe.method.only_twins and not self.twinned <= control.tensors.keys():
             raise SettingsError(
                 f"A control for the second-map recipe trains the query and key projections alone, and {control.name} "
                 "does not hold them as tensors of their own. Use the attention or lora recipe."

@@ -10,12 +10,12 @@ from transformers.pytorch_utils import Conv1D
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.objective import CHUNK_LOGITS
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import count_trained, parameter_sizes
 from diffattn.modeling_diff.diff_heads import features
 from diffattn.modeling_diff.diff_mix import is_added
 from diffattn.runs.disk import format_bytes
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 
 _RUNTIME = 700_000_000  # Python and the libraries on a CPU, or the context and workspaces on a GPU
 _NF4_BYTES = 0.52  # for a weight and its share of the scales
@@ -56,7 +56,7 @@ def estimate_memory(model: Checkpoint, recipe: Recipe, hardware: Hardware, match
     activations = _activations(model, recipe, hardware)
     if not accumulates:  # the gradients then grow only as the activations go
         activations = max(activations - gradients, 0)
-    if recipe.equal_steps and recipe.trains in ("attention", "full"):  # once they are gone, Q and K are copied
+    if recipe.equal_steps and recipe.method.whole_attention:  # once they are gone, Q and K are copied
         twins = sum(count for name, count in parameter_sizes(model).items() if is_added(name))
         activations = max(activations, 8 * twins * _share(hardware, stage=1))
     return Memory(_weights(model, recipe, hardware, trained), gradients + optimizer, activations)
@@ -70,7 +70,7 @@ def _share(hardware: Hardware, stage: int) -> float:
 def _weights(model: Checkpoint, recipe: Recipe, hardware: Hardware, trained: int) -> float:
     layout = model.layout
     size = recipe.dtype.itemsize
-    is_lora = recipe.trains == "lora"
+    is_lora = recipe.method.is_lora
     quantized = {f"{name}.weight" for name in _linear_layers(layout.model) if layout.within_layer(name)}
     held = {
         name: count * (_NF4_BYTES if recipe.load_in_4bit and name in quantized else size)
@@ -99,13 +99,13 @@ def _activations(model: Checkpoint, recipe: Recipe, hardware: Hardware) -> float
     tokens = recipe.seq_len * recipe.micro_batch_size
     slack = _SLACK
     if hardware.on_cpu:
-        slack = _CPU_LORA_SLACK if recipe.trains == "lora" else _CPU_SLACK
+        slack = _CPU_LORA_SLACK if recipe.method.is_lora else _CPU_SLACK
     vocabulary, width = layout.model.get_output_embeddings().weight.shape
     layers = [_saved_by_layer(model, layer, recipe) for layer in range(len(layout.layers))]
     kept = len(layers) * width * recipe.dtype.itemsize + max(layers) if recipe.gradient_checkpointing else sum(layers)
     # The logits of one chunk, their log-softmax, the gradient of each, and as many again for a teacher.
     loss = 16 * min(CHUNK_LOGITS, tokens * vocabulary) * (2 if recipe.kl_weight else 1)
-    head_gradient = 8 * vocabulary * width if recipe.trains == "full" or recipe.token_rows else 0
+    head_gradient = 8 * vocabulary * width if recipe.method.every_weight or recipe.token_rows else 0
     return slack * tokens * (kept + max(layers)) + loss + head_gradient
 
 
@@ -122,13 +122,13 @@ def _saved_by_layer(model: Checkpoint, layer: int, recipe: Recipe) -> float:
         if layout.experts in f".{name}" and parameter.ndim == 3:  # each token passes through a few of the experts
             inner += math.prod(parameter.shape[1:]) / width * getattr(model.text_config, "num_experts_per_tok", 2)
     numbers = 1.5 * inner  # the MLP's gate before and after its activation, and the values that it gates
-    if recipe.trains == "lora" and size == 2:  # each adapter casts its own copy of its input
+    if recipe.method.is_lora and size == 2:  # each adapter casts its own copy of its input
         numbers += sum(inputs for inputs, _ in shapes.values())
-    elif recipe.trains in ("lora", "full"):
+    elif recipe.method.is_lora or recipe.method.every_weight:
         numbers += 3 * width + inner / 2
     else:
         numbers += 2 * width
-    norms = (16 if recipe.trains == "full" else 8) * width  # which compute in fp32
+    norms = (16 if recipe.method.every_weight else 8) * width  # which compute in fp32
     if layer not in layout.attending:
         return size * numbers + norms
     heads = layout.heads(layer)

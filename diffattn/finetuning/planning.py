@@ -17,10 +17,11 @@ from diffattn.finetuning.effects import Effects
 from diffattn.finetuning.inputs import Inputs, Source, prepare_inputs
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.matching import Match
-from diffattn.finetuning.recipe import Recipe, Request
+from diffattn.finetuning.recipe import Request
 from diffattn.finetuning.refusals import check_can_run, check_length, check_recipe_fits
 from diffattn.finetuning.turn_end import with_token_rows
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn_settings.commands import Training
 
 _FITTED = ("seq_len", "pack_len", "batch_size", *FOR_SPEED)

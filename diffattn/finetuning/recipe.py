@@ -1,52 +1,23 @@
 """Reads the settings of a fine-tuning run. A flag beats the recipe file, which beats the default."""
 
 import difflib
-import math
 import os
 from collections import Counter
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 import yaml
 
 from diffattn.core.limits import MAX_YAML_CHARS, check_yaml
 from diffattn.data.files import open_text, require_text
-from diffattn.devices.hardware import DTYPES
 from diffattn.errors import SettingsError
-from diffattn_settings.recipe import RecipeSettings
+from diffattn.weights.recipe import SETTINGS, Recipe
 from diffattn_settings.values import parse
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 
 
-class Recipe(RecipeSettings):
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES.get(self.precision, torch.float32)
-
-    def passes(self, ranks: int) -> int:
-        """How many micro-batches each rank takes in a step."""
-        return math.ceil(self.batch_size / (self.micro_batch_size * ranks))
-
-    def or_saved(self, defaults: dict[str, Any]) -> "Recipe":
-        """A run that goes on keeps the defaults that it began with, since they differ among machines and releases."""
-        if self.seq_len is not None:  # then `pack_len` follows it
-            defaults = defaults | {"pack_len": None}
-        return self.filled_in(defaults)
-
-    def filled_in(self, defaults: dict[str, Any]) -> "Recipe":
-        """The recipe with `defaults` for the settings that it leaves open."""
-        unset = [name for name in SETTINGS if getattr(self, name) is None]
-        return replace(self, **{name: defaults[name] for name in unset if name in defaults})
-
-    def outcome_settings(self) -> dict[str, Any]:
-        """The settings that decide the trained weights, and so may not change on resuming."""
-        return {name: getattr(self, name) for name, found in SETTINGS.items() if not found.metadata.get("may_change")}
-
-
-SETTINGS = {setting.name: setting for setting in fields(Recipe)}
 # A card or a result spells out every setting that its release has, and each release has at least this many. A recipe
 # so long counts as a copy of one, so its settings that have no effect are not refused.
 _SETTINGS_IN_A_RECORD = 32

@@ -5,10 +5,10 @@ import logging
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
 from diffattn.finetuning.matching import Match
-from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.loading import require_bitsandbytes
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.mxfp4 import has_mxfp4
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.temperature import can_hold_temperatures
 
 logger = logging.getLogger(__name__)
@@ -19,9 +19,9 @@ MAX_SEQUENCES = 100_000_000  # the order of a whole run is laid out in memory
 def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint, match: Match | None = None) -> None:
     if match is not None:
         match.check(recipe, checkpoint)
-    elif recipe.trains == "second-map" and not checkpoint.is_differential:
+    elif recipe.method.only_twins and not checkpoint.is_differential:
         raise SettingsError(f"{checkpoint.name} has no second map. Run `convert-to-diff` on it first.")
-    if recipe.trains == "temperature":
+    if recipe.method.is_temperature:
         if checkpoint.is_differential:
             raise SettingsError("The temperature recipe is a control for plain models. Give it the source model.")
         if not can_hold_temperatures(checkpoint.layout):
@@ -29,12 +29,12 @@ def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint, match: Match | Non
                 f"The temperature recipe does not work for {checkpoint.family}: its query norm has no weight in which "
                 "a scale could be saved. Use --match for a LoRA control."
             )
-    if has_mxfp4(checkpoint.raw_config) and (recipe.load_in_4bit or recipe.trains == "full"):
+    if has_mxfp4(checkpoint.raw_config) and (recipe.load_in_4bit or recipe.method.every_weight):
         raise SettingsError(
             f"The experts of {checkpoint.name} are in MXFP4, and can be neither trained nor quantized again. "
             "Use the lora, second-map or attention recipe."
         )
-    if recipe.load_in_4bit and recipe.trains != "lora":
+    if recipe.load_in_4bit and not recipe.method.is_lora:
         raise SettingsError("`load_in_4bit` freezes the weights, so it needs `trains: lora`.")
     if recipe.load_in_4bit:
         require_bitsandbytes()
@@ -63,7 +63,7 @@ def check_can_run(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware) ->
         )
     if hardware.sharding == "DeepSpeed" and checkpoint.ramps_norm:
         raise SettingsError("The paper variant's norm cannot be calibrated under DeepSpeed. Use the fsdp2 preset.")
-    if hardware.sharding and recipe.kl_weight and recipe.trains != "lora":
+    if hardware.sharding and recipe.kl_weight and not recipe.method.is_lora:
         raise SettingsError(
             f"Without LoRA, the KL term needs a whole second model on each GPU, which defeats {hardware.sharding}. "
             "Use the lora recipe, or --kl-weight 0."

@@ -60,7 +60,7 @@ def write_result(job: Job, saved: Path, run: Run, step: Step) -> None:
         write_model(folder, start, start.raw_config, tensors, record, inputs.trained_on)
         save_turn_files(folder, start, inputs.end_token)
         (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
-        if recipe.trains == "lora":
+        if recipe.method.is_lora:
             (folder / ADAPTER_FOLDER).mkdir()
             for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
                 shutil.copyfile(saved / name, folder / ADAPTER_FOLDER / name)

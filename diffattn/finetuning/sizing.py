@@ -3,10 +3,10 @@
 from diffattn.core.compat import unsharded
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning.matching import Match
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.token_rows import tables_of
 from diffattn.finetuning.trainable import count_lora, make_trainable
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.skeleton import build_skeleton
 
 
@@ -17,7 +17,7 @@ def parameter_sizes(checkpoint: Checkpoint) -> dict[str, int]:
 
 def count_trained(checkpoint: Checkpoint, recipe: Recipe, match: Match | None = None) -> int:
     rows = len(recipe.token_rows or ()) * len(tables_of(checkpoint)) * checkpoint.text_config.hidden_size
-    if recipe.trains == "lora":
+    if recipe.method.is_lora:
         return rows + count_lora(checkpoint, recipe, match)
     with unsharded():
         model = make_trainable(build_skeleton(checkpoint.config), checkpoint, recipe, match)
@@ -33,7 +33,7 @@ def checkpoint_bytes(checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware,
     """
     trained = count_trained(checkpoint, recipe, match)
     size = recipe.dtype.itemsize
-    frozen = 0 if recipe.trains == "lora" else sum(p.numel() for p in checkpoint.layout.model.parameters()) - trained
+    frozen = 0 if recipe.method.is_lora else sum(p.numel() for p in checkpoint.layout.model.parameters()) - trained
     added = {None: 0, "FSDP": 4 * trained + size * frozen, "DeepSpeed": (4 + size) * trained + 2 * size * frozen}
     return 12 * trained + added[hardware.sharding]
 

@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.json_files import read_object, write_object
 from diffattn.weights.location import ADAPTER_CONFIG_FILE
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.trained import rows_name, trained_file, trained_tensors
 
 ROWS_MODULE = "token_rows"
@@ -78,7 +78,7 @@ class TokenRows(nn.Module):
         file = folder / trained_file(self.recipe)
         others = {name: tensor.clone() for name, tensor in load_file(file).items()}
         save_file(others | rows, file, metadata={"format": "pt"})
-        if self.recipe.trains == "lora":
+        if self.recipe.method.is_lora:
             indices = {table.removesuffix(".weight"): self.recipe.token_rows for table in self.tables}
             config = read_object(folder / ADAPTER_CONFIG_FILE)
             write_object(folder / ADAPTER_CONFIG_FILE, config | {"trainable_token_indices": indices})

@@ -12,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from diffattn.core.compat import dtypes_on_loading
 from diffattn.errors import SettingsError
 from diffattn.finetuning.matching import Match
-from diffattn.finetuning.recipe import Recipe
 from diffattn.modeling_diff.diff_heads import features
 from diffattn.modeling_diff.diff_mix import MIX_NAME, is_added
 from diffattn.weights.loading import for_text_alone
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.skeleton import build_skeleton
 from diffattn.weights.temperature import add_temperatures
 from diffattn.weights.trained import is_small
@@ -76,9 +76,9 @@ def make_trainable(
 ) -> Any:
     """What is trained is held in fp32, since 16 bits would round most updates away. DeepSpeed sees to that itself."""
     widens = sharding != "DeepSpeed"
-    if recipe.trains == "lora":
+    if recipe.method.is_lora:
         return get_peft_model(model, lora_config(checkpoint, recipe, match), autocast_adapter_dtype=widens)
-    if recipe.trains == "temperature":
+    if recipe.method.is_temperature:
         add_temperatures(model, checkpoint.layout)
     is_trained: Any = {
         "second-map": (lambda name: name in match.twinned) if match else is_added,

@@ -22,9 +22,9 @@ from diffattn.data.packing import IGNORED
 from diffattn.errors import DivergedError, TrainingError
 from diffattn.finetuning.checkpoints import Checkpoints
 from diffattn.finetuning.objective import Teacher, final_states, summed_loss
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.token_rows import ROWS_MODULE, TokenRows
 from diffattn.modeling_diff.diff_mix import BLEND_NAME, Mix
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.trained import is_small, trained_file
 from diffattn.weights.training_log import LAMBDA_PREFIX
 

@@ -20,13 +20,13 @@ from diffattn.finetuning.job import Job
 from diffattn.finetuning.memory import cures
 from diffattn.finetuning.monitoring import Progress, SaveOnSignal
 from diffattn.finetuning.norm_ramp import NormRamp
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.schedule import Schedule
 from diffattn.finetuning.token_rows import TokenRows
 from diffattn.finetuning.trainable import load_model, make_trainable
 from diffattn.finetuning.trainer import DiffTrainer
 from diffattn.finetuning.turn_end import save_turn_files
 from diffattn.weights.loading import is_out_of_memory
+from diffattn.weights.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
     if recipe.token_rows:
         TokenRows(checkpoint, recipe, next(reversed(checkpoints.whole()), None)).attach(model)
     # Under LoRA, the teacher is the model itself with its adapter off.
-    needs_teacher = recipe.kl_weight and recipe.trains != "lora"
+    needs_teacher = recipe.kl_weight and not recipe.method.is_lora
     teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None
     places = recipe.passes(job.hardware.ranks) * recipe.micro_batch_size * job.hardware.ranks
     schedule = Schedule(inputs.train, inputs.weights, recipe.max_steps, recipe.batch_size, recipe.seed, places)

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from diffattn.data.templates import plain_template
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.token_rows import tables_of
 from diffattn.weights.json_files import write_object
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.side_files import (
     GENERATION_FILE,
     TEMPLATE_FILE,
@@ -30,7 +30,7 @@ _ALL_BUT_EQUAL = 0.999  # as a cosine
 
 def with_token_rows(recipe: Recipe, model: Checkpoint, end: int | None) -> Recipe:
     """Have the rows of the token `end` trained, if they never were."""
-    if recipe.trains == "full":
+    if recipe.method.every_weight:
         return replace(recipe, token_rows=[])
     if recipe.token_rows is not None:
         return recipe

@@ -18,7 +18,7 @@ from diffattn.core.families import auto_class
 from diffattn.core.limits import check_yaml
 from diffattn.hub_configs.licences import Terms, terms_of
 from diffattn.weights.location import is_repo_id
-from diffattn.weights.record import CARD_FILE
+from diffattn.weights.record import CARD_FILE, history_in
 from diffattn.weights.side_files import GENERATION_FILE
 
 logger = logging.getLogger(__name__)
@@ -47,9 +47,9 @@ def model_card(parent_folder: Path, config: Any, record: dict[str, Any]) -> str:
 
 def _asking(record: dict[str, Any]) -> list[str]:
     """Code that asks the model as it was asked in its latest training."""
-    trainings = [step for step in record.get("steps", []) if step.get("command") == "finetune"]
-    step = trainings[-1] if trainings else {}
-    match step:
+    trainings = [entry for entry in history_in(record) if entry.get("command") == "finetune"]
+    entry = trainings[-1] if trainings else {}
+    match entry:
         case {"asked": "questions", "recipe": {"prompt": str(prompt)}}:
             lines = [
                 f"prompt = {prompt!r}",
@@ -59,7 +59,7 @@ def _asking(record: dict[str, Any]) -> list[str]:
             lines = ['content = "YOUR MESSAGE"']
         case _:
             return []
-    if step.get("own_template", True):  # it is false for a model that was saved without the template of its training
+    if entry.get("own_template", True):  # it is false for a model that was saved without the template of its training
         lines += [
             'chat = [{"role": "user", "content": content}]',
             'inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")',
@@ -156,7 +156,7 @@ def _card(
     tags = ["diffattn", "differential-attention"] if variant else ["diffattn"]
     metadata = ModelCardData(**_inherited(folder), **data, tags=tags)
     terms = terms_of(metadata)
-    steps = record.get("steps", [])
+    history = history_in(record)
     parts = [f"---\n{metadata.to_yaml()}\n---"]
     if terms and terms.credit:
         parts.append(f"**{terms.credit}**")
@@ -165,19 +165,19 @@ def _card(
     if variant:
         parts.append(f"It has differential attention (arXiv 2410.05258), variant {_text(variant)}.")
     parts.append(_fenced("python", "\n".join(snippet + _asking(record))))
-    if steps:
-        history = [f"{n + 1}. {_describe(step, _is_pretraining(steps[:n]))}" for n, step in enumerate(steps)]
-        parts += ["## History", "\n".join(history)]
+    if history:
+        lines = [f"{n + 1}. {_describe(entry, _is_pretraining(history[:n]))}" for n, entry in enumerate(history)]
+        parts += ["## History", "\n".join(lines)]
     if record.get("evaluation"):
         parts += [_RESULTS, "\n".join(_bullets(record["evaluation"]))]
-    recipes = [step["recipe"] for step in steps if "recipe" in step]
+    recipes = [entry["recipe"] for entry in history if "recipe" in entry]
     if recipes:
         parts += [_RECIPE, _fenced("yaml", yaml.safe_dump(recipes[-1], sort_keys=False, width=math.inf).strip())]
     return "\n\n".join(parts) + "\n"
 
 
 def _origin(record: dict[str, Any]) -> str:
-    if _is_pretraining(record.get("steps", [])[:1]):
+    if _is_pretraining(history_in(record)[:1]):
         return "random weights"
     source = _source(record)
     return f"{_link(source) if source else 'a local checkpoint'}, whose licence applies"
@@ -197,11 +197,11 @@ def _inherited(folder: Path) -> dict[str, Any]:
 
 
 def _is_pretraining(earlier: list[dict[str, Any]]) -> bool:
-    return [step.get("command") for step in earlier] == ["initialize"]
+    return [entry.get("command") for entry in earlier] == ["initialize"]
 
 
-def _describe(step: dict[str, Any], is_pretraining: bool) -> str:
-    match step:
+def _describe(entry: dict[str, Any], is_pretraining: bool) -> str:
+    match entry:
         case {"command": "initialize", "seed": int(seed)}:
             return f"Given random weights, with seed {seed}."
         case {"command": "convert", "variant": variant}:
@@ -209,21 +209,21 @@ def _describe(step: dict[str, Any], is_pretraining: bool) -> str:
         case {"command": "export", "model_type": model_type}:
             return f"Exported as a {_text(model_type)} model, which needs no custom code."
         case {"command": "finetune", "steps": int(steps)}:
-            data = "generated retrieval examples" if step.get("generated_data") else "its author's data"
-            return f"{'Pretrained' if is_pretraining else 'Fine-tuned'} for {steps} steps on {data}.{_held_out(step)}"
+            data = "generated retrieval examples" if entry.get("generated_data") else "its author's data"
+            return f"{'Pretrained' if is_pretraining else 'Fine-tuned'} for {steps} steps on {data}.{_held_out(entry)}"
         case {"command": "collapse", "kept": list(kept), "kl": float(kl), "agreement": float(same)}:
             layers = f"Layers {_text(', '.join(map(str, kept)))} stay" if kept else "No layer stays"
             return (
                 f"Collapsed to one attention map, which is an approximation. {layers} differential. On "
-                f"{_text(step.get('tokens'))} tokens, the KL from the model before is {kl:.2g} nats a token, and the "
-                f"top token agrees at {same:.1%}.{_change(step.get('parameters'), 'parameters')}"
-                f"{_change(step.get('cache_bytes_per_token'), 'bytes of cache a token')}"
+                f"{_text(entry.get('tokens'))} tokens, the KL from the model before is {kl:.2g} nats a token, and the "
+                f"top token agrees at {same:.1%}.{_change(entry.get('parameters'), 'parameters')}"
+                f"{_change(entry.get('cache_bytes_per_token'), 'bytes of cache a token')}"
             )
         case {"command": "merge"}:
-            repo_id: Any = step.get("repo_id")
+            repo_id: Any = entry.get("repo_id")
             return f"Merged with {_link(repo_id) if is_repo_id(repo_id) else 'a local adapter or training checkpoint'}."
         case _:
-            return f"Processed with diffattn {_text(step.get('command'))}."
+            return f"Processed with diffattn {_text(entry.get('command'))}."
 
 
 def _change(counts: Any, unit: str) -> str:
@@ -233,16 +233,18 @@ def _change(counts: Any, unit: str) -> str:
     return ""
 
 
-def _held_out(step: dict[str, Any]) -> str:
+def _held_out(entry: dict[str, Any]) -> str:
     words = ""
-    match step:
+    match entry:
         case {"loss_before": float(before), "loss_after": float(after)}:
             words = f" Held-out loss went from {before:.3f} to {after:.3f}"
-            if "loss_precision" in step:
-                words += f", on {_text(step.get('held_out'))} examples, as saved and in {_text(step['loss_precision'])}"
+            if "loss_precision" in entry:
+                words += (
+                    f", on {_text(entry.get('held_out'))} examples, as saved and in {_text(entry['loss_precision'])}"
+                )
             words += "."
-    if step.get("overlap"):
-        words += f" {_text(step['overlap'])} held-out examples overlap the training data, and were not scored."
+    if entry.get("overlap"):
+        words += f" {_text(entry['overlap'])} held-out examples overlap the training data, and were not scored."
     return words
 
 

@@ -44,7 +44,7 @@ class Lineage:
     @classmethod
     def of(cls, model: Checkpoint, adapter_base: str | None = None) -> "Lineage":
         repos: list[Any] = [model.source.get("repo_id"), model.location.repo_id, model.origin.repo_id]
-        repos += [step.get(key) for step in model.record.get("steps", []) for key in ("parent", "repo_id")]
+        repos += [entry.get(key) for entry in model.history for key in ("parent", "repo_id")]
         return cls(model.source, frozenset(filter(is_repo_id, repos)), adapter_base)
 
     @property

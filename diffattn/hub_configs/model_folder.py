@@ -30,10 +30,10 @@ _NOT_CARRIED = ("auto_map", "_name_or_path", "transformers_weights")
 
 def new_record(parent: Checkpoint, command: str, details: dict[str, Any]) -> dict[str, Any]:
     """The history for `diffattn.json`. It is uploaded with the model, so it names Hub repos and never paths."""
-    step = {"command": command, **details, "versions": library_versions()}
+    entry = {"command": command, **details, "versions": library_versions()}
     if parent.location.repo_id not in (None, parent.source.get("repo_id")):
-        step["parent"] = parent.location.repo_id
-    return {"source": parent.source, "steps": [*parent.record.get("steps", []), step]}
+        entry["parent"] = parent.location.repo_id
+    return {"source": parent.source, "steps": [*parent.history, entry]}
 
 
 def note_evaluation(folder: Path, verdicts: list[str], scratch: Path) -> None:
@@ -98,4 +98,5 @@ def write_model(
     if hashes.files:
         hashes.save(folder / TRAINED_ON_FILE)
     write_tensors(parent.as_in_files(tensors), folder)
+    parent.require_unchanged()
     write_object(folder / CONFIG_FILE, dict(sorted(raw_config.items())))  # last: without it, nothing loads the folder

@@ -72,7 +72,7 @@ def base_of_adapter(checkpoint: Checkpoint, base: str | None) -> Checkpoint:
     if not is_repo_id(name) or os.path.exists(str(name)):
         raise HubError("An adapter must name its base on the Hub. Push the converted model, and give its id as --base.")
     found = open_model(str(name), revision, download=False)
-    same_history = found.record.get("steps", []) == checkpoint.record.get("steps", [])[:-1]
+    same_history = found.history == checkpoint.history[:-1]
     same_source = found.record.get("source", {}).items() <= checkpoint.record.get("source", {}).items()
     if not (same_history and same_source and found.config.model_type == checkpoint.config.model_type):
         raise HubError(

@@ -105,7 +105,7 @@ def _merged_into_language_model(
             to + name.removeprefix(at): tensors[name] for at, to in places for name in tensors if name.startswith(at)
         }
 
-    text.tensors = moved(base.tensors, outer, inner)
+    text = Computed.of(base, text.raw_config, moved(base.tensors, outer, inner))
     text_raw, merged = merge_adapter(text, adapter, tokens)
     raw = with_text_setting(base.raw_config, "vocab_size", text_raw["vocab_size"])
     others = {name: tensor for name, tensor in base.tensors.items() if not name.startswith(tuple(outer))}

@@ -1,6 +1,7 @@
 """A model that is made from another one, and is in no file. Its tensors are computed as they are read."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,18 +22,15 @@ from diffattn.weights.tensors import LazyTensor, Tensors
 
 
 @dataclass(kw_only=True)
-class Computed(Checkpoint):
+class Derived(Checkpoint):
     base: Checkpoint
 
-    @staticmethod
-    def of(base: Checkpoint, raw_config: dict[str, Any], tensors: Tensors) -> "Computed":
-        model = Computed(base.location, raw_config, config_from_dict(raw_config), base=base)
-        model.tensors = tensors
-        return model
-
-    @cached_property
-    def tokenizer(self) -> Any | None:
+    def _own_tokenizer(self) -> Any | None:
         return self.base.tokenizer
+
+    def require_unchanged(self) -> None:
+        super().require_unchanged()
+        self.base.require_unchanged()
 
     @property
     def side_paths(self) -> dict[str, Path]:
@@ -55,7 +53,26 @@ class Computed(Checkpoint):
             return type(self.layout.model).from_pretrained(None, config=config, state_dict=state, **options)
 
 
-class Dequantized(Computed):
+@dataclass(kw_only=True)
+class Computed(Derived):
+    """Its base with another config or other tensors. Its history is that of the base."""
+
+    compute: Callable[[Checkpoint], Tensors]  # It is given this model, for its layout.
+
+    @staticmethod
+    def of(base: Checkpoint, raw_config: dict[str, Any], tensors: Tensors) -> "Computed":
+        return Computed(base.location, raw_config, config_from_dict(raw_config), base=base, compute=lambda _: tensors)
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        return self.compute(self)
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return self.base.record
+
+
+class Dequantized(Derived):
     """A release in FP8 or in 4 bits, as the plain model with the same values."""
 
     @cached_property

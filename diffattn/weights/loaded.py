@@ -55,6 +55,9 @@ class Loaded(Checkpoint):
     def name(self) -> str:
         return f"the loaded {type(self.model).__name__}"
 
+    def require_unchanged(self) -> None:
+        """Its weights are in memory, so its folder may change."""
+
     @property
     def dtype(self) -> torch.dtype:
         return self.model.dtype

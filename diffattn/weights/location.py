@@ -11,6 +11,7 @@ from pathlib import Path
 from huggingface_hub import HfFileSystem, errors, hf_hub_download, list_repo_files, snapshot_download
 from huggingface_hub.utils import validate_repo_id
 
+from diffattn.core.stamps import stamp_of
 from diffattn.errors import CheckpointError
 from diffattn.weights.tensors import WeightFile, reading
 
@@ -28,6 +29,7 @@ class Location:
     folder: Path  # for a Hub repo, its snapshot in the cache, which holds only what was fetched
     files: frozenset[str]
     commit: str | None = None
+    stamps: dict[str, str | None] | None = None  # of a folder's files when it was located
 
     @classmethod
     def nowhere(cls, name: str) -> "Location":
@@ -37,6 +39,12 @@ class Location:
     @property
     def repo_id(self) -> str | None:
         return self.name if self.commit else None
+
+    def changed_files(self) -> set[str]:
+        """Those that were touched, added or removed since it was located. A commit on the Hub cannot change."""
+        if self.stamps is None:
+            return set()
+        return {name for name, _ in self.stamps.items() ^ _stamps_in(self.folder).items()}
 
     def fetch(self, names: list[str]) -> None:
         """Download those of the files that the repo has, unless they are in the cache."""
@@ -64,7 +72,8 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
     if os.path.isdir(path):
         if revision is not None:
             raise CheckpointError(f"--revision applies to Hub repos, and {name} is a folder. Leave it out.")
-        return Location(name, path, _files_in(path))
+        stamps = _stamps_in(path)
+        return Location(name, path, frozenset(stamps), stamps=stamps)
     if os.path.exists(path):
         raise CheckpointError(_GGUF.format(name) if name.endswith(".gguf") else f"{name} is a file. Give its folder.")
     return _locate_on_hub(name, revision)
@@ -83,6 +92,10 @@ def _files_in(folder: Path) -> frozenset[str]:
         paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
         # A dangling link counts, so that it is reported and not passed over.
         return frozenset(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
+
+
+def _stamps_in(folder: Path) -> dict[str, str | None]:
+    return {name: stamp_of(folder / name) for name in _files_in(folder)}
 
 
 def is_repo_id(name: object) -> bool:

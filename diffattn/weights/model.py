@@ -21,11 +21,11 @@ from diffattn.modeling_diff.modeling_diff import INSTALLED, UNLISTED
 from diffattn.weights.dequantizing import quantization_of
 from diffattn.weights.digests import sample_digest, weights_digest
 from diffattn.weights.loading import for_text_alone, four_bit_options, keep_4bit_layout
-from diffattn.weights.location import CONFIG_FILE, Location
+from diffattn.weights.location import ADAPTER_CONFIG_FILE, CONFIG_FILE, Location
 from diffattn.weights.mxfp4 import has_mxfp4, unpacked
 from diffattn.weights.reading import read_tensors
-from diffattn.weights.record import CARD_FILE, RECORD_FILE, read_record
-from diffattn.weights.side_files import load_tokenizer, side_files
+from diffattn.weights.record import CARD_FILE, RECORD_FILE, history_in, read_record
+from diffattn.weights.side_files import load_tokenizer, side_files, tokenizer_files
 from diffattn.weights.skeleton import build_skeleton, load_into, no_progress_bars
 from diffattn.weights.tensors import Tensors, dtype_name
 
@@ -41,6 +41,7 @@ class Checkpoint:
     raw_config: dict[str, Any]  # as in the file, so that a copy keeps its spelling
     config: Any
     download: bool = True  # False: read a Hub repo's headers in place
+    given_tokenizer: Any = None  # in place of the one in its files
 
     @property
     def name(self) -> str:
@@ -73,10 +74,21 @@ class Checkpoint:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # from offloading, which writes
                 raise
             raise CheckpointError(f"Cannot read {self.name}: {error}") from error
+        self.require_unchanged()
         if report["missing_keys"]:
             raise CheckpointError(f"{self.name} lacks {min(report['missing_keys'])}, which would be random.")
         keep_4bit_layout(model)
         return model
+
+    def require_unchanged(self) -> None:
+        """Its files are read long after it was opened, and another job may have saved into its folder since."""
+        changed = self.origin.changed_files()
+        of_weights = {name for name in changed if name.endswith((".safetensors", ".bin", ".index.json"))}
+        if names := of_weights | tokenizer_files(changed) | (changed & {CONFIG_FILE, ADAPTER_CONFIG_FILE}):
+            raise CheckpointError(
+                f"{self.origin.folder / min(names)} changed while this command was using {self.name}. "
+                "Restore it and run the command again, or give a copy of the model that nothing else writes."
+            )
 
     def _load(self, **options: Any) -> Any:
         if has_mxfp4(self.raw_config):  # the kernels for MXFP4 have no backward pass
@@ -156,13 +168,24 @@ class Checkpoint:
         return read_record(self.location.folder)
 
     @property
+    def history(self) -> list[dict[str, Any]]:
+        """An entry for each command that had a part in making it."""
+        return history_in(self.record)
+
+    @property
+    def trainings(self) -> list[dict[str, Any]]:
+        """The entries of its history that trained it: a `finetune`, or the `merge` of an adapter."""
+        return [entry for entry in self.history if entry["command"] in ("finetune", "merge")]
+
+    @property
     def last_finetune(self) -> dict[str, Any] | None:
-        """The latest step of its history that trained it: a `finetune`, or the `merge` of an adapter."""
-        trainings = [step for step in self.record.get("steps", []) if step["command"] in ("finetune", "merge")]
-        return trainings[-1] if trainings else None
+        return self.trainings[-1] if self.trainings else None
 
     @cached_property
     def tokenizer(self) -> Any | None:
+        return self.given_tokenizer or self._own_tokenizer()
+
+    def _own_tokenizer(self) -> Any | None:
         self.location.fetch([*side_files(self.location), CARD_FILE])
         return load_tokenizer(self.location, self.config)
 

@@ -34,6 +34,7 @@ from diffattn.weights.location import (
 )
 from diffattn.weights.model import QUANTIZED, Checkpoint, config_from_dict, is_quantized, require_supported, untied
 from diffattn.weights.reading import WEIGHT_ENTRIES, weight_layout
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.record import read_record
 from diffattn.weights.side_files import (
     GENERATION_FILE,
@@ -43,7 +44,6 @@ from diffattn.weights.side_files import (
     with_stop_token,
 )
 from diffattn.weights.trained import merge_checkpoint
-from diffattn_settings.recipe import RecipeSettings
 
 logger = logging.getLogger(__name__)
 
@@ -63,10 +63,16 @@ class Merged(Computed):
         return [self.trained.folder, *self.base.folders]
 
     @cached_property
-    def tokenizer(self) -> Any | None:
+    def record(self) -> dict[str, Any]:
+        entry = {"command": "merge", "repo_id": self.trained.repo_id}
+        if recipe := read_record(self.trained.folder).get("recipe"):
+            entry["recipe"] = recipe
+        return {"source": self.base.source, "steps": [*self.base.history, entry]}
+
+    def _own_tokenizer(self) -> Any | None:
         """An adapter that was saved with a tokenizer may have added tokens or changed the chat template."""
         inherited = self.base.tokenizer  # this also fetches the base's other files
-        return _own_tokenizer(self.trained, self.config) or inherited
+        return _tokenizer_in(self.trained, self.config) or inherited
 
     @property
     def side_paths(self) -> dict[str, Path]:
@@ -91,7 +97,7 @@ class Merged(Computed):
         return Path(folder)
 
 
-def _own_tokenizer(adapter: Location, config: Any) -> Any | None:
+def _tokenizer_in(adapter: Location, config: Any) -> Any | None:
     adapter.fetch(sorted(vocabulary_files(adapter.files)))
     return load_tokenizer(adapter, config)
 
@@ -148,15 +154,19 @@ def open_several(given: Sequence[Any], tokenizer: Any = None, base: Any = None) 
     ]
     if base is not None and not any(isinstance(model, Merged) for model in models):
         raise SettingsError("--base names the base of an adapter, and no adapter is given. Leave it out.")
-    for model in models:
-        if tokenizer is not None and (isinstance(model, Loaded) or model.tokenizer is None):
-            is_path = isinstance(tokenizer, str | os.PathLike)
-            model.tokenizer = load_tokenizer(locate(tokenizer), model.config) if is_path else tokenizer
-        if type(model.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and auto_class(model.config) is AutoModelForCausalLM:
-            raise CheckpointError(f"{model.name} must be a causal language model.")
-        if model.tokenizer is None:
-            raise CheckpointError(f"{model.name} has no tokenizer files. Give a tokenizer with --tokenizer.")
-    return models
+    return [_ready_to_score(model, tokenizer) for model in models]
+
+
+def _ready_to_score(model: Checkpoint, tokenizer: Any) -> Checkpoint:
+    if tokenizer is not None and (isinstance(model, Loaded) or model.tokenizer is None):
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(locate(tokenizer), model.config)
+        model = replace(model, given_tokenizer=tokenizer)
+    if type(model.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and auto_class(model.config) is AutoModelForCausalLM:
+        raise CheckpointError(f"{model.name} must be a causal language model.")
+    if model.tokenizer is None:
+        raise CheckpointError(f"{model.name} has no tokenizer files. Give a tokenizer with --tokenizer.")
+    return model
 
 
 def _identity(model: Any) -> str | int:
@@ -262,20 +272,14 @@ def _open_merged(location: Location, above: list[Path], given_base: Any) -> Merg
         raise CheckpointError(f"{base.name} is not the model that {location.name} was trained on. Give that as --base.")
 
     if ADAPTER_CONFIG_FILE in location.files:
-        tokens = len(_own_tokenizer(location, base.config) or ())
+        tokens = len(_tokenizer_in(location, base.config) or ())
         raw, tensors = merge_adapter(base, location, tokens if tokens > len(base.tokenizer or ()) else 0)
     else:
-        recipe = RecipeSettings(**{key: note["recipe"].get(key) for key in ("trains", "precision", "token_rows")})
+        recipe = Recipe(**{key: note["recipe"].get(key) for key in ("trains", "precision", "token_rows")})
         raw = base.raw_config
         tensors = merge_checkpoint(base, folder, recipe)
-    merged = Merged(base.location, raw, config_from_dict(raw), base=base, trained=location)
-    merged.tensors = tensors
-    step = {"command": "merge", "repo_id": location.repo_id}
-    if "recipe" in note:
-        step["recipe"] = note["recipe"]
-    merged.record = {"source": base.source, "steps": [*base.record.get("steps", []), step]}
     logger.info("%s is merged into its base, %s.", location.name, base.name)
-    return merged
+    return Merged(base.location, raw, config_from_dict(raw), base=base, compute=lambda _: tensors, trained=location)
 
 
 def is_merged_into_parent(folder: Path) -> bool:

@@ -19,11 +19,15 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = read_object(folder / RECORD_FILE)
     filled: dict[str, Any] = {"source": {}, "steps": []} | record
     match filled:
-        case {"format": version, "files": list(), "source": dict(), "steps": list(steps)} if (
-            version == RECORD_FORMAT and all(isinstance(step, dict) and "command" in step for step in steps)
+        case {"format": version, "files": list(), "source": dict(), "steps": list(history)} if (
+            version == RECORD_FORMAT and all(isinstance(entry, dict) and "command" in entry for entry in history)
         ):
             return record
     raise CheckpointError(f"{folder / RECORD_FILE} is damaged, or its `format` needs a later diffattn.")
+
+
+def history_in(record: dict[str, Any]) -> list[dict[str, Any]]:
+    return record.get("steps", [])
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:

@@ -12,9 +12,9 @@ from diffattn.weights.clones import clones, ready_for_rounding
 from diffattn.weights.location import ADAPTER_WEIGHTS, locate
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.reading import read_file
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.temperature import TEMPERATURE_NAME, merge_temperatures
 from diffattn.weights.tensors import ComputedTensor, LazyTensor, Tensors, WeightFile
-from diffattn_settings.recipe import RecipeSettings
 
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds the rows themselves
 
@@ -24,21 +24,21 @@ def is_small(name: str) -> bool:
     return f".{MIX_NAME}." in name or f".{TEMPERATURE_NAME}." in name
 
 
-def rows_name(table: str, recipe: RecipeSettings) -> str:
+def rows_name(table: str, recipe: Recipe) -> str:
     """The name under which a checkpoint holds the trained rows of the embedding or the head."""
     name = table.removesuffix(".weight") + _ROWS
-    return ADAPTER_PREFIX + name if recipe.trains == "lora" else name
+    return ADAPTER_PREFIX + name if recipe.method.is_lora else name
 
 
-def trained_file(recipe: RecipeSettings) -> str:
-    return ADAPTER_WEIGHTS if recipe.trains == "lora" else "model.safetensors"
+def trained_file(recipe: Recipe) -> str:
+    return ADAPTER_WEIGHTS if recipe.method.is_lora else "model.safetensors"
 
 
-def trained_tensors(saved: Path, recipe: RecipeSettings) -> Tensors:
+def trained_tensors(saved: Path, recipe: Recipe) -> Tensors:
     return read_file(WeightFile.at(saved / trained_file(recipe)))
 
 
-def merge_checkpoint(start: Checkpoint, folder: Path, recipe: RecipeSettings) -> Tensors:
+def merge_checkpoint(start: Checkpoint, folder: Path, recipe: Recipe) -> Tensors:
     """Changed tensors are stored in the precision of the run, or in their own if that is higher.
 
     A QLoRA adapter is merged into the unquantized weights, as those are what `start` holds.
@@ -47,9 +47,9 @@ def merge_checkpoint(start: Checkpoint, folder: Path, recipe: RecipeSettings) ->
     layout = start.layout
     trained = trained_tensors(folder, recipe)
     others = {name: tensor for name, tensor in trained.items() if not name.endswith(_ROWS)}
-    if recipe.trains == "lora":
+    if recipe.method.is_lora:
         changed = _with_adapter(start, folder, others)
-    elif recipe.trains == "temperature":
+    elif recipe.method.is_temperature:
         changed = merge_temperatures(base, others, layout)
     else:
         changed = _as_stored(others, base, layout)
@@ -78,7 +78,7 @@ def _with_adapter(start: Checkpoint, folder: Path, adapter: Tensors) -> Tensors:
     return merged | {name: tensor for name, tensor in adapter.items() if ".lora_" not in name}
 
 
-def _with_rows(base: Tensors, trained: Tensors, recipe: RecipeSettings, layout: Layout) -> Tensors:
+def _with_rows(base: Tensors, trained: Tensors, recipe: Recipe, layout: Layout) -> Tensors:
     def merge(table: LazyTensor, rows: LazyTensor) -> torch.Tensor:
         return table.load().float().index_copy(0, torch.tensor(recipe.token_rows), rows.load().float())
 

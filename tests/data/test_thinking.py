@@ -1,6 +1,7 @@
 """A model is taught all that it must generate after the default generation prompt, and is scored from that prompt."""
 
 import re
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -136,8 +137,7 @@ def test_a_greeting_that_no_prompt_leads_to_stays_in_the_chat():
     ],
 )
 def test_a_reply_is_read_after_its_thought(zoo, monkeypatch, name, reply, answer):
-    checkpoint = open_model(zoo.smallest())
-    checkpoint.tokenizer = tiny.tokenizer(TEMPLATES[name][0])
+    checkpoint = replace(open_model(zoo.smallest()), given_tokenizer=tiny.tokenizer(TEMPLATES[name][0]))
     subject = Subject.load(checkpoint, torch.float32, False, 1)
 
     def generate(ids, max_new_tokens, **options):

@@ -17,10 +17,10 @@ from diffattn.devices.hardware import Hardware
 from diffattn.experiments.retrofit import planning as retrofit
 from diffattn.finetuning import defaults, training
 from diffattn.finetuning.memory import estimate_memory
-from diffattn.finetuning.recipe import Recipe
 from diffattn.weights import inference
-from diffattn.weights.model import Checkpoint
+from diffattn.weights.computed import Computed
 from diffattn.weights.opening import open_model
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.skeleton import build_skeleton
 from diffattn.weights.tensors import ComputedTensor
 from tests.support import tiny
@@ -61,11 +61,10 @@ def posing_as(card):
 def shaped(zoo):
     def build(shape, family="diffattn_llama"):
         config = AutoConfig.for_model(family, **dict(zip(SIZES, SHAPES[shape], strict=True)), dtype="bfloat16")
-        model = Checkpoint(open_model(zoo.smallest()).location, config.to_dict(), config)
         state = build_skeleton(config).state_dict()
-        model.tensors = {name: ComputedTensor.holding(WEIGHT.expand(t.shape)) for name, t in state.items()}
-        model.stored_tensors = lambda: model.tensors
-        return model
+        tensors = {name: ComputedTensor.holding(WEIGHT.expand(t.shape)) for name, t in state.items()}
+        base = open_model(zoo.smallest())
+        return Computed(base.location, config.to_dict(), config, base=base, compute=lambda _: tensors)
 
     return build
 

@@ -9,8 +9,8 @@ from diffattn.data.packing import collate
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.packed_attention import PACKED
 from diffattn.finetuning.defaults import complete
-from diffattn.finetuning.recipe import Recipe
 from diffattn.weights.opening import open_model
+from diffattn.weights.recipe import Recipe
 from tests.support.cases import every_family, usual_variant
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import GRADIENT, assert_differs, assert_same

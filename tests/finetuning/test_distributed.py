@@ -13,9 +13,9 @@ from transformers.integrations import deepspeed
 
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning import effects, trainable
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import count_trained
 from diffattn.weights.opening import open_model
+from diffattn.weights.recipe import Recipe
 from tests.support.processes import cli, cli_error, launcher, run, run_python
 from tests.support.runs import assert_same_update, last_step, update_distance
 from tests.support.tiny import load
@@ -51,7 +51,7 @@ def test_fully_shard_over_two_cpu_ranks_gives_the_same_gradients(zoo, tmp_path):
         from torch.distributed.fsdp import fully_shard
         from diffattn.weights.opening import open_model
         from diffattn.finetuning.objective import summed_loss
-        from diffattn.finetuning.recipe import Recipe
+        from diffattn.weights.recipe import Recipe
         from diffattn.finetuning.trainable import make_trainable
         from tests.support.tiny import load, token_ids
         from tests.support.tolerances import GRADIENT, assert_same

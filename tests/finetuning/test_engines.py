@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from diffattn.devices.hardware import Hardware
-from diffattn.finetuning.recipe import Recipe
 from diffattn.finetuning.sizing import checkpoint_bytes
 from diffattn.weights.opening import open_model
+from diffattn.weights.recipe import Recipe
 from tests.support.launching import free_port, killing_at, launch_arguments, on_two_ranks
 from tests.support.processes import cli, run
 from tests.support.runs import assert_same_update, last_step, log, short_of_memory, update_distance, weights

@@ -13,9 +13,10 @@ import diffattn
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning import training
 from diffattn.finetuning.defaults import complete
-from diffattn.finetuning.recipe import RECIPES, Recipe, read_request
+from diffattn.finetuning.recipe import RECIPES, read_request
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.weights.opening import open_model
+from diffattn.weights.recipe import Recipe
 from tests.support import tiny
 from tests.support.bad_input import ALIAS_BOMB
 from tests.support.processes import ROOT, cli, cli_error

@@ -8,7 +8,8 @@ import typing
 import typer
 
 import diffattn
-from diffattn.finetuning.recipe import RECIPES, Recipe
+from diffattn.finetuning.recipe import RECIPES
+from diffattn.weights.recipe import Recipe
 from diffattn_cli.app import app, convert_app
 
 

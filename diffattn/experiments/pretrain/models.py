@@ -1,7 +1,8 @@
 """The models from which a pretraining starts: their shapes, and their random weights."""
 
 import copy
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from diffattn.weights.location import Location, locate
 from diffattn.weights.model import Checkpoint, require_supported
 from diffattn.weights.side_files import copy_side_files, vocabulary_files
 from diffattn.weights.skeleton import no_progress_bars
-from diffattn.weights.tensors import ComputedTensor
+from diffattn.weights.tensors import ComputedTensor, Tensors
 from diffattn_settings.commands import Converting
 
 _TOLERANCE = 0.01
@@ -72,12 +73,26 @@ def _as_arm(size: Size, name: str, plain: dict[str, Any]) -> Checkpoint:
     return _unborn(size.name, differential_config(plain, source.layout, options))
 
 
-def _unborn(name: str, raw: dict[str, Any]) -> Checkpoint:
+@dataclass(kw_only=True)
+class Unborn(Checkpoint):
     """A model with shapes, and no weights."""
-    model = Checkpoint(Location.nowhere(name), raw, require_supported(raw, name))
-    state = model.layout.model.state_dict()
-    model.tensors = {n: ComputedTensor(t.dtype, tuple(t.shape), partial(torch.ones, t.shape)) for n, t in state.items()}
-    return model
+
+    lineage: str = ""  # a hash of what it is to be made from, by which its records name their source
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        state = self.layout.model.state_dict()
+        return {
+            name: ComputedTensor(t.dtype, tuple(t.shape), partial(torch.ones, t.shape)) for name, t in state.items()
+        }
+
+    @cached_property
+    def source(self) -> dict[str, Any]:
+        return {"repo_id": None, "revision": None, "hash": self.lineage}
+
+
+def _unborn(name: str, raw: dict[str, Any]) -> Unborn:
+    return Unborn(Location.nowhere(name), raw, require_supported(raw, name))
 
 
 def _count(model: Checkpoint) -> int:

@@ -17,12 +17,13 @@ from diffattn.finetuning.defaults import FOR_SPEED, complete, quickest
 from diffattn.finetuning.effects import Effects
 from diffattn.finetuning.job import chosen_defaults
 from diffattn.finetuning.planning import data_names, data_of
-from diffattn.finetuning.recipe import Recipe, Request, read_request
+from diffattn.finetuning.recipe import Request, read_request
 from diffattn.finetuning.refusals import check_can_run, check_length, check_recipe_fits
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.runs.fingerprints import digest_of
 from diffattn.runs.store import Run, Step
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.tensors import total_bytes
 from diffattn_settings.commands import Pretrain
 
@@ -54,11 +55,8 @@ class PretrainingPlan:
         if size.location is None and self.recipe.seq_len:  # a named size has no context of its own
             changes["max_position_embeddings"] = self.recipe.seq_len
         models = equal_models(size, self.names, changes)
-        source = {"repo_id": None, "revision": None, "hash": digest_of([size.digest, data_names(self.options)])}
-        for model in models.values():
-            model.source = source
-            model.tokenizer = tokenizer
-        return models
+        lineage = digest_of([size.digest, data_names(self.options)])
+        return {name: replace(model, lineage=lineage, given_tokenizer=tokenizer) for name, model in models.items()}
 
     def arms(self, tokenizer: Any | None, steps: int = 1) -> list[Arm]:
         by_steps: dict[str, Any] = {"log_every": max(steps // 100, 1), "eval_every": math.ceil(steps / 20)}
@@ -106,7 +104,7 @@ class PretrainingPlan:
 def read_recipe(options: Pretrain) -> Request:
     request = read_request(options.recipe, options.settings)
     recipe = replace(request.recipe, **{k: v for k, v in _DEFAULTS.items() if k not in request.given})
-    if recipe.trains != "full":
+    if not recipe.method.every_weight:
         raise SettingsError(f"Pretraining trains every weight, so it cannot take `trains: {recipe.trains}`.")
     if recipe.kl_weight:
         raise SettingsError("`kl_weight` would hold the model to its random start. Leave it out.")

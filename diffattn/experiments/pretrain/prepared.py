@@ -25,10 +25,10 @@ from diffattn.errors import DataError, NoSuchData
 from diffattn.experiments.experiment import write_halves
 from diffattn.finetuning.inputs import Inputs, Source, split_weights
 from diffattn.finetuning.planning import data_names, data_of
-from diffattn.finetuning.recipe import Recipe
 from diffattn.runs.fingerprints import digest_of
 from diffattn.weights.json_files import read_object, write_object
 from diffattn.weights.location import locate
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.record import read_record
 from diffattn.weights.side_files import TRAINED_ON_FILE, load_tokenizer
 from diffattn_settings.commands import Training

@@ -1,10 +1,10 @@
 """Gives a model a longer context, by scaling the rotary positions of the layers that see all of it."""
 
-from dataclasses import replace
 from typing import Any
 
 from diffattn.errors import SettingsError
-from diffattn.weights.model import Checkpoint, config_from_dict, with_text_setting
+from diffattn.weights.computed import Computed
+from diffattn.weights.model import Checkpoint, with_text_setting
 
 
 def with_context(model: Checkpoint, length: int) -> Checkpoint:
@@ -22,12 +22,7 @@ def with_context(model: Checkpoint, length: int) -> Checkpoint:
     for key, value in (("rope_parameters", rope), ("rope_scaling", None), ("max_position_embeddings", length)):
         raw = with_text_setting(raw, key, value)
     del raw.get("text_config", raw)["rope_scaling"]  # the earlier name, which would win
-    extended = replace(model, raw_config=raw, config=config_from_dict(raw))
-    if "stated_config" in vars(extended):  # its fingerprint goes by that
-        vars(extended)["stated_config"] = raw
-    extended.tensors = model.tensors
-    vars(extended)["record"] = model.record
-    return extended
+    return Computed.of(model, raw, model.tensors)
 
 
 def _scaled(rope: dict[str, Any], model: Checkpoint, length: int) -> dict[str, Any]:

@@ -26,12 +26,13 @@ from diffattn.finetuning.defaults import needs_4_bits
 from diffattn.finetuning.inputs import log_inputs
 from diffattn.finetuning.matching import Match
 from diffattn.finetuning.planning import TrainingPlan, plan_training
-from diffattn.finetuning.recipe import Recipe, Request, read_request
+from diffattn.finetuning.recipe import Request, read_request
 from diffattn.finetuning.sizing import count_trained
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.runs.state import precious_work, saved_step
 from diffattn.runs.store import Run
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.tensors import total_bytes
 from diffattn_settings.commands import Retrofit
 
@@ -48,8 +49,6 @@ def plan_conversions(source: Checkpoint, options: Retrofit) -> Conversions:
         return {"retrofit": _second_round(source, options)}
     variants: list[Any] = [None] if options.variant is None else read_variants(options.variant, list(VARIANTS))
     plans = [plan_conversion(source, replace(options, variant=variant)) for variant in variants]
-    for plan in plans:
-        plan.converted.tokenizer = source.tokenizer  # its own files are not written yet
     return dict(zip(variants if len(variants) > 1 else ["retrofit"], plans, strict=True))
 
 
@@ -143,7 +142,7 @@ def _second_round(model: Checkpoint, options: Retrofit) -> ConversionPlan:
 
 def _match(recipe: Recipe, conversion: ConversionPlan) -> Match | None:
     """What the control must match. Only `lora` and `second-map` need it, since the others fit a plain model too."""
-    if recipe.trains not in ("lora", "second-map"):
+    if not recipe.method.needs_match:
         return None
     match = Match.of(conversion.converted, count_trained(conversion.converted, recipe), recipe.lora_rank)
     match.check(recipe, conversion.source)
