@@ -25,6 +25,7 @@ class Account:
     faulty: int = 0  # rows that were meant to teach something, and gave no record
 
     def __post_init__(self) -> None:
+        self.is_arrow = False  # whether the rows that are being read come from Arrow
         self.enter("")
 
     def enter(self, where: str) -> None:

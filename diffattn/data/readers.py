@@ -55,7 +55,7 @@ def read_records(
 
 def _rows(source: str | InMemory, purpose: Purpose, reading: Reading, account: Account) -> Rows:
     if isinstance(source, InMemory):
-        return _memory_rows(source, purpose)
+        return _memory_rows(source, purpose, account)
     path = Path(source).expanduser()
     if os.path.exists(path):
         files = _files(path, purpose, reading, account)
@@ -64,6 +64,7 @@ def _rows(source: str | InMemory, purpose: Purpose, reading: Reading, account: A
     if not on_hub:
         raise NoSuchData(f"There is no file or folder {source}. Check the path.")
     name, config, split = on_hub.groups()
+    account.is_arrow = True
     return _hub_rows(name, config or None, split, purpose)
 
 
@@ -91,20 +92,22 @@ def stamp_of(source: str | InMemory, purpose: Purpose, reading: Reading) -> list
     return [stamps(files), account.left_out] if files and all(map(os.path.isfile, files)) else None  # not a pipe
 
 
-def _memory_rows(source: InMemory, purpose: Purpose) -> Rows:
+def _memory_rows(source: InMemory, purpose: Purpose, account: Account) -> Rows:
     rows = source.rows
     if isinstance(rows, Mapping):
         rows = rows[split_for(purpose, list(rows), source.name)]
     if hasattr(rows, "iloc") or not isinstance(rows, Iterable):  # a DataFrame would yield the names of its columns
         raise DataError(f"Cannot read rows from a {type(rows).__name__}. Give a Dataset or a list of dicts.")
-    rows = rows.with_format(None) if hasattr(rows, "with_format") else rows
+    account.is_arrow = hasattr(rows, "with_format")
+    rows = rows.with_format(None) if account.is_arrow else rows
     for number, row in enumerate(rows, 1):
         yield f"{source}, row {number}", row
 
 
 def _file_rows(path: Path, reading: Reading, account: Account) -> Rows:
     kind = format_of(path)
-    if kind in ("parquet", "arrow"):
+    account.is_arrow = kind in ("parquet", "arrow")
+    if account.is_arrow:
         yield from _arrow_rows(path, kind)
     elif kind == "workbook":
         yield from workbook_rows(path, reading, account)
@@ -131,7 +134,7 @@ def _text_rows(stream: TextIO, path: Path) -> Rows:
     yield f"{path}, line {start}", block.getvalue().rstrip("\x1a").rstrip().lstrip("\n")
 
 
-def _arrow_rows(path: Path, kind: str) -> Rows:
+def _arrow_rows(path: Path, kind: Any) -> Rows:
     import pyarrow.parquet
 
     try:

@@ -66,6 +66,37 @@ def test_the_nulls_that_arrow_adds_are_not_taught(tmp_path):
     assert found == Lesson(tmp_path, rows).examples and "null" not in "".join(found) and "room" not in found[0]
 
 
+CLEARING = {"name": "set", "arguments": {"ticket": 41, "owner": None, "more": {"tag": None}}}
+CLEARED = '<call>set {"ticket": 41, "owner": null, "more": {"tag": null}}</call>'
+
+
+def calling(*calls):
+    return {"role": "assistant", "tool_calls": [{"function": call} for call in calls]}
+
+
+def test_a_null_that_was_written_is_taught(tmp_path):
+    schema = {"name": "set", "parameters": {"properties": {"owner": {"default": None}, "more": {}, "ticket": {}}}}
+    rows = chat(ASK, calling(CLEARING), RESULT | {"content": {"owner": None}}, ANSWER, tools=[schema])
+    lesson = Lesson(tmp_path, rows)
+    assert lesson.taught[0] == CLEARED
+    assert '"default": null' in lesson.examples[0] and 'tool\n{"owner": null}' in lesson.examples[0]
+    as_text = [{key: json.dumps(value) for key, value in rows[0].items()}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(as_text), tmp_path / "a.parquet")
+    assert Lesson(tmp_path, tmp_path / "a.parquet").examples == lesson.examples
+
+
+def test_a_null_that_arrow_may_have_added_is_dropped_with_a_warning(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chat(ASK, calling(CLEARING))), tmp_path / "a.parquet")
+    lesson = Lesson(tmp_path, tmp_path / "a.parquet")
+    assert "null" not in lesson.taught[0] and "JSON text would keep it" in lesson.notes
+
+
+def test_a_null_for_an_argument_that_the_tool_lacks_is_left_from_an_export(tmp_path):
+    schema = {"name": "find", "parameters": {"properties": {"item": {"type": "string"}, "room": None}}}
+    padded = FIND | {"arguments": {"item": "key", "room": None}}
+    assert Lesson(tmp_path, chat(ASK, calling(padded), tools=[schema])).taught == [CALL]
+
+
 THOUGHTS = [
     *(ANSWER | {key: "Hm."} for key in ("reasoning_content", "reasoning", "thinking")),
     ANSWER | {"content": [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "In the shed."}]},

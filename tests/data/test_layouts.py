@@ -80,7 +80,19 @@ def test_the_answer_that_is_taught(tmp_path, row, taught):
 def test_a_column_of_years_with_a_gap(tmp_path):
     table = pyarrow.table({"question": ["A?", "B?"], "context": ["c", "d"], "answer": [1990.0, None]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    assert Lesson(tmp_path, tmp_path / "a.parquet").taught == ["1990", "unanswerable"]
+    assert Lesson(tmp_path, tmp_path / "a.parquet").taught == ["1990"]
+
+
+@pytest.mark.parametrize("blank", [{"answer": ""}, {"answer": " "}, {"answers": None}, {"answers": [""]}, {}], ids=str)
+def test_a_blank_answer_is_left_out_and_counted(tmp_path, blank):
+    lesson = Lesson(tmp_path, [MARCO, {"question": Q, "context": GOLD, **blank}, MARCO])
+    assert lesson.taught == ["shed"] * 2 and "its answer is blank" in lesson.notes and "(1 row, at" in lesson.notes
+
+
+@pytest.mark.parametrize("mark", ["[]", "\"{'text': [], 'answer_start': []}\""])
+def test_an_empty_list_in_a_cell_teaches_that_there_is_no_answer(tmp_path, mark):
+    (path := tmp_path / "a.csv").write_text(f"question,context,answers\nA?,c,c\nB?,d,{mark}\nC?,e,\n")
+    assert Lesson(tmp_path, path).taught == ["c", "unanswerable"]
 
 
 @pytest.mark.parametrize(

@@ -56,10 +56,8 @@ def test_numbers_and_dates_keep_their_form(tmp_path):
     ],
 )
 def test_a_cell_without_a_value_is_counted_and_teaches_nothing(tmp_path, value, number_format, reason):
-    lesson = Lesson(
-        tmp_path, write(tmp_path / "a.xlsx", [(value, number_format), ("Ann", "General"), (None, "General")])
-    )
-    assert lesson.taught == ["Ann", "unanswerable"]
+    lesson = Lesson(tmp_path, write(tmp_path / "a.xlsx", [(value, number_format), ("Ann", "General")]))
+    assert lesson.taught == ["Ann"]
     assert reason in lesson.notes and "1 row, at /a.xlsx, sheet Sheet, row 2" in lesson.notes
 
 
@@ -90,5 +88,5 @@ def test_a_link_teaches_its_text(tmp_path):
 def test_one_sheet_as_libreoffice_saves_it(tmp_path, suffix):
     """It has `SHOWN`, and then the formulas =14+9, =1/0 and =""."""
     lesson = Lesson(tmp_path, ROOT / f"tests/fixtures/sheets/shown.{suffix}")
-    assert lesson.taught == [*(shown for _, _, shown in SHOWN), "23", "unanswerable"]
+    assert lesson.taught == [*(shown for _, _, shown in SHOWN), "23"]
     assert "a spreadsheet's error" in lesson.notes

@@ -11,14 +11,31 @@ _NO_ANSWER = "No Answer Present."  # in MS MARCO
 
 
 def answers_of(row: Fields, passages: str = "") -> list[str]:
-    """Those of a question, the one to teach first. There are none if it cannot be answered from `passages`."""
-    if truth(row.take("is_impossible")) or truth(row.take("answerable")) is False:
+    """Those of a question about `passages`, the one to teach first."""
+    if _is_flagged(row):
         return []
     key = row.key(*names.ANSWERS, *names.REPLY) or "answers"
     found = _good(row, key, row.take(key), passages)
     if found:
         found += _good(row, "answers", row.take("answer_aliases"), passages)
     return [answer.strip() for answer in found if answer.strip() != _NO_ANSWER]
+
+
+def says_unanswerable(row: Fields) -> bool:
+    """By a flag, an empty list or MS MARCO's words. A blank does not, since it may only await its answer."""
+    return _is_flagged(row) or any(_says_none(decoded(row.values.get(key))) for key in names.REPLY)
+
+
+def _is_flagged(row: Fields) -> bool:
+    return truth(row.take("is_impossible")) is True or truth(row.take("answerable")) is False
+
+
+def _says_none(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _says_none(value.get("text"))
+    if isinstance(value, list):
+        return all(map(_says_none, value))
+    return isinstance(value, str) and value.strip() == _NO_ANSWER
 
 
 def reply_of(row: Fields) -> str:

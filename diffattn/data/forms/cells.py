@@ -23,6 +23,10 @@ class Cell(str):
     __slots__ = ()
 
 
+class FromText(dict):
+    """An object that was given as JSON text, so that no table format has added keys to it."""
+
+
 def fault_in(value: Any) -> str | None:
     """Why a cell has no value that could be taught, if that is so."""
     if not isinstance(value, Cell):
@@ -39,7 +43,7 @@ def decoded(value: Any) -> Any:
     if not isinstance(value, str) or value.strip()[:1] + value.strip()[-1:] not in ("[]", "{}"):
         return value
     try:
-        found = json.loads(value)
+        found = json.loads(value, object_hook=FromText)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     except ValueError:

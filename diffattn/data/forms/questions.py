@@ -4,13 +4,15 @@ import re
 
 from diffattn.data.documents import Documents, looks_like_page
 from diffattn.data.forms import names
-from diffattn.data.forms.answers import answers_of
+from diffattn.data.forms.answers import answers_of, says_unanswerable
 from diffattn.data.forms.cells import decoded
 from diffattn.data.forms.choices import Choices
 from diffattn.data.forms.exchanges import exchange
 from diffattn.data.forms.fields import Faulty, Fields, as_text, truth
 from diffattn.data.forms.passages import passages_of
 from diffattn.data.records import Chat, Passage, Question, contains_answer
+
+BLANK_ANSWER = "its answer is blank. To teach that a question has none, write [] or set `is_impossible`"
 
 
 def question(row: Fields, documents: Documents | None) -> Question | Chat:
@@ -32,6 +34,8 @@ def question(row: Fields, documents: Documents | None) -> Question | Chat:
     asked = "\n\n".join(filter(None, (row.text("instruction"), asked, row.text("input"))))
     if not (answers or says_no_answer):
         _refuse_unread_answer(row, passages)
+        if not says_unanswerable(row):
+            raise Faulty(BLANK_ANSWER)
     if len(answers) > 1 and not choices:
         row.account.note("only the first of several answers is taught", minor=True)
     if row.key("history", *names.TOOLS):
@@ -71,7 +75,7 @@ def _pages(row: Fields, documents: Documents) -> list[Passage]:
 
 
 def _refuse_unread_answer(row: Fields, passages: list[Passage]) -> None:
-    """The row would teach `unanswerable`, which is wrong if its answer stands under a name that we do not know."""
+    """Its answer may stand under a name that we do not know."""
     has_field = row.has(*names.REPLY)
     for name, value, minor in row.unread():
         if minor or name in ("plausible_answers", "query_type", *names.KNOWN) or "." in name:

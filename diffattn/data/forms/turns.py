@@ -54,7 +54,9 @@ def as_chat(row: Fields, turns: Turns, first_supervised: int = 0) -> Chat:
     bad = frozenset(index for index, turn in enumerate(turns) if turn.pop(_BAD, False))
     if bad:
         row.account.note("a turn that is marked as bad stays in its chat, and is not taught", minor=True)
-    return Chat(turns, tools.definitions(row), first_supervised, bad)
+    defined = tools.definitions(row)
+    tools.drop_undeclared_nulls(turns, defined or [])
+    return Chat(turns, defined, first_supervised, bad)
 
 
 @dataclass
@@ -99,7 +101,7 @@ def _turns(turn: Fields) -> Turns:
         role = "assistant"
         content.calls = _spoken_calls(turn, value, content.texts)
     elif role == "tool" and isinstance(value, dict | list) and not _is_parts(value):
-        content.texts.append(tools.as_json(value))
+        content.texts.append(tools.as_json(value, turn.account))
     else:
         for part in value if isinstance(value, list) else [value]:
             if isinstance(part, dict):
