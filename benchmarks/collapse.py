@@ -19,17 +19,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import diffattn
 from benchmarks.long_rows import peak_megabytes
 from diffattn.data.encoding import Encoder
-from diffattn.data.forms import Reading
+from diffattn.data.overlap import TrainedOn
+from diffattn.data.prepared import Prepared
 from diffattn.data.records import Text
 from diffattn.evaluation.comparison import CONFIDENCE, compare
 from diffattn.evaluation.subject import Subject
 from diffattn.evaluation.tasks.perplexity import HeldOut
-from diffattn.finetuning.inputs import prepare_inputs
+from diffattn.runs.state import DATA_FOLDER
 from diffattn.weights.inference import load_for_scoring
 from diffattn.weights.loading import free_memory
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import open_model
-from diffattn.weights.recipe import Recipe
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -39,9 +39,11 @@ def study(run: Path, text: str, scratch: Path) -> None:
     """The model is collapsed on general text, and so has seen neither `text` nor the held-out examples."""
     tuned = open_model(run / "model")
     plain = open_model(diffattn.collapse(run / "model", scratch / "plain", tokens=4096, seq_len=256).output)
-    encoder, recipe = Encoder(tuned.tokenizer), Recipe(**(tuned.last_finetune or {})["recipe"])
+    encoder, data = Encoder(tuned.tokenizer), Prepared.at(run / DATA_FOLDER)
+    if data is None:
+        raise SystemExit(f"{run} has no prepared data. Run its command again.")
     ids = torch.tensor([piece.ids for piece in islice(encoder.text(Text(text), 512), 4)])
-    held_out = HeldOut(prepare_inputs([], None, tuned, recipe, scratch, Reading()).held_out_examples())
+    held_out = HeldOut(data.held_out(TrainedOn(), scratch).examples())
 
     def load(checkpoint: Checkpoint) -> Any:
         free_memory()

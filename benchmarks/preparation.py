@@ -1,14 +1,15 @@
 """The time and memory of preparing data, beside the time of the bare tokenizer on the same tokens. It needs Linux.
 
-    python -m benchmarks.preparation --megabytes 200
+    python -m benchmarks.preparation --prose book.txt
 
-Each figure comes from a process of its own, and those that are compared take turns. The rows are words of one file in
-random order.
+The rows are runs of paragraphs from that file, each from a random place. Each figure comes from a process of its own.
+Those that are compared take turns, so that a drift in the machine's speed falls on all alike.
 """
 
 import argparse
 import json
 import random
+import re
 import resource
 import tempfile
 from collections.abc import Iterator
@@ -25,47 +26,58 @@ from transformers import AutoTokenizer
 import diffattn
 from benchmarks.markdown import table
 from benchmarks.turns import Job, Span, run_in_turns
+from diffattn.data.preparing import Preparation
 from diffattn.data.prompts import as_chat
 from diffattn.data.readers import read_records
 from diffattn.data.records import Question, Text
 from diffattn.evaluation.settings import SAMPLE_TEXT
-from diffattn.finetuning import planning
 from diffattn_settings.recipe import DEFAULT_PROMPT
 
-KINDS = ("text", "chats", "dialogues", "questions")
+KINDS = ("file", "text", "chats", "dialogues", "questions")
 
 
-def rows_of(kind: str, vocabulary: list[str]) -> Iterator[Any]:
-    """Texts and chats have 800 words on average. Questions come five to a passage, as in SQuAD."""
+def rows_of(kind: str, paragraphs: list[str]) -> Iterator[Any]:
+    """`file` is one text file, and the others are JSON Lines. Questions come five to a passage, as in SQuAD."""
     rng = random.Random(0)
 
-    def words(least: int, most: int) -> str:
-        return " ".join(rng.choices(vocabulary, k=rng.randint(least, most)))
+    def prose(least: int, most: int) -> str:
+        at = rng.randrange(len(paragraphs))
+        return "\n\n".join([*(paragraphs[at : at + rng.randint(least, most)]), f"({rng.getrandbits(32)})"])
 
     while True:
-        if kind == "text":
-            yield {"text": words(50, 1500)}
+        if kind in ("file", "text"):
+            yield {"text": prose(1, 16)}
         elif kind != "questions":
-            turns = [("user", 20, 380), ("assistant", 60, 1140)]
+            turns = [("user", 1, 3), ("assistant", 1, 12)]
             if kind == "dialogues":
-                turns = [("user", 10, 130), ("assistant", 30, 370)] * rng.randint(2, 4)
-            yield {"messages": [{"role": role, "content": words(*size)} for role, *size in turns]}
+                turns = [("user", 1, 1), ("assistant", 1, 4)] * rng.randint(2, 4)
+            yield {"messages": [{"role": role, "content": prose(*size)} for role, *size in turns]}
         else:
-            context = words(60, 200)
-            for answer in rng.sample(context.split(), 5):
+            words = (context := prose(1, 2)).split()
+            for answer in rng.choices(words, k=5):
                 answers = {"text": [answer], "answer_start": [context.index(answer)]}
-                yield {"id": "0", "context": context, "question": words(6, 14), "answers": answers}
+                yield {
+                    "id": "0",
+                    "context": context,
+                    "question": " ".join(rng.choices(words, k=10)),
+                    "answers": answers,
+                }
 
 
-def write_rows(rows: Iterator[Any], megabytes: float, path: Path) -> Path:
+def write_rows(kind: str, paragraphs: list[str], megabytes: float, stem: Path) -> Path:
+    rows, path = rows_of(kind, paragraphs), stem.with_suffix(".txt" if kind == "file" else ".jsonl")
     with path.open("w", encoding="utf-8") as stream:
         while stream.tell() < 1e6 * megabytes:
-            stream.write(json.dumps(next(rows), ensure_ascii=False) + "\n")
+            row = next(rows)
+            stream.write(row["text"] + "\n\n" if kind == "file" else json.dumps(row, ensure_ascii=False) + "\n")
     return path
 
 
 def bare(model: str, data: Path) -> list[Span]:
-    """Only the tokenizer's calls are timed, on batches of 1,000 texts that are read and rendered already."""
+    """Only the tokenizer's calls are timed, on batches of 1,000 texts that are read and rendered already.
+
+    A text file is given to it in pieces of 4,000 characters or so, which suits it better than a few long texts.
+    """
     tokenizer = AutoTokenizer.from_pretrained(model)
 
     def rendered(record: Any) -> Any:
@@ -75,6 +87,8 @@ def bare(model: str, data: Path) -> list[Span]:
         return tokenizer.apply_chat_template(chat.messages, tokenize=False)
 
     texts = (rendered(record) for _, record in read_records(str(data)))
+    if data.suffix == ".txt":
+        texts = (piece for text in texts for piece in re.findall(r"(?s).{1,4000}\S*", text))
     calls = []
     while batch := list(islice(texts, 1000)):
         started = perf_counter()
@@ -83,40 +97,38 @@ def bare(model: str, data: Path) -> list[Span]:
     return calls
 
 
-def until_training(model: str, data: Path, cache: Path) -> dict[str, Any]:
+def until_training(model: str, data: Path, output: Path) -> dict[str, Any]:
     """`finetune` with no flag, up to where its trainer would take the first step."""
     from diffattn.finetuning.trainer import DiffTrainer
 
     found: dict[str, Any] = {}
-    usual = planning.prepare_inputs
+    usual = Preparation.prepared
 
     def prepare(*arguments: Any) -> Any:
         begun = perf_counter()
-        inputs = usual(*arguments)
+        prepared = usual(*arguments)
         peaks = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         found.update(preparing=(begun, perf_counter()), megabytes=max(peaks) * 1024 / 1e6)
-        found["fingerprint"] = inputs.reports[0].fingerprint
-        return inputs
+        found["fingerprint"] = prepared.reports[0].fingerprint
+        return prepared
 
     started = perf_counter()
     with (
-        tempfile.TemporaryDirectory(dir=data.parent) as scratch,
-        patch("huggingface_hub.constants.HF_ASSETS_CACHE", str(cache)),
-        patch.object(planning, "prepare_inputs", prepare),
+        patch.object(Preparation, "prepared", prepare),
         patch.object(DiffTrainer, "train", side_effect=StopIteration),
         suppress(StopIteration),
     ):
-        diffattn.finetune(model, Path(scratch) / "out", data=data)
+        diffattn.finetune(model, output, data=data)
     return found | {"starting": (started, perf_counter())}
 
 
-def measure(model: str, kind: str, megabytes: float, vocabulary: list[str], scratch: Path) -> list[str]:
-    data = write_rows(rows_of(kind, vocabulary), megabytes, scratch / "data.jsonl")
-    tenth = write_rows(rows_of(kind, vocabulary), megabytes / 10, scratch / "tenth.jsonl")
+def measure(model: str, kind: str, megabytes: float, paragraphs: list[str], scratch: Path) -> list[str]:
+    data = write_rows(kind, paragraphs, megabytes, scratch / "data")
+    tenth = write_rows(kind, paragraphs, megabytes / 10, scratch / "tenth")
     peers = Job(partial(bare, model, data)), Job(partial(bare, model, data), cores=1)
     first, second = (Job(partial(until_training, model, data, scratch / "all")) for _ in range(2))
     single = Job(partial(until_training, model, data, scratch / "one"), cores=1)
-    small = Job(partial(until_training, model, tenth, scratch / "tenth"))
+    small = Job(partial(until_training, model, tenth, scratch / "small"))
     run_in_turns(*peers, first, single)
     run_in_turns(second, small)
     if len({job.result["fingerprint"] for job in (first, second, single)}) > 1:
@@ -137,15 +149,15 @@ def measure(model: str, kind: str, megabytes: float, vocabulary: list[str], scra
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--megabytes", type=float, default=200)
+    parser.add_argument("--megabytes", type=float, default=100)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--words", type=Path, default=SAMPLE_TEXT, help="A text file to take the words from.")
+    parser.add_argument("--prose", type=Path, default=SAMPLE_TEXT, help="A text file with a paragraph on each line.")
     options = parser.parse_args()
-    vocabulary = options.words.read_text("utf-8").split()
+    paragraphs = [line.strip() for line in options.prose.read_text("utf-8").splitlines() if line.strip()]
     rows = []
     for kind in options.kinds:
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append(measure(options.model, kind, options.megabytes, vocabulary, Path(scratch)))
+            rows.append(measure(options.model, kind, options.megabytes, paragraphs, Path(scratch)))
     names = ["rows", "bare tokenizer", "preparing (over the tokenizer)", "one core over all: tokenizer, preparing"]
     print(table([*names, "peak at a tenth, and in full", "training starts after: first run, second run"], rows))
 

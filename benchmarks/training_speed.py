@@ -74,7 +74,7 @@ def with_diffattn(model: Any, name: str, jobs: dict[str, Job], sequences: list[l
     def train(job: Job, checkpoints: Any) -> None:
         jobs[name] = job
         recipe = job.recipe
-        schedule = Schedule(job.inputs.train, None, recipe.max_steps, recipe.batch_size, recipe.seed)
+        schedule = Schedule(job.data.train, None, recipe.max_steps, recipe.batch_size, recipe.seed)
         sequences[:] = [example_of(tokens.tobytes()).ids for tokens in schedule.sequences()]
         usual(job, checkpoints)
 

@@ -6,6 +6,10 @@ interface; the modules are not.
 
 from typing import Any
 
+from diffattn.commands.evaluate import evaluate
+from diffattn.commands.finetune import finetune
+from diffattn.commands.pretrain import pretrain
+from diffattn.commands.retrofit import retrofit
 from diffattn.conversion.collapsing.pipeline import collapse
 from diffattn.conversion.conversion import convert
 from diffattn.conversion.exporting import export
@@ -26,10 +30,6 @@ from diffattn.errors import (
 from diffattn.evaluation.maps.reading import attention_maps
 from diffattn.evaluation.maps.second_map import second_map
 from diffattn.evaluation.maps.viewing import view
-from diffattn.evaluation.pipeline import evaluate
-from diffattn.experiments.pretrain.pipeline import pretrain
-from diffattn.experiments.retrofit.pipeline import retrofit
-from diffattn.finetuning.pipeline import finetune
 from diffattn.hub_configs.pushing import push
 from diffattn.hub_configs.stale_weights import commit_without_stale_weights as _commit
 from diffattn.modeling_diff import modeling_diff as _modeling

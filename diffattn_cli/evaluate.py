@@ -12,12 +12,13 @@ def show_evaluation(result: Any) -> None:
 
 
 def say_verdict(result: Any) -> None:
+    from diffattn.evaluation.scaling import scaling_of
     from diffattn.evaluation.tables import score_table
 
     say(f"\n{result.next_step}")
-    for scaling in result.results.get("scaling", []):
-        say(scaling["verdict"])
-    say_columns(score_table(result.results))
+    for scaling in scaling_of(result.scores):
+        say(scaling.verdict)
+    say_columns(score_table(result.scores))
     say(f"\nWrote {result.report}")
 
 

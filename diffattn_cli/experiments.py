@@ -12,6 +12,7 @@ _H100_FLOPS_AN_HOUR = 0.4 * 989e12 * 3600
 def show_retrofit(result: Any) -> None:
     if result.evaluation is None:
         show_training(result.model, dry_run=True)
+        _show_plan(result.plan)
         _show_costs(result.results["arms"])
         return
     say_pushed(result.commit_url)
@@ -23,9 +24,26 @@ def show_pretraining(result: Any, dry_run: bool = False) -> None:
         say_pushed(result.commit_url)
         say_verdict(result)
     elif dry_run:
+        _show_plan(result.plan)
         _show_costs(result.results["arms"])
     else:
         say(f"The data is ready in {result.output}. To train, run the command again without --prepare-only.")
+
+
+def _show_plan(plan: Any) -> None:
+    from diffattn.evaluation.tables import own_settings
+
+    say("\nThe plan:")
+    differences = own_settings(plan)
+    for arm in plan.trained_arms:
+        training = arm.trained
+        words = [f"{training.recipe.trains} at {', '.join(f'{lr:g}' for lr in training.rates)}"]
+        words += [f"with {differences[arm.name]}"] if arm.name in differences else []
+        words += [f"judged against {pair.against}" for pair in plan.deciding if pair.arm == arm.name]
+        folders = ", ".join(trial.folder for trial in training.trials[:3]) + ", …" * (len(training.trials) > 3)
+        say(f"  {arm.name} ({arm.role}, in {folders}): {'; '.join(words)}")
+    if plan.measure:
+        say(f"The verdict would go by {plan.measure}.")
 
 
 def _show_costs(arms: list[dict[str, Any]]) -> None:

@@ -31,7 +31,10 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
     always_on = {found.name: True for found in settings if found.metadata.get("on_in_cli")}
     has_file = issubclass(declared, Comparing)  # which may hold the arguments too
     defaults = {found.name: None if has_file and found.default is MISSING else found.default for found in settings}
-    parameters = [_parameter(found, defaults[found.name]) for found in settings if found.name not in always_on]
+    empty: dict[str, Any] = {found.name: [] for found in settings if found.metadata.get("may_be_empty")}
+    defaults |= dict.fromkeys(empty)
+    flagged = [found for found in settings if found.name not in always_on and not found.metadata.get("no_flag")]
+    parameters = [_parameter(found, defaults[found.name]) for found in flagged]
     trains = issubclass(declared, Training)
     if trains:
         flags = [found for found in fields(RecipeSettings) if found.metadata.get("flag") and found.name not in names]
@@ -43,12 +46,12 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
 
     def run(context: Any, file: str | None = None, **given: Any) -> None:
         typed = [p.name for p in parameters if context.get_parameter_source(p.name).name != "DEFAULT"]
-        keywords = {name: given[name] for name in typed}
+        keywords = empty | {name: given[name] for name in typed}
         if trains:
             keywords = _with_settings(keywords, reserved={*names, _SET.name} - {"lr"})
         with library() as diffattn, signs_of_life():
             if has_file:
-                from diffattn.experiments.command_file import with_file
+                from diffattn.commands.command_file import with_file
 
                 keywords = with_file(declared, file, keywords)
             result = getattr(diffattn, run.__name__)(**keywords, **always_on)

@@ -27,7 +27,7 @@ class TakesAdapters:
 @declared
 class WritesFolder:
     _: KW_ONLY
-    overwrite: bool = setting(False, "Replace an earlier output of diffattn, once the new one is whole.")
+    overwrite: bool = setting(False, "Permit losing the earlier work that a changed input makes obsolete.")
 
 
 @declared
@@ -43,7 +43,8 @@ class WritesModel(Uploads):
     _: KW_ONLY
     push_to_hub: str | None = setting(None, "Upload the result to `owner/name` or `owner/name@branch`.", "REPO")
     overwrite: bool = setting(
-        False, "Replace an earlier output of diffattn once the new one is whole, and an unrelated model in that repo."
+        False,
+        "Permit losing the earlier work that a changed input makes obsolete, and an unrelated model in that repo.",
     )
 
 
@@ -147,7 +148,6 @@ class Finetune(Training, ReadsModel, TakesAdapters, WritesModel):
     _: KW_ONLY
     recipe: PathLike = setting("lora", "`lora`, `qlora`, `second-map`, `attention`, `full`, `temperature` or a file.")
     match: PathLike | None = setting(None, "Be the control of this tuned model: train as many parameters.", "MODEL")
-    resume: bool = setting(False, "Go on with the run that `--overwrite` began, but never start one again.")
     dry_run: bool = setting(False, "Read the data and show its first examples, and write nothing.")
 
 
@@ -155,11 +155,20 @@ class Finetune(Training, ReadsModel, TakesAdapters, WritesModel):
 class Evaluate(Evaluating, TakesAdapters, WritesFolder):
     """Put models side by side on identical examples. Run it again to go on after an interruption."""
 
-    models: PathLike | Loaded | Sequence[PathLike | Loaded] = required(
-        "Hub ids or folders of causal models.", "MODEL...", several=True
+    models: PathLike | Loaded | Sequence[PathLike | Loaded] | Mapping[str, Any] = required(
+        "Hub ids or folders of causal models. In Python, a dict names arms.",
+        "MODEL...",
+        several=True,
+        may_be_empty=True,
     )
     out: PathLike = required("The folder for `results.json` and `report.html`.", "DIR", flag=True)
     _: KW_ONLY
+    arm: str | Sequence[str] | None = setting(
+        None,
+        "An arm's models, one for each seed. The names `control` and `source` give those roles. It may be repeated.",
+        "NAME=MODEL,...",
+        several=True,
+    )
     baseline: PathLike | Loaded | None = setting(
         None, "The model to compare the others with. The first by default.", "MODEL"
     )
@@ -178,7 +187,12 @@ class Comparing(Training, Measuring, ReadsModel, WritesModel):
         None, "Peak learning rates, as in `3e-4,1e-3`. Each arm keeps its best. The default goes by the model."
     )
     seeds: int = setting(1, "How often to train each arm. It takes 3 to learn much about the luck of a run.")
-    dry_run: bool = setting(False, "Show the arms and what they would cost, and write nothing.")
+    arms: Mapping[str, Mapping[str, Any]] | None = setting(
+        None,
+        "Names, each with settings of the conversion and the recipe. The command's are their defaults.",
+        no_flag=True,
+    )
+    dry_run: bool = setting(False, "Show the plan and what it would cost, and write nothing.")
 
 
 @declared

@@ -13,6 +13,8 @@ def setting(default: Any, help: str, metavar: str | None = None, **traits: bool)
     several: The flag or argument may be repeated.
     flag: A recipe's setting has a flag of its own, besides `--set`.
     on_in_cli: The command line has no flag for this switch, and always turns it on.
+    no_flag: It is given only in Python or in a config file.
+    may_be_empty: The command line lets this argument be left out.
     may_change: A recipe's setting leaves the trained weights as they are, so a resumed run may change it.
     """
     metadata = {"help": help, "metavar": metavar, **traits}

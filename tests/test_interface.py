@@ -18,6 +18,7 @@ def released_in(path):
             for name in arguments.keys() & {"variant", "--variant"}:
                 if arguments[name].get("default") == "'split'":
                     arguments[name]["default"] = "None"
+    del released["functions"]["finetune"]["resume"], released["commands"]["diffattn finetune"]["--resume"]  # see 0.2.0
     released["settings"]["micro_batch_size"] = "None"  # it goes by the device now, which changes no result
     return released | {"results": {name: dict.fromkeys(fields, True) for name, fields in released["results"].items()}}
 

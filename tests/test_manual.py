@@ -12,7 +12,6 @@ import pytest
 import typer
 
 import diffattn
-from benchmarks.pretraining.summary import tables
 from diffattn.weights.recipe import SETTINGS
 from diffattn_cli.app import app
 from tests.support.pages import SOURCE, anchors, blocks, commands
@@ -110,20 +109,8 @@ def test_the_reference_gives_each_command_exactly_its_flags():
         assert set(re.findall(r"--[\w-]+", labels)) == {flag for flag in flags if flag.startswith("--")}, name
 
 
-def test_the_findings_have_the_recorded_results_of_pretraining():
-    page = (ROOT / "docs/findings.md").read_text()
-    recorded = {}
-    for task, table in tables(ROOT / "benchmarks/pretraining/results").items():
-        header, _, *rows = [line.strip("| ").split(" | ") for line in table.splitlines()]
-        recorded[task] = [dict(zip(header, row, strict=False)) for row in rows]
-    assert list(recorded) == ["midway", "recall", "text"]
-    assert recorded["midway"][-1]["minus the control"] in page
-    for task in ("text", "recall"):
-        arms = {(row["size"], row["arm"]): row for row in recorded[task]}
-        for size in {size for size, _ in arms}:
-            control = arms[size, "control"]
-            differences = [arms[size, variant]["minus the control"] for variant in ("paper", "v2")]
-            assert " | ".join([task, size, control["parameters"], control["test loss"], *differences]) in page
+def test_the_changelog_begins_with_the_version_of_the_package():
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == diffattn.__version__
 
 
 def test_version_and_completion(monkeypatch):

@@ -10,9 +10,10 @@ import diffattn
 from diffattn.conversion.conversion import plan_conversion
 from diffattn.core.families import auto_class
 from diffattn.devices.hardware import Hardware
-from diffattn.finetuning import defaults
+from diffattn.finetuning import pace
 from diffattn.finetuning.memory import estimate_memory
-from diffattn.finetuning.refusals import check_can_run
+from diffattn.planning import defaults
+from diffattn.planning.refusals import check_can_run
 from diffattn.weights.computed import Computed
 from diffattn.weights.dequantizing import quantization_of
 from diffattn.weights.model import config_from_dict
@@ -24,6 +25,7 @@ from tests.support import tiny
 from tests.support.processes import cli_error
 from tests.support.quantizing import quantize
 from tests.support.releases import DEEPSEEK_V4, RELEASES, shrunk
+from tests.support.runs import whole_recipe
 from tests.support.tiny import load, logits
 from tests.support.tolerances import assert_differs, assert_same
 
@@ -59,8 +61,8 @@ def plan_at_full_size(raw, folder, monkeypatch):
     monkeypatch.setattr(defaults, "lora_lr", lambda model: 1e-4)
     backends = []
     for hardware, has_flash in ((Hardware.detect(), False), (H100, False), (H100, True)):
-        monkeypatch.setattr(defaults, "is_flash_attn_2_available", lambda found=has_flash: found)
-        recipe = defaults.complete(Recipe(), model, hardware, generated=False)
+        monkeypatch.setattr(pace, "is_flash_attn_2_available", lambda found=has_flash: found)
+        recipe = whole_recipe(Recipe(), model, hardware, generated=False)
         check_can_run(recipe, model, hardware)
         backends.append(recipe.attn_implementation)
     assert estimate_memory(model, recipe, H100).peak > 2 * source.layout.model.num_parameters()

@@ -38,7 +38,7 @@ def test_only_the_families_description_knows_their_layout():
 
 
 LAYERS = "modeling_diff errors version core devices weights runs data hub_configs conversion finetuning evaluation"
-LAYERS = [*LAYERS.split(), "experiments", "serving"]
+LAYERS = [*LAYERS.split(), "planning", "commands", "serving"]
 
 
 def test_imports_point_up_the_layout():
@@ -48,7 +48,7 @@ def test_imports_point_up_the_layout():
         if name.startswith("diffattn/") and name != "diffattn/__init__.py"
         for module in re.findall(r"^ *from diffattn\.([\w.]+) import", text, re.MULTILINE)
     }
-    assert ("experiments", "runs.store") in imports
+    assert ("commands", "runs.store") in imports
     assert [pair for pair in imports if LAYERS.index(pair[1].split(".")[0]) > LAYERS.index(pair[0])] == []
     stages = {"conversion", "finetuning", "evaluation"}
     across = {(own, module) for own, module in imports if own in stages and module.split(".")[0] in stages - {own}}
@@ -57,8 +57,8 @@ def test_imports_point_up_the_layout():
 
 def test_only_the_migration_knows_earlier_formats_and_the_product_mocks_nothing():
     product = {name: text for name, text in SOURCES.items() if name.startswith("diffattn")}
-    knowing = {name for name, text in product.items() if re.search(r"formats?[ _][12]\b", text, re.IGNORECASE)}
-    assert knowing == {"diffattn/runs/migration.py", "diffattn/runs/old_results.py"}
+    knowing = {name for name, text in product.items() if re.search(r"formats?[ _][1-4]\b|93e83dc", text, re.IGNORECASE)}
+    assert knowing == {"diffattn/runs/migration.py", "diffattn/planning/migration/plans.py"}
     assert [name for name, text in product.items() if "unittest" in text] == []
 
 

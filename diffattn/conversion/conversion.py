@@ -108,9 +108,12 @@ def differential_config(raw: dict[str, Any], layout: Layout, options: Converting
     variant = options.variant or variants_of(layout.family)[0]
     if not (options.variant or layout.family.splits_keys):
         logger.info("The variant is %s, because the second map of this model cannot have keys of its own.", variant)
-    layers = options.layers
-    if isinstance(layers, str):
-        layers = read_ranges(layers, "--layers", len(layout.layers))
+    layers: Any = options.layers
+    if isinstance(layers, int):
+        layers = [layers]
+    elif layers and all(isinstance(part, str) for part in layers):  # text, or a list from a config file
+        text = layers if isinstance(layers, str) else ",".join(map(str, layers))
+        layers = read_ranges(text, "--layers", len(layout.layers))
     raw = raw | {
         "model_type": MODEL_TYPE_PREFIX + family,
         "architectures": [architecture_alias("Diff" + stock_names(family)["AutoModelForCausalLM"])],

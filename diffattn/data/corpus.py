@@ -1,11 +1,10 @@
 """From a source of records to packed training and held-out sequences. The number of workers changes nothing."""
 
 import hashlib
-import json
 import math
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,10 +12,11 @@ from tqdm.auto import tqdm
 
 from diffattn.data.account import Account
 from diffattn.data.distractors import DistractorPool
-from diffattn.data.drafts import CorpusSettings, Draft, Outcome, draft_batch
-from diffattn.data.encoding import Encoder, Example
+from diffattn.data.drafts import CorpusSettings, Draft, Drafted, draft_batch
+from diffattn.data.encoding import Encoder
+from diffattn.data.held_out import HeldRow, unseen
 from diffattn.data.holding_out import HeldOutChoice
-from diffattn.data.overlap import Marks, TrainedOn, text_marks
+from diffattn.data.overlap import TrainedOn, text_marks
 from diffattn.data.packing import (
     TOKEN_BYTES,
     Packs,
@@ -34,7 +34,6 @@ from diffattn.data.spool import Spool
 from diffattn.errors import DataError
 
 _PREVIEWS = 3
-_MOST_QUESTIONS = 1000
 _ROW_CHARS = 100  # the work on any row is at least that on so many characters
 _FEW_CHARS_PER_TOKEN = 2
 
@@ -44,7 +43,6 @@ class Corpus:
     folder: Path
     settings: CorpusSettings
     report: DataReport
-    questions: dict[tuple[int, ...], Question] = field(default_factory=dict)  # `held_out` fills these in
 
     @property
     def train(self) -> Packs:
@@ -54,30 +52,16 @@ class Corpus:
     def trained_on(self) -> TrainedOn:
         return TrainedOn([self.folder / "train.hashes"])
 
-    def held_out(self, trained_on: TrainedOn, most: int | None = None) -> Packs:
-        """Pack the held-out examples, and count those left out because they are in `trained_on`.
-
-        Of more than `most`, an even sample is taken.
-        """
-        path, report = self.folder / "held_out.tokens", self.report
-        count = report.held_out or report.examples
+    def held_out(self, trained_on: TrainedOn, most: int | None = None) -> Iterator[HeldRow]:
+        """Those that are in `trained_on` are left out, and counted. Of more than `most`, an even sample is taken."""
+        count = self.report.held_out or self.report.examples
         most = min(most or count, count)
-        report.overlap = 0
-        with (
-            (self.folder / "held_out.jsonl").open(encoding="utf-8") as lines,
-            PackWriter(path, self.settings.usual_len, self.settings.pack) as packs,
-        ):
-            sample = (line for number, line in enumerate(lines) if number * most % count < most)
-            marked = ((draft, Marks(**draft["marks"])) for draft in map(json.loads, sample))
-            for draft, is_trained_on in trained_on.sift(marked):
-                if is_trained_on:
-                    report.overlap += 1
-                    continue
-                packs.add(stored(Example(**draft["example"])))
-                if draft["question"] and len(self.questions) < _MOST_QUESTIONS:
-                    passages = [Passage(**passage) for passage in draft["question"].pop("passages")]
-                    self.questions[tuple(draft["example"]["ids"])] = Question(passages=passages, **draft["question"])
-        return Packs(path)
+        with (self.folder / "held_out.jsonl").open(encoding="utf-8") as lines:
+            sample = [line for number, line in enumerate(lines) if number * most % count < most]
+        self.report.overlap = len(sample)
+        for row in unseen(sample, trained_on):
+            self.report.overlap -= 1
+            yield row
 
 
 def build_corpus(
@@ -118,9 +102,7 @@ def build_corpus(
             builder.count(draft.tokens, is_held_out)
             if is_held_out or only_scored:
                 example, (marks, question) = example_of(draft.tokens), draft.opened()
-                marks = marks or text_marks(encoder.decode(example.ids))
-                line = {"example": vars(example), "question": question and asdict(question), "marks": vars(marks)}
-                scored.write(json.dumps(line) + "\n")
+                scored.write(HeldRow(example, marks or text_marks(encoder.decode(example.ids)), question).line())
             else:
                 train.add(draft.tokens)
                 hashes.write(draft.leaves)
@@ -142,37 +124,37 @@ class _Builder:
 
     def drafts(self, records: Records, most_tokens: float) -> Iterator[Draft]:
         left = most_tokens
-        outcomes = in_order(
+        all_drafted = in_order(
             partial(draft_batch, self.encoder, self.settings),
             records,
             lambda placed: _ROW_CHARS + chars_in(placed[1]),
             self.workers,
             lambda: _FEW_CHARS_PER_TOKEN * left,
         )
-        for (where, record), outcome in tqdm(outcomes, desc="Reading data", unit=" rows", disable=None, leave=False):
-            self._note(where, record, outcome)
-            for draft in outcome.drafts:
+        for (where, record), drafted in tqdm(all_drafted, desc="Reading data", unit=" rows", disable=None, leave=False):
+            self._note(where, record, drafted)
+            for draft in drafted.drafts:
                 yield draft
                 self._is_final &= bool(draft.tokens)
                 left -= len(draft.tokens) // TOKEN_BYTES
                 if left <= 0:
                     return
 
-    def _note(self, where: str, record: Record, outcome: Outcome) -> None:
-        if outcome.fault:
-            raise DataError(f"{where}: {outcome.fault.removesuffix('.')}.")
+    def _note(self, where: str, record: Record, drafted: Drafted) -> None:
+        if drafted.fault:
+            raise DataError(f"{where}: {drafted.fault.removesuffix('.')}.")
         report = self.report
         report.rows += 1
         report.has_turns |= not isinstance(record, Text)
-        for what, minor in outcome.notes.items():
+        for what, minor in drafted.notes.items():
             report.account.count(what, where, minor)
-        if outcome.excerpt:
+        if drafted.excerpt:
             report.shortened += 1
-            report.excerpt_chars = max(report.excerpt_chars, outcome.excerpt[0])
-            report.needed_len = max(report.needed_len, outcome.excerpt[1])
-        if not outcome.drafts:
-            report.too_long += outcome.too_long
-            report.nothing_to_learn += not outcome.too_long
+            report.excerpt_chars = max(report.excerpt_chars, drafted.excerpt[0])
+            report.needed_len = max(report.needed_len, drafted.excerpt[1])
+        if not drafted.drafts:
+            report.too_long += drafted.too_long
+            report.nothing_to_learn += not drafted.too_long
             report.first_dropped = report.first_dropped or where
         elif isinstance(record, Question):
             report.questions += 1

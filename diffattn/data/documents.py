@@ -18,7 +18,6 @@ from diffattn.data.files import (
     open_text,
     plain_name,
     require_text,
-    stamps,
     too_large,
 )
 from diffattn.data.records import Passage
@@ -68,8 +67,9 @@ class Documents:
         # A whole path outranks the end of one, which outranks a heading.
         self._by_name = {**by_heading, **by_end, **by_path}
 
-    def stamp(self) -> list[Any]:
-        return stamps([self.folder / page for page in self._pages])
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / page for page in self._pages]
 
     def holds(self, file: Path) -> bool:
         return file.resolve() in self._files

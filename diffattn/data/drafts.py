@@ -62,7 +62,9 @@ class Draft(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class Drafted:
+    """What one record gave."""
+
     drafts: list[Draft] = field(default_factory=list)
     notes: dict[str, bool] = field(default_factory=dict)  # for the account, each with whether it is minor
     too_long: bool = False
@@ -70,7 +72,7 @@ class Outcome:
     fault: str | None = None  # for which the data is refused
 
 
-def draft_batch(encoder: Encoder, settings: CorpusSettings, batch: list[tuple[str, Record]]) -> list[Outcome]:
+def draft_batch(encoder: Encoder, settings: CorpusSettings, batch: list[tuple[str, Record]]) -> list[Drafted]:
     """All the records are rendered first, so that they can be tokenized in one call."""
     drafters = [_Drafter(encoder, settings, record) for _, record in batch]
     encoder.tokenize_ahead(chain.from_iterable(drafter.begin() for drafter in drafters))
@@ -83,7 +85,7 @@ class _Drafter:
         self.settings = settings
         self.record = record
         self.account = Account()
-        self.outcome = Outcome()
+        self.drafted = Drafted()
         self.lessons = self._lessons()
 
     def begin(self) -> Sequence[str | Lesson]:
@@ -93,25 +95,25 @@ class _Drafter:
         try:
             first = list(islice(self.lessons, 1))
         except (ValueError, DataError) as error:
-            self.outcome.fault = str(error)
+            self.drafted.fault = str(error)
             return []
         self.lessons = chain(first, self.lessons)
         return first
 
-    def finish(self) -> Outcome:
-        record, outcome = self.record, self.outcome
+    def finish(self) -> Drafted:
+        record, drafted = self.record, self.drafted
         examples = map(self.encoder.example, self.lessons)
         try:
             if isinstance(record, Text):
-                outcome.drafts = self._text(record)
+                drafted.drafts = self._text(record)
             elif isinstance(record, Chat):
-                outcome.drafts = self._chat(record, examples)
-            elif not outcome.fault:
-                outcome.drafts = self._question(record, next(examples, None))
+                drafted.drafts = self._chat(record, examples)
+            elif not drafted.fault:
+                drafted.drafts = self._question(record, next(examples, None))
         except (ValueError, DataError) as error:
-            outcome.fault = str(error)
-        outcome.notes = {what: note.minor for what, note in self.account.notes.items()}
-        return outcome
+            drafted.fault = str(error)
+        drafted.notes = {what: note.minor for what, note in self.account.notes.items()}
+        return drafted
 
     def _lessons(self) -> Iterator[Lesson]:
         """For a question, that with its gold passages whole, unless they are plainly too long."""
@@ -126,8 +128,8 @@ class _Drafter:
     def _keeps(self, examples: list[Example]) -> bool:
         if not any(any(example.supervised) for example in examples):
             return False
-        self.outcome.too_long = any(len(example.ids) > self.settings.seq_len for example in examples)
-        return not self.outcome.too_long
+        self.drafted.too_long = any(len(example.ids) > self.settings.seq_len for example in examples)
+        return not self.drafted.too_long
 
     def _text(self, text: Text) -> list[Draft]:
         examples = list(self.encoder.text(text, self.settings.usual_len))
@@ -174,7 +176,7 @@ class _Drafter:
         while chars >= _SHORTEST_EXCERPT and (cut := shortened(row, chars)):
             example = encode(cut)
             if len(example.ids) <= limit:
-                self.outcome.excerpt = chars, limit
+                self.drafted.excerpt = chars, limit
                 if row.answers and not any(contains_answer(passage.text, row.answers) for passage in cut.passages):
                     self.account.note("the answer is not in its long passage, which was cut by their common words")
                 return cut, example

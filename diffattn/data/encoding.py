@@ -44,12 +44,6 @@ class Encoder:
         self.bos: list[int] = [tokenizer.bos_token_id] if starts_with_bos(tokenizer) else []
         self.eos: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def identity(self) -> list[Any]:
-        """All that decides the tokens."""
-        tokenizer = self.tokenizer
-        special = [self.bos, self.eos, str(tokenizer.special_tokens_map), tokenizer.split_special_tokens]
-        return [self._backend().to_str(), tokenizer.chat_template, special, self._rows]
-
     def tokens(self, text: str) -> list[int]:
         if text in self._ahead:
             return self._embedded(self._ahead[text].copy())

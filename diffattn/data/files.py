@@ -1,7 +1,6 @@
 """Finds data files, and opens them however they were saved."""
 
 import codecs
-import hashlib
 import io
 import lzma
 import re
@@ -32,7 +31,6 @@ FORMATS = {
     ".arrow": "arrow",
 }
 COMPRESSIONS = (".gz", ".zst", ".xz", ".bz2")
-_MOST_HASHED_BYTES = 1 << 30
 _BYTE_ORDER_MARKS = {  # the longer first, since UTF-32's begins with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -104,22 +102,6 @@ def files_under(folder: Path, account: Account, formats: Collection[str]) -> lis
         return list(walk(folder, frozenset({folder.resolve()})))
     except OSError as error:
         raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-
-def stamps(files: list[Path]) -> list[Any]:
-    """What changes when one of the files does. Large ones go by their times, since a run may read only a part."""
-    try:
-        found = [(file, file.stat()) for file in files]
-        if sum(stat.st_size for _, stat in found) > _MOST_HASHED_BYTES:
-            return [[str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for file, stat in found]
-        return [[str(file), _digest(file)] for file in files]
-    except OSError as error:
-        raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @contextmanager

@@ -104,12 +104,6 @@ class Packs:
     def _bounds(self) -> np.ndarray:
         return np.concatenate([[0], np.fromfile(self.path.with_suffix(".ends"), np.int64)])
 
-    def is_whole(self) -> bool:
-        """Whether both of its files are there, and end at the same token."""
-        if not (self.path.is_file() and self.path.with_suffix(".ends").is_file()):
-            return False
-        return 0 < TOKEN_BYTES * self._bounds[-1] == self.path.stat().st_size
-
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self._bounds)

@@ -9,10 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from huggingface_hub import HfApi
-
 from diffattn.data.account import Account
-from diffattn.data.files import Rows, data_files, format_of, lines_of, open_bytes, open_text, stamps
+from diffattn.data.files import Rows, data_files, format_of, lines_of, open_bytes, open_text
 from diffattn.data.forms import Reading, records_of
 from diffattn.data.json_rows import json_rows
 from diffattn.data.records import Record
@@ -58,7 +56,7 @@ def _rows(source: str | InMemory, purpose: Purpose, reading: Reading, account: A
         return _memory_rows(source, purpose, account)
     path = Path(source).expanduser()
     if os.path.exists(path):
-        files = _files(path, purpose, reading, account)
+        files = files_of(path, purpose, reading, account)
         return chain.from_iterable(_file_rows(file, reading, account) for file in files)
     on_hub = hub_name(source)
     if not on_hub:
@@ -68,7 +66,7 @@ def _rows(source: str | InMemory, purpose: Purpose, reading: Reading, account: A
     return _hub_rows(name, config or None, split, purpose)
 
 
-def _files(path: Path, purpose: Purpose, reading: Reading, account: Account) -> list[Path]:
+def files_of(path: Path, purpose: Purpose, reading: Reading, account: Account) -> list[Path]:
     return data_files(path, purpose, account, reading.documents.holds if reading.documents else None)
 
 
@@ -78,20 +76,6 @@ def hub_name(source: str) -> re.Match[str] | None:
     return None if is_path else _HUB_DATA_SET.fullmatch(source)
 
 
-def stamp_of(source: str | InMemory, purpose: Purpose, reading: Reading) -> list[Any] | None:
-    """What changes when the source's rows may. `None` if nothing short of reading them tells."""
-    if isinstance(source, InMemory):
-        return None
-    if on_hub := hub_name(source):
-        try:
-            return [source, purpose, HfApi().dataset_info(on_hub[1], timeout=10).sha]
-        except Exception:  # reading it will name the fault
-            return None
-    path, account = Path(source).expanduser(), Account()
-    files = _files(path, purpose, reading, account) if os.path.exists(path) else []
-    return [stamps(files), account.left_out] if files and all(map(os.path.isfile, files)) else None  # not a pipe
-
-
 def _memory_rows(source: InMemory, purpose: Purpose, account: Account) -> Rows:
     rows = source.rows
     if isinstance(rows, Mapping):
@@ -99,13 +83,14 @@ def _memory_rows(source: InMemory, purpose: Purpose, account: Account) -> Rows:
     if hasattr(rows, "iloc") or not isinstance(rows, Iterable):  # a DataFrame would yield the names of its columns
         raise DataError(f"Cannot read rows from a {type(rows).__name__}. Give a Dataset or a list of dicts.")
     account.is_arrow = hasattr(rows, "with_format")
-    rows = rows.with_format(None) if account.is_arrow else rows
+    rows = rows.with_format(None) if hasattr(rows, "with_format") else rows
     for number, row in enumerate(rows, 1):
         yield f"{source}, row {number}", row
 
 
 def _file_rows(path: Path, reading: Reading, account: Account) -> Rows:
     kind = format_of(path)
+    reading.opened.add(path)
     account.is_arrow = kind in ("parquet", "arrow")
     if account.is_arrow:
         yield from _arrow_rows(path, kind)

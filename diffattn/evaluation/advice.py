@@ -1,137 +1,144 @@
-"""The plain answer that opens a report, and which model to ship."""
+"""The plain answer that opens a report, and which model to ship. It rests only on comparisons that the report shows."""
 
 import shlex
+from dataclasses import dataclass
 
 from diffattn.evaluation.comparison import TIE, TOO_FEW
-from diffattn.evaluation.results import HELD_OUT, TEXT, Results, compared, is_differential, own_measures
+from diffattn.evaluation.results import Difference, Results
+from diffattn.evaluation.settings import HELD_OUT, TEXT
 from diffattn.evaluation.tables import difference_in_words
 
 COLLAPSE_DATA_FILE = "collapse-data.jsonl"
 
 
-def advise(results: Results, folders: dict[str, str], report_folder: str = ".") -> dict[str, str]:
+@dataclass(frozen=True)
+class Advice:
+    answer: str
+    next_step: str = ""
+    command: str = ""
+
+
+def advise(results: Results, folders: dict[str, str], report_folder: str = ".") -> Advice:
     """`folders` says where each model is, by its name in the results. A loaded model has none."""
-    if not results["headline"]:
-        reason = "No measure of quality was taken" if len(results["models"]) > 1 else "One model was measured"
-        return {"answer": f"{reason}, so there is no verdict.", "next_step": "", "command": ""}
+    if not results.headline:
+        reason = "No measure of quality was taken" if len(results.arms) > 1 else "One model was measured"
+        return Advice(f"{reason}, so there is no verdict.")
     name, faults = to_ship(results)
-    step, command = _shipping(results, name, folders.get(name), report_folder) if name else ("Ship neither.", "")
-    return {"answer": _answer(results), "next_step": " ".join([*faults, step]), "command": command}
+    action, command = _shipping(results, name, folders.get(name), report_folder) if name else ("Ship neither.", "")
+    return Advice(_answer(results), " ".join([*faults, action]), command)
 
 
-def _lead(results: Results) -> tuple[str, str, dict]:
-    """The headline's pair in which the first model does best, with their comparison."""
-    key = results["headline"]["measure"]
-    sign = results["measures"][key]["better"]
-    pairs = [(ours, other, compared(results, ours, other, key)) for ours, other in results["headline"]["pairs"]]
-    finite = [pair for pair in pairs if pair[2]["difference"] is not None]
-    return max(finite or pairs, key=lambda pair: (pair[2]["verdict"] == "better", sign * (pair[2]["difference"] or 0)))
+def _lead(results: Results) -> tuple[str, str, Difference]:
+    """The arm that does best against its rival, that rival, and their difference."""
+    ours, (other, found) = max(results.headline.items(), key=lambda pair: results.lead_in(pair[1][1]))
+    return ours, other, found
 
 
 def _answer(results: Results) -> str:
-    headline = results["headline"]
+    plan = results.plan
     ours, other, found = _lead(results)
     broken = [name for name in (ours, other) if not _is_finite(results, name)]
     if broken:
         return f"This run cannot tell. The output of {' and of '.join(broken)} is not finite."
-    measure = results["measures"][headline["measure"]]
-    verdict = found["verdict"]
-    is_one_seed = headline["has_control"] and found["seeds"] == 1
+    measure = results.measures[str(plan.measure)]
+    is_one_seed = plan.has_control and found.seeds == 1
     openings = {"better": "Yes.", "worse": "No.", TIE: "Not measurably.", TOO_FEW: "This run cannot tell."}
     if is_one_seed:
         openings |= {"better": "Perhaps.", "worse": "Perhaps not."}
-    difference = difference_in_words(found, measure["style"])
-    parts = [openings[verdict], f"In {measure['label']}, {ours} minus {other} is {difference}."]
-    if verdict == TOO_FEW:
-        needs = [f"{found['needed_seeds']} seeds"] if found.get("needed_seeds", 0) > found["seeds"] else []
-        if found["needed"] > found["units"]:
-            units = "questions" if headline["measure"].startswith("qa.") else "samples"
-            needs.append(f"{found['needed']:,} {units} in place of {found['units']:,}")
-        parts.append(f"To tell would take about {' and '.join(needs)}.")
+    difference = difference_in_words(found, measure.style)
+    parts = [openings[found.verdict], f"In {measure.label}, {ours} minus {other} is {difference}."]
+    if found.verdict == TOO_FEW:
+        parts.append(_what_would_tell(found, "questions" if str(plan.measure).startswith("qa.") else "samples"))
     if is_one_seed:
         parts.append("That is one seed, and a second could reverse it.")
-    if headline["measure"] == TEXT and not results["settings"]["text"]:
+    if plan.measure == TEXT and TEXT not in plan.own_measures:
         parts.append("None of your data was scored, so this is only a check for forgetting.")
-    if is_differential(results, ours) and not headline["has_control"]:
+    if plan.arm(ours).role == "retrofit" and not plan.has_control:
         parts.append("No fine-tuned control was measured, so this does not show what the second map adds.")
+        if not plan.trained_arms and any(results.models[name].tuned for name in results.arms if name != ours):
+            parts.append("If one of these models is its control, say so with --arm control=MODEL.")
     return " ".join(parts)
+
+
+def _what_would_tell(found: Difference, units: str) -> str:
+    needs = [f"{found.needed_seeds} seeds"] if (found.needed_seeds or 0) > (found.seeds or 0) else []
+    if (found.needed or 0) > (found.units or 0):
+        needs.append(f"{found.needed:,} {units} in place of {found.units:,}")
+    return f"To tell would take about {' and '.join(needs)}."
 
 
 def to_ship(results: Results) -> tuple[str | None, list[str]]:
     """A model, if any will do, and why those before it will not."""
     ours, other, found = _lead(results)
     faults = []
-    for name in (ours, other) if found["verdict"] == "better" else (other, ours):
-        beaten_by = [source for source in _sources(results) if _falls_short(results, name, source)]
+    for name in (ours, other) if found.verdict == "better" else (other, ours):
         if not _is_finite(results, name):
             faults.append(f"Do not ship {name}, whose output is not finite.")
-        elif beaten_by and results["models"][name]["tuned"]:
-            faults.append(f"Do not ship {name}, which did worse than {beaten_by[0]}.")
+        elif results.models[name].tuned and (fault := _shortfall(results, name)):
+            faults.append(fault)
         else:
             return name, faults
     return next(iter(_sources(results)), None), faults
 
 
-def _quality(results: Results, name: str) -> list[str]:
-    return [key for key in results["means"][name] if results["measures"][key]["better"]]
-
-
 def _is_finite(results: Results, name: str) -> bool:
-    model = (results["models"] | results["collapsed"])[name]
-    return model["finite"] and all(results["means"][name][key] is not None for key in _quality(results, name))
+    quality = (mean for key, mean in results.means[name].items() if results.measures[key].better)
+    return (results.models.get(name) or results.collapsed[name]).finite and None not in quality
 
 
 def _sources(results: Results) -> list[str]:
-    """The models that a tuned one has to beat. The baseline is one even if it was tuned, as in a second round."""
-    untuned = [name for name, model in results["models"].items() if not model["tuned"]]
-    return [name for name in [*untuned, next(iter(results["models"]))] if _is_finite(results, name)]
+    return [arm.name for arm in results.plan.arms if arm.role == "source" and _is_finite(results, arm.name)]
 
 
-def _standing(results: Results, name: str, against: str) -> dict[str, dict]:
-    """Of the first seed, since that is the one to be shipped."""
-    return {key: compared(results, name, against, key, first_seed=True) for key in _quality(results, name)}
+def _quality(results: Results, name: str, against: str) -> dict[str, Difference]:
+    found = results.finding(name, against)
+    return {key: one for key, one in found.measures.items() if results.measures[key].better} if found else {}
 
 
-def _falls_short(results: Results, name: str, source: str) -> bool:
-    """Where the measures disagree, the first difference on the user's own data decides."""
-    found = _standing(results, name, source)
-    for key in own_measures(results):
-        if found[key]["verdict"] in ("better", "worse"):
-            return found[key]["verdict"] == "worse"
-    has_higher_loss = HELD_OUT in found and found[HELD_OUT]["difference"] > 0  # whether measurably or not
-    return has_higher_loss or any(one["verdict"] == "worse" for one in found.values())
+def _shortfall(results: Results, name: str) -> str | None:
+    """How a model falls short of a source. Where the measures disagree, the first on the user's own data decides."""
+    for source in _sources(results):
+        found = _quality(results, name, source)
+        own = [found[key].verdict for key in results.plan.own_measures if key in found]
+        verdicts = [verdict for verdict in own if verdict in ("better", "worse")][:1]
+        if "worse" in (verdicts or [one.verdict for one in found.values()]):
+            return f"Do not ship {name}, which did worse than {source}."
+        if not verdicts and HELD_OUT in found and (found[HELD_OUT].difference or 0) > 0:
+            return f"The held-out loss of {name} is above that of {source}, though that may be chance."
+    return None
 
 
 def _shipping(results: Results, name: str, folder: str | None, report_folder: str) -> tuple[str, str]:
     """What to do with the model, in words and as a command."""
-    model = results["models"][name]
-    is_source = name == next(iter(results["models"])) and name not in _lead(results)[:2]
-    if is_source or not (model["tuned"] or model["variant"]):
+    model = results.models[name]
+    if results.plan.arm(name).role == "source" or not (model.tuned or model.variant or _is_control(results, name)):
         return f"Keep {name}.", ""
     if folder is None:
         return f"Save {name}, and ship it.", ""
     push = shlex.join(["diffattn", "push", _as_argument(folder), "YOUR_NAME/model"])
-    if not model["variant"]:
+    if not model.variant:
         return f"Ship {name}, since nothing shows that two maps are worth their cost.", push
     collapsed = f"{name}, collapsed"
-    if collapsed not in results["collapsed"] or not _is_as_good(results, collapsed, name):
+    if collapsed not in results.collapsed or not _is_as_good(results, collapsed, name):
         return f"Ship {name} with both its maps.", push
-    fit = results["collapsed"][collapsed]
+    fit = results.collapsed[collapsed]
     command = ["diffattn", "collapse", _as_argument(folder), "collapsed", "--all"]
-    command += ["--tokens", str(fit["tokens"]), "--seq-len", str(fit["seq_len"])]
-    if fit["has_data"]:
+    command += ["--tokens", str(fit.tokens), "--seq-len", str(fit.seq_len)]
+    if fit.has_data:
         command += ["--data", _as_argument(f"{report_folder}/{COLLAPSE_DATA_FILE}")]
     words = f"Ship the collapse of {name}, which is not measurably worse and costs what a plain model does."
     return words, shlex.join(command)
 
 
+def _is_control(results: Results, name: str) -> bool:
+    return results.plan.arm(name).role == "control"
+
+
 def _is_as_good(results: Results, name: str, against: str) -> bool:
-    """In the headline's measure, too few samples are no tie."""
-    if any(_falls_short(results, name, source) for source in _sources(results) if source != against):
-        return False
-    verdicts = {key: found["verdict"] for key, found in _standing(results, name, against).items()}
-    is_level = verdicts.get(results["headline"]["measure"]) in (TIE, "better")
-    return _is_finite(results, name) and is_level and "worse" not in verdicts.values()
+    """In the measure that decides, too few samples are no tie."""
+    verdicts = {key: found.verdict for key, found in _quality(results, name, against).items()}
+    is_level = verdicts.get(str(results.plan.measure)) in (TIE, "better") and "worse" not in verdicts.values()
+    return is_level and _is_finite(results, name) and not _shortfall(results, name)
 
 
 def _as_argument(path: str) -> str:

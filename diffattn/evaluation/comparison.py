@@ -24,6 +24,11 @@ def interval_level(measures: Iterable[Measure]) -> float:
     return 1 - (1 - CONFIDENCE) / max(1, sum(measure.better != 0 for measure in measures))
 
 
+def headline_level(comparisons: int) -> float:
+    """Each comparison that the verdict rests on is a further chance of a false claim."""
+    return 1 - (1 - CONFIDENCE) / max(comparisons, 1)
+
+
 def fewest_units(level: float) -> int:
     """The fewest samples for a verdict. With fewer, one of two equal models would too often win them all."""
     return math.ceil(math.log2(2 / (1 - level)))

@@ -32,11 +32,10 @@ from diffattn.errors import SettingsError
 from diffattn.evaluation.maps.probe import NotProbeable
 from diffattn.evaluation.maps.reading import observe
 from diffattn.evaluation.maps.second_map import second_map
-from diffattn.evaluation.planning import EvaluationPlan
-from diffattn.evaluation.results import COLLAPSED, OFF, Arm
-from diffattn.evaluation.settings import Outcome, Task
+from diffattn.evaluation.settings import Outcome, Suite, Task
 from diffattn.evaluation.subject import Subject
 from diffattn.runs.fingerprints import with_tokenizer
+from diffattn.runs.plan import Scoring
 from diffattn.runs.store import Run, Step
 from diffattn.weights.computed import Computed
 from diffattn.weights.inference import fits_one_device, on_own_device
@@ -48,7 +47,30 @@ from diffattn.weights.tensors import dtype_name
 logger = logging.getLogger(__name__)
 
 COSTS = "costs"
-Part = tuple[Arm, Task | None]  # `None` stands for the model's costs
+OFF = "off"
+COLLAPSED = "collapsed"
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A model to be scored: as it is, with its second map off, or collapsed to one map."""
+
+    name: str
+    model: Checkpoint
+    arm: str = ""  # in the results. The name of its first seed is the same.
+    seed: str = ""
+    form: str = ""  # or OFF or COLLAPSED
+
+    def takes(self, task: Task) -> bool:
+        measures_quality = any(measure.better for measure in task.measures.values())
+        return task.ablated if self.form else (measures_quality or self.name == self.arm)
+
+    def in_form(self, form: str) -> "Entrant":
+        name = f"{self.name}, {'second map off' if form == OFF else form}"
+        return Entrant(name, self.model, name, self.seed, form)
+
+
+Part = tuple[Entrant, Task | None]  # `None` stands for the model's costs
 
 
 @dataclass(frozen=True)
@@ -57,48 +79,53 @@ class Scores:
 
     run: Run
     step: Step
-    plan: EvaluationPlan
+    scoring: Scoring
+    suite: Suite
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.scoring.dtype)
 
     def kept(self, model: Checkpoint, form: str, task: Task | None, compute: Callable[[], Any]) -> dict[str, Any]:
         """Without a task, the model's costs."""
-        plan = self.plan
-        length = min(plan.settings.lengths)
+        scoring = self.scoring
+        length = min(scoring.lengths)
         inputs: dict[str, Any] = {
             "model": with_tokenizer(model),
             "form": form,
             "task": _name(task),
             "examples": task.fingerprint if task else length,
-            "prompt": plan.settings.prompt,
+            "prompt": scoring.prompt,
             "may_think": ChatTemplate(model.tokenizer).may_think,
-            "dtype": dtype_name(plan.dtype),
-            "load_in_4bit": plan.options.load_in_4bit,
+            "dtype": scoring.dtype,
+            "load_in_4bit": scoring.load_in_4bit,
         }
         if form == COLLAPSED:
-            inputs["fit"] = [length, plan.settings.samples, Hardware.detect().on_cpu, list(plan.training_texts)]
+            inputs["fit"] = [length, scoring.samples, Hardware.detect().on_cpu, list(self.suite.training_texts)]
         return self.run.kept(self.step, inputs, compute)
 
     def loss(self, task: Task, model: Checkpoint, dtype: torch.dtype) -> float:
         """One model's mean loss on this rank's device. The report finds it stored, if it has the same examples."""
-        in_dtype = replace(self, plan=replace(self.plan, dtype=dtype))
-        (outcome,) = _measure_model([(Arm("", model), task)], in_dtype, self.run.ranks.count).values()
+        in_dtype = replace(self, scoring=replace(self.scoring, dtype=dtype_name(dtype)))
+        (outcome,) = _measure_model([(Entrant("", model), task)], in_dtype, self.run.ranks.count).values()
         return fmean(outcome["scores"]["loss"])
 
 
-def measure(arms: list[Arm], scores: Scores) -> dict[str, dict[str, Any]]:
+def measure(entrants: list[Entrant], scores: Scores) -> dict[str, dict[str, Any]]:
     """The outcomes by model and by task. Each also has an entry `costs`, unless its second map is off."""
-    plan, ranks = scores.plan, scores.run.ranks
-    fitting = (fits_one_device(arm.model, plan.dtype, plan.options.load_in_4bit) for arm in arms)
+    suite, ranks = scores.suite, scores.run.ranks
+    fitting = (fits_one_device(entrant.model, scores.dtype, scores.scoring.load_in_4bit) for entrant in entrants)
     workers = ranks.count if ranks.count > 1 and all(fitting) else 1
     if workers < ranks.count:
         logger.info("A model does not fit one device, so the first process evaluates alone, on all of its GPUs.")
-    parts: list[Part] = [(arm, task) for arm in arms for task in plan.tasks if arm.takes(task)]
-    parts += [(arm, None) for arm in arms if arm.form != OFF]
+    parts: list[Part] = [(entrant, task) for entrant in entrants for task in suite.tasks if entrant.takes(task)]
+    parts += [(entrant, None) for entrant in entrants if entrant.form != OFF]
     # A model is collapsed only once, and so on the first rank.
     own = [part for n, part in enumerate(parts) if ranks.index == (0 if part[0].form == COLLAPSED else n % workers)]
 
     by_model: dict[tuple[int, bool], list[Part]] = {}
-    for arm, task in own:
-        by_model.setdefault((id(arm.model), arm.form == COLLAPSED), []).append((arm, task))
+    for entrant, task in own:
+        by_model.setdefault((id(entrant.model), entrant.form == COLLAPSED), []).append((entrant, task))
 
     def work() -> list[dict[tuple[str, str], Any]]:
         try:
@@ -110,9 +137,9 @@ def measure(arms: list[Arm], scores: Scores) -> dict[str, dict[str, Any]]:
             raise SettingsError(f"Out of memory while evaluating. {cure}") from error
 
     found = ChainMap(*chain.from_iterable(ranks.each(work)))
-    outcomes: dict[str, dict[str, Any]] = {arm.name: {} for arm in arms}
-    for arm, task in parts:
-        outcomes[arm.name][_name(task)] = found[arm.name, _name(task)]
+    outcomes: dict[str, dict[str, Any]] = {entrant.name: {} for entrant in entrants}
+    for entrant, task in parts:
+        outcomes[entrant.name][_name(task)] = found[entrant.name, _name(task)]
     return outcomes
 
 
@@ -120,12 +147,12 @@ def _name(task: Task | None) -> str:
     return task.name if task else COSTS
 
 
-def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:
+def _collapsed(model: Checkpoint, suite: Suite, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:
     """The model with one map in every layer, and what the report says of that. No example that is scored is fitted."""
-    length = min(plan.settings.lengths)
-    tokens = max(min(2 * plan.settings.samples * length, default_tokens()), FEWEST_TOKENS)
-    has_data = len(set(plan.training_texts)) >= FEWEST_EXAMPLES
-    rows = InMemory("the training data", [{"text": text} for text in plan.training_texts])
+    length = min(suite.settings.lengths)
+    tokens = max(min(2 * suite.settings.samples * length, default_tokens()), FEWEST_TOKENS)
+    has_data = len(set(suite.training_texts)) >= FEWEST_EXAMPLES
+    rows = InMemory("the training data", [{"text": text} for text in suite.training_texts])
     examples = calibration_corpus(model, rows, Reading(), length, scratch).train.examples() if has_data else None
     calibration = Calibration.of(model, examples, tokens, length, scratch)
     fitted = Fitted(model, calibration, scratch)
@@ -139,42 +166,43 @@ def _collapsed(model: Checkpoint, plan: EvaluationPlan, scratch: Path) -> tuple[
 @torch.no_grad()
 def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tuple[str, str], Any]:
     """The model is loaded only if something is left to do."""
-    plan, checkpoint = scores.plan, parts[0][0].model
+    suite, checkpoint = scores.suite, parts[0][0].model
     borrowing = ExitStack()
     free_memory()  # of the model before
 
     @cache
     def collapse() -> tuple[Checkpoint, dict[str, Any]]:
         logger.info("Fitting %s.", parts[0][0].name)
-        return _collapsed(checkpoint, plan, Path(tempfile.mkdtemp(dir=scores.run.scratch)))
+        return _collapsed(checkpoint, suite, Path(tempfile.mkdtemp(dir=scores.run.scratch)))
 
     @cache
     def subject() -> Subject:
         if isinstance(checkpoint, Loaded):
-            return borrowing.enter_context(Subject.borrowed(checkpoint, plan.options.batch_size or 1))
+            return borrowing.enter_context(Subject.borrowed(checkpoint, suite.batch_size))
         loading = {"scratch": scores.run.scratch} | (on_own_device(workers) if workers > 1 else {})
         loaded = collapse()[0] if parts[0][0].form == COLLAPSED else checkpoint
-        return Subject.load(loaded, plan.dtype, plan.options.load_in_4bit, plan.options.batch_size or 1, **loading)
+        return Subject.load(loaded, scores.dtype, scores.scoring.load_in_4bit, suite.batch_size, **loading)
 
-    def run(arm: Arm, task: Task | None) -> dict[str, Any]:
-        if task is None and arm.form == COLLAPSED:
+    def run(entrant: Entrant, task: Task | None) -> dict[str, Any]:
+        if task is None and entrant.form == COLLAPSED:
             return _described(subject(), collapse()[0]) | collapse()[1]
         if task is None:
             return _described(subject(), checkpoint)
         started = time.perf_counter()
         try:
-            with second_map(subject().model, 0) if arm.form == OFF else nullcontext():
+            with second_map(subject().model, 0) if entrant.form == OFF else nullcontext():
                 outcome = task.run(subject())
         except NotProbeable as reason:
             outcome = Outcome(note=f"Not measured: {reason}.")
-        if arm.name:  # a training reports its own losses
-            logger.info(f"{arm.name}: {task.name} took {time.perf_counter() - started:.0f} s. {outcome.note or ''}")
+        if entrant.name:  # a training reports its own losses
+            logger.info(f"{entrant.name}: {task.name} took {time.perf_counter() - started:.0f} s. {outcome.note or ''}")
+        checkpoint.require_unchanged()  # its weights may be mapped from its files
         return asdict(outcome)
 
     with borrowing:
         return {
-            (arm.name, _name(task)): scores.kept(arm.model, arm.form, task, partial(run, arm, task))
-            for arm, task in parts
+            (entrant.name, _name(task)): scores.kept(entrant.model, entrant.form, task, partial(run, entrant, task))
+            for entrant, task in parts
         }
 
 

@@ -1,124 +1,176 @@
-"""Puts the outcomes together as the content of `results.json`."""
+"""The scores of a run by arm, seed, measure and example, and the comparisons that its plan asks for."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from diffattn.evaluation.comparison import CONFIDENCE, compare, interval_level, sentence
-from diffattn.evaluation.settings import Measure, Task
-from diffattn.weights.model import Checkpoint
+from diffattn.evaluation.comparison import compare, headline_level, interval_level, sentence
+from diffattn.evaluation.settings import Measure, Outcome
+from diffattn.runs.plan import Comparison, Plan
 
-RESULTS_FORMAT = 3
-OFF = "off"
-COLLAPSED = "collapsed"
-HELD_OUT = "held_out.loss"
-TEXT = "perplexity.loss"
-
-Results = dict[str, Any]  # the content of results.json
-Pair = tuple[str, str]  # an arm, and the one that it is compared with
+Point = tuple[int, float]
 
 
 @dataclass(frozen=True)
-class Arm:
-    """A model as it is, with its second map off, or collapsed to one map."""
+class Facts:
+    """Of one model."""
 
-    name: str
-    model: Checkpoint
-    against: str | None = None
-    form: str = ""  # or OFF or COLLAPSED
-    repeats: str | None = None  # the arm of which it is a further seed
+    model_type: str
+    variant: str | None
+    finite: bool
+    parameters: int
+    cache_bytes_per_token: int
+    lambda_by_layer: list[Point]
+    precision: str
+    tuned: bool
+    curves: dict[str, list[Point]]  # of its training
+
+
+@dataclass(frozen=True)
+class Collapse(Facts):
+    """Of a model that was collapsed to one map, with what it takes to make it again."""
+
+    kl: float
+    agreement: float
+    error_by_layer: list[Point]
+    tokens: int
+    seq_len: int
+    has_data: bool
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one run of an arm."""
+
+    parameters: int
+    trained_parameters: int
+    flops_per_token: float
+    tokens: int | None
+    memory: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The rate that an arm kept."""
+
+    lr: float
+    validation_loss_by_lr: list[tuple[float, float | None]]  # with `None` for a rate that diverged
+    folders: dict[int, str]  # of its models at that rate, by seed
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Between two arms in one measure, as `compare` gives it."""
+
+    difference: float | None
+    interval: list[float] | None
+    verdict: str
+    seeds: int | None = None
+    units: int | None = None
+    differing: int | None = None
+    needed: int | None = None
+    needed_seeds: int | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    model: str
+    against: str
+    verdict: str  # a sentence
+    measures: dict[str, Difference]
+
+
+@dataclass(frozen=True)
+class Results:
+    """A score that is not finite is `None`."""
+
+    plan: Plan
+    measures: dict[str, Measure]
+    seeds: dict[str, dict[str, str]]  # by arm and seed, the name of a model. That of the first seed is the arm's.
+    outcomes: dict[str, dict[str, Outcome]]  # by model and task
+    models: dict[str, Facts]
+    collapsed: dict[str, Collapse] = field(default_factory=dict)
+    of_forms: list[Comparison] = field(default_factory=list)  # with the second map off, or collapsed
+    notes: list[str] = field(default_factory=list)
+    overlap: dict[str, int] = field(default_factory=dict)
+    device: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    costs: dict[str, Cost] = field(default_factory=dict)  # of the arms that were trained
+    choices: dict[str, Choice] = field(default_factory=dict)
 
     @property
-    def seed(self) -> str:
-        """Of its latest training, if that is on record."""
-        return str((self.model.last_finetune or {}).get("recipe", {}).get("seed", ""))
+    def arms(self) -> list[str]:
+        """Those of the plan, with the baseline first."""
+        return [name for name in self.seeds if name in self.models]
 
-    def takes(self, task: Task) -> bool:
-        measures_quality = any(measure.better for measure in task.measures.values())
-        return task.ablated if self.form else (measures_quality or not self.repeats)
+    @property
+    def interval_level(self) -> float:
+        return interval_level(self.measures.values())
 
-    def in_form(self, form: str) -> "Arm":
-        name = f"{self.name}, {'second map off' if form == OFF else form}"
-        return Arm(name, self.model, self.name, form)
+    @property
+    def headline_level(self) -> float:
+        return headline_level(len(self.plan.deciding))
 
+    def scores(self, arm: str, key: str) -> dict[str, list[Any]]:
+        """By seed, for those on which the measure was taken."""
+        task, _, measure = key.partition(".")
+        outcomes = {seed: self.outcomes[model].get(task) for seed, model in self.seeds[arm].items()}
+        return {seed: found.scores[measure] for seed, found in outcomes.items() if found and measure in found.scores}
 
-def assemble(arms: Sequence[Arm], tasks: Sequence[Task], measured: Results, pairs: Sequence[Pair] = ()) -> Results:
-    """Add the comparisons to what was `measured`: the `outcomes`, `models` and `settings`. `pairs` come first."""
-    measures = {f"{task.name}.{key}": measure for task in tasks for key, measure in task.measures.items()}
-    if TEXT in measures and not measured["settings"]["text"]:
-        measures[TEXT] = replace(measures[TEXT], label="forgetting (loss on packaged text)")
-    seeds: dict[str, dict[str, str]] = {}
-    for arm in arms:
-        seeds.setdefault(arm.repeats or arm.name, {})[arm.seed] = arm.name
-    results = {"format": RESULTS_FORMAT, **measured, "seeds": seeds}
-    results["measures"] = {key: asdict(measure) for key, measure in measures.items()}
-    results["interval_level"] = interval_level(measures.values())
-    scores = {name: {key: scores_of(results, name, key) for key in measures} for name in seeds}
-    results["means"] = {
-        name: {key: fmean(map(fmean, rows.values())) for key, rows in by_key.items() if rows}
-        for name, by_key in scores.items()
-    }
-    pairs = list(dict.fromkeys([*pairs, *((arm.name, arm.against) for arm in arms if arm.against)]))
-    results["headline"] = _headline(results, pairs)
-    results["comparisons"] = []
-    for name, against in pairs:
-        shared = [key for key in results["means"][name] if key in results["means"][against]]
-        found = {key: compared(results, name, against, key) for key in shared}
-        quality = {measures[key].label: found[key]["verdict"] for key in found if measures[key].better}
-        verdict = sentence(name, against, quality)
-        results["comparisons"].append({"model": name, "against": against, "verdict": verdict, "measures": found})
-    return results
+    @cached_property
+    def means(self) -> dict[str, dict[str, float | None]]:
+        by_arm = {arm: {key: list(self.scores(arm, key).values()) for key in self.measures} for arm in self.seeds}
+        return {
+            arm: {key: mean_of(list(map(mean_of, rows))) for key, rows in by_key.items() if rows}
+            for arm, by_key in by_arm.items()
+        }
 
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The verdict, the advice, the report and the cards all read these."""
+        return list(map(self._finding, [*self.plan.comparisons, *self.of_forms]))
 
-def scores_of(results: Results, arm: str, key: str) -> dict[str, list[float]]:
-    """By seed, for those on which the measure was taken."""
-    task, measure = key.split(".")
-    outcomes = {seed: results["outcomes"][model].get(task) for seed, model in results["seeds"][arm].items()}
-    return {seed: found["scores"][measure] for seed, found in outcomes.items() if found and measure in found["scores"]}
+    def finding(self, model: str, against: str) -> Finding | None:
+        return next((found for found in self.findings if (found.model, found.against) == (model, against)), None)
 
+    @cached_property
+    def headline(self) -> dict[str, tuple[str, Difference]]:
+        """For each arm that is judged, its strongest rival, and their difference in the measure that decides."""
+        key = self.plan.measure
+        by_arm: dict[str, list[tuple[str, Difference]]] = {}
+        for comparison, found in zip(self.plan.comparisons, self.findings, strict=False):
+            if key and comparison.decides:
+                by_arm.setdefault(found.model, []).append((found.against, found.measures[key]))
+        return {arm: min(rivals, key=lambda rival: self.lead_in(rival[1])) for arm, rivals in by_arm.items()}
 
-def compared(results: Results, name: str, against: str, key: str, first_seed: bool = False) -> dict[str, Any]:
-    """Seeds are paired. A source, which has one model, stands beside each seed."""
-    headline = results["headline"] or {"measure": None, "has_control": False}
-    ours, theirs = scores_of(results, name, key), scores_of(results, against, key)
-    if len(theirs) > 1:
-        ours, theirs = ({seed: side[seed] for seed in ours if seed in theirs} for side in (ours, theirs))
-    elif headline["has_control"] and [name, against] in headline["pairs"]:  # its other seeds may have diverged
-        first_seed = True
-    sides = [list(side.values())[: 1 if first_seed else None] for side in (ours, theirs)]
-    level = headline["level"] if key == headline["measure"] else results["interval_level"]
-    return compare(sides[0], sides[1], Measure(**results["measures"][key]), level)
+    def lead_in(self, found: Difference) -> tuple[bool, bool, float]:
+        """Orders the differences in the measure that decides, from the worst."""
+        sign = self.measures[str(self.plan.measure)].better
+        return found.difference is not None, found.verdict == "better", sign * (found.difference or 0)
 
+    def _finding(self, comparison: Comparison) -> Finding:
+        name, against = comparison.arm, comparison.against
+        found = {key: self._difference(comparison, key) for key in self.means[name] if key in self.means[against]}
+        quality = {self.measures[key].label: found[key].verdict for key in found if self.measures[key].better}
+        return Finding(name, against, sentence(name, against, quality), found)
 
-def own_measures(results: Results) -> list[str]:
-    """Those that were taken on the user's data, with the most telling first."""
-    is_own = {"qa.f1": results["settings"]["qa"], HELD_OUT: True, TEXT: results["settings"]["text"]}
-    return [key for key in is_own if is_own[key] and key in results["measures"]]
-
-
-def is_differential(results: Results, name: str) -> bool:
-    model = results["models"][name]
-    return bool(model["variant"]) or model["model_type"] == "diffllama"
+    def _difference(self, comparison: Comparison, key: str) -> Difference:
+        """Seeds are paired, equal ones first. A source has one model, which stands beside each seed."""
+        ours, theirs = self.scores(comparison.arm, key), self.scores(comparison.against, key)
+        sides = [list(ours.values()), list(theirs.values())]
+        if len(theirs) > 1 or self.plan.arm(comparison.against).role == "control":
+            shared = [seed for seed in ours if seed in theirs]
+            count = min(len(ours), len(theirs))
+            sides = [[side[seed] for seed in dict.fromkeys([*shared, *side])][:count] for side in (ours, theirs)]
+        level = self.headline_level if key == self.plan.measure else self.interval_level
+        return Difference(**compare(sides[0], sides[1], self.measures[key], level))
 
 
-def _headline(results: Results, pairs: Sequence[Pair]) -> dict[str, Any] | None:
-    """The one measure and the comparisons that the answer rests on. No score has a part in choosing them."""
-    stand_ins = [key for key in ("qa.f1", "needles.hard", "icl.accuracy", TEXT) if key in results["measures"]]
-    keys = [*own_measures(results), *stand_ins]
-    by_rank: dict[tuple[bool, bool], list[list[str]]] = {}
-    for ours, other in (pair for pair in pairs if pair[0] in results["models"]):
-        against_plain = is_differential(results, ours) != is_differential(results, other)
-        if against_plain and is_differential(results, other):
-            ours, other = other, ours
-        against_control = against_plain and results["models"][other]["tuned"]
-        by_rank.setdefault((against_control, against_plain), []).append([ours, other])
-    if not (keys and by_rank):
-        return None
-    rank = max(by_rank)
-    level = 1 - (1 - CONFIDENCE) / len(by_rank[rank])  # each variant is a further chance of a false claim
-    return {"measure": keys[0], "pairs": by_rank[rank], "level": level, "has_control": rank[0]}
+def mean_of(values: list[Any]) -> float | None:
+    return None if None in values else fmean(values)
 
 
 def finite_or_null(value: Any) -> Any:

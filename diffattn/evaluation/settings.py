@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,6 +17,8 @@ from diffattn.errors import DataError
 from diffattn.evaluation.subject import Subject
 
 SAMPLE_TEXT = Path(__file__).with_name("sample_text.txt")
+HELD_OUT = "held_out.loss"
+TEXT = "perplexity.loss"
 _MOST_TEXT_CHARS = 5_000_000
 
 
@@ -96,3 +98,22 @@ class Task:
 
     def run(self, subject: Subject) -> Outcome:
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The tasks of a plan, with their examples built."""
+
+    settings: Settings
+    tasks: list[Task]
+    notes: list[str]  # where the examples are not what was asked for
+    overlap: dict[str, int]  # by task, the examples that were left out because a model was trained on them
+    batch_size: int = 1
+    training_texts: Sequence[str] = ()  # to fit a collapsed model on; without them, general text serves
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        found = {f"{task.name}.{key}": measure for task in self.tasks for key, measure in task.measures.items()}
+        if TEXT in found and not self.settings.text:
+            found[TEXT] = replace(found[TEXT], label="forgetting (loss on packaged text)")
+        return found

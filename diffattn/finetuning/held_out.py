@@ -7,7 +7,6 @@ import logging
 import math
 from collections.abc import Iterable
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 def held_out_losses(job: Job, folder: Path, run: Run) -> dict[str, Any]:
     """Measure the loss before and after, for the record. A model that overflows in its own dtype is given fp32."""
-    examples = list(islice(job.inputs.held_out_examples(), job.inputs.scored))
+    examples = list(job.held_out.examples())
     if not examples:
         return {}
     loss = partial(shared_loss, run.ranks, job.score or partial(_score, run), examples)

@@ -1,4 +1,4 @@
-"""A fine-tuning run that has been checked and whose data is ready."""
+"""One training of a plan, as this machine will run it."""
 
 import logging
 from collections.abc import Callable
@@ -7,14 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from diffattn.data.encoding import Example
+from diffattn.data.held_out import HeldOutData
+from diffattn.data.prepared import Prepared
+from diffattn.data.report import DataReport
 from diffattn.devices.hardware import Hardware
-from diffattn.finetuning.defaults import quickest
-from diffattn.finetuning.inputs import Inputs
-from diffattn.finetuning.matching import Match
 from diffattn.finetuning.memory import Memory, cures, estimate_memory
-from diffattn.finetuning.sizing import disk_needed
-from diffattn.runs.fingerprints import tokenizer_digest
-from diffattn.runs.store import Run, Step
+from diffattn.finetuning.pace import leanest, left_open, quickest
+from diffattn.runs.plan import Arm, Match, Trial
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.recipe import Recipe
 
@@ -23,18 +22,37 @@ logger = logging.getLogger(__name__)
 Score = Callable[[Checkpoint, Any, list[Example]], float]  # a model's mean loss in a dtype, on this rank's device
 
 
+def paced(arm: Arm, trial: Trial, start: Checkpoint, hardware: Hardware) -> tuple[Recipe, frozenset[str]]:
+    """The trial's whole recipe on this machine, and the settings for speed that were chosen for it."""
+    recipe = arm.trained.recipe_of(trial)
+    free = left_open(recipe, hardware, is_small=arm.size is not None)
+    return quickest(leanest(recipe, start, hardware), start, hardware, free, arm.trained.match), free
+
+
 @dataclass(frozen=True)
 class Job:
     start: Checkpoint
     recipe: Recipe  # with every setting filled in
     hardware: Hardware
-    inputs: Inputs
+    data: Prepared
+    held_out: HeldOutData
     match: Match | None = None
     free: frozenset[str] = frozenset()  # the settings for speed that the user left open
     base_folder: str | None = None  # where `start` will stand in the end, if it is yet to be moved
-    # An experiment keeps the held-out losses for its report, and has more to do afterwards, which is counted in steps.
+    # An experiment keeps the held-out losses for its report, and has more work afterwards, counted in updates.
     score: Score | None = None
-    later_steps: float = 0
+    later_updates: float = 0
+
+    @classmethod
+    def of(cls, arm: Arm, trial: Trial, start: Checkpoint, data: Prepared, held_out: HeldOutData) -> "Job":
+        hardware = Hardware.detect()
+        recipe, free = paced(arm, trial, start, hardware)
+        return cls(start, recipe, hardware, data, held_out, arm.trained.match, free)
+
+    @property
+    def reports(self) -> list[DataReport]:
+        overlaps = dict(enumerate(self.held_out.overlaps))
+        return [replace(report, overlap=overlaps.get(n, 0)) for n, report in enumerate(self.data.reports)]
 
     @property
     def base_name(self) -> str:
@@ -49,7 +67,7 @@ class Job:
         if self.memory.peak < too_much:
             return self
         at_once = self.recipe.micro_batch_size
-        recipe = quickest(self.recipe, [self.start], self.hardware, self.free, self.match, at_once, too_much)
+        recipe = quickest(self.recipe, self.start, self.hardware, self.free, self.match, at_once, too_much)
         return replace(self, recipe=recipe)
 
     @property
@@ -70,25 +88,3 @@ class Job:
         if self.memory.peak > self.hardware.memory:
             harmless, others = cures(self.recipe, self.hardware, self.start)
             logger.warning("This run is unlikely to fit. Try this, in order: %s.", "; ".join(harmless + others))
-
-    def step(self, name: str, run: Run, source: Checkpoint, **settings: Any) -> Step:
-        """The model starts as `source`, or as what an earlier step makes of that with `settings`."""
-        outcome = self.recipe.outcome_settings()
-        inputs: dict[str, Any] = {
-            "settings": settings | outcome,
-            "model": source.fingerprint,
-            "tokenizer": tokenizer_digest(source),
-            "data": [report.fingerprint for report in self.inputs.reports],
-            "data weights": self.inputs.weights,
-            "--match": self.match and self.match.parameters,
-        }
-        if self.match and self.match.targets:
-            inputs["adapter of --match"] = [sorted(self.match.targets), self.match.alpha]
-        size = disk_needed(self.start, self.recipe, self.hardware, self.match)
-        return Step(name, inputs, chosen_defaults(outcome, run), size=size)
-
-
-def chosen_defaults(settings: dict[str, Any], run: Run) -> dict[str, Any]:
-    """The values of the settings that the call left open. `max_steps` follows the data, and so is found again."""
-    left_open = {key for key, value in run.call["settings"].items() if value is None} - {"max_steps"}
-    return run.defaults() | {key: value for key, value in settings.items() if key in left_open}

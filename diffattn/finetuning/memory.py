@@ -8,12 +8,12 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from diffattn.devices.hardware import Hardware
-from diffattn.finetuning.matching import Match
 from diffattn.finetuning.objective import CHUNK_LOGITS
 from diffattn.finetuning.sizing import count_trained, parameter_sizes
 from diffattn.modeling_diff.diff_heads import features
 from diffattn.modeling_diff.diff_mix import is_added
 from diffattn.runs.disk import format_bytes
+from diffattn.runs.plan import Match
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.recipe import Recipe
 

@@ -24,9 +24,9 @@ _TIMED_STEPS = 4
 class Progress(TrainerCallback):
     """A bar on a terminal, a line for each log entry, and the JSONL log."""
 
-    def __init__(self, log: Path, later_steps: float) -> None:
+    def __init__(self, log: Path, later_updates: float) -> None:
         self.log = log
-        self.later_steps = later_steps
+        self.later_updates = later_updates
         self._ends: list[float] = []  # of the first few steps
         self.bar = tqdm(disable=True)  # only the first rank shows one
 
@@ -49,7 +49,7 @@ class Progress(TrainerCallback):
                 self._say_time_left(state.max_steps - state.global_step)
 
     def _say_time_left(self, steps: int) -> None:
-        minutes = (steps + self.later_steps) * (self._ends[-1] - self._ends[0]) / (_TIMED_STEPS - 1) / 60
+        minutes = (steps + self.later_updates) * (self._ends[-1] - self._ends[0]) / (_TIMED_STEPS - 1) / 60
         if minutes >= 1.5:
             left = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
             with tqdm.external_write_mode():

@@ -7,11 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diffattn.data.overlap import has_all_hashes
+from diffattn.data.overlap import TrainedOn, has_all_hashes
 from diffattn.data.report import DataReport
 from diffattn.errors import DivergedError
 from diffattn.finetuning.held_out import held_out_losses
-from diffattn.finetuning.inputs import GENERATED
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.turn_end import save_turn_files
 from diffattn.hub_configs.model_folder import new_record, renew_card, write_card, write_model
@@ -20,7 +19,7 @@ from diffattn.runs.disk import require_space
 from diffattn.runs.store import Run, Step
 from diffattn.weights.json_files import read_object
 from diffattn.weights.location import ADAPTER_CONFIG_FILE, ADAPTER_FOLDER, ADAPTER_WEIGHTS, TRAINER_STATE
-from diffattn.weights.record import read_record
+from diffattn.weights.record import history_in, read_record
 from diffattn.weights.tensors import Tensors, total_bytes
 from diffattn.weights.trained import merge_checkpoint, trained_tensors
 from diffattn.weights.training_log import LOG_FILE, lambda_by_layer, read_curves
@@ -45,9 +44,9 @@ class FinetuneResult:
 
 def write_result(job: Job, saved: Path, run: Run, step: Step) -> None:
     """Merge the last checkpoint, which is `saved`, into the starting model."""
-    start, recipe, inputs = job.start, job.recipe, job.inputs
-    history = read_object(saved / TRAINER_STATE)["log_history"]
-    held_out = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
+    start, recipe, end_token = job.start, job.recipe, job.data.index.end_token
+    log = read_object(saved / TRAINER_STATE)["log_history"]
+    held_out = [entry["eval_loss"] for entry in log if "eval_loss" in entry]
     if held_out and not math.isfinite(held_out[-1]):
         raise DivergedError(
             "The last step left the held-out loss not finite. Start again with --overwrite and a lower --lr."
@@ -57,20 +56,20 @@ def write_result(job: Job, saved: Path, run: Run, step: Step) -> None:
     record = new_record(start, "finetune", _details(job, trained))
     require_space(run.root, total_bytes(tensors))
     with run.writing(step, record) as folder:
-        write_model(folder, start, start.raw_config, tensors, record, inputs.trained_on)
-        save_turn_files(folder, start, inputs.end_token)
-        (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in history), encoding="utf-8")
+        write_model(folder, start, start.raw_config, tensors, record, TrainedOn.by([start]) + job.data.trained_on)
+        save_turn_files(folder, start, end_token)
+        (folder / LOG_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in log), encoding="utf-8")
         if recipe.method.is_lora:
             (folder / ADAPTER_FOLDER).mkdir()
             for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS):
                 shutil.copyfile(saved / name, folder / ADAPTER_FOLDER / name)
-            save_turn_files(folder / ADAPTER_FOLDER, start, inputs.end_token)
+            save_turn_files(folder / ADAPTER_FOLDER, start, end_token)
         write_card(folder, start, start.config, record)
 
 
 def awaits_scoring(run: Run, step: Step) -> bool:
     """Whether a model that is written has yet to get its held-out losses."""
-    return run.ranks.first(lambda: _UNSCORED in read_record(run.folder(step))["steps"][-1])
+    return run.ranks.first(lambda: _UNSCORED in history_in(read_record(run.folder(step)))[-1])
 
 
 def score_result(job: Job, run: Run, step: Step) -> None:
@@ -82,17 +81,18 @@ def score_result(job: Job, run: Run, step: Step) -> None:
 
     def note() -> None:
         record = read_record(folder)
-        record["steps"][-1] |= losses
-        del record["steps"][-1][_UNSCORED]
+        entry = history_in(record)[-1]
+        entry |= losses
+        del entry[_UNSCORED]
         renew_card(folder, job.start, record, run.scratch)
 
     run.ranks.first(note)
 
 
 def _details(job: Job, trained: Tensors) -> dict[str, Any]:
-    inputs = job.inputs
-    asked = None if inputs.end_token is None else "chats"
-    if any(report.questions for report in inputs.reports):
+    data = job.data
+    asked = None if data.index.end_token is None else "chats"
+    if any(report.questions for report in data.reports):
         asked = "questions"
     return {
         "steps": job.recipe.max_steps,
@@ -100,9 +100,9 @@ def _details(job: Job, trained: Tensors) -> dict[str, Any]:
         "trained_parameters": sum(math.prod(t.shape) for n, t in trained.items() if not n.endswith(BLEND_NAME)),
         "loss_before": None,
         "loss_after": None,
-        **({_UNSCORED: True} if inputs.held_out else {}),
-        "held_out": inputs.scored,
-        "overlap": inputs.overlap,
+        **({_UNSCORED: True} if job.held_out.count else {}),
+        "held_out": job.held_out.count,
+        "overlap": sum(job.held_out.overlaps),
         "all_data_hashed": has_all_hashes(job.start),
         "pages_hashed": True,
         "recipe": asdict(job.recipe),
@@ -110,22 +110,22 @@ def _details(job: Job, trained: Tensors) -> dict[str, Any]:
         "sharding": job.hardware.sharding,
         "data": [
             {key: getattr(report, key) for key in ("fingerprint", "rows", "examples", "tokens")}
-            for report in inputs.reports
+            for report in data.reports
         ],
-        "data_weights": inputs.weights,
+        "data_weights": data.index.weights,
         "asked": asked,
-        "generated_data": inputs.reports[0].source == GENERATED,
+        "generated_data": data.is_generated,
     }
 
 
 def read_result(job: Job, run: Run, step: Step) -> FinetuneResult:
     folder = run.folder(step)
-    details = read_record(folder)["steps"][-1]
+    details = history_in(read_record(folder))[-1]
     is_measured = "loss_precision" in details  # on the model as it is saved
     return FinetuneResult(
         output=run.final_folder(step),
         recipe=details["recipe"],
-        data=job.inputs.reports,
+        data=job.reports,
         estimated_memory=job.memory.peak,
         trained_parameters=details["trained_parameters"],
         lambda_by_layer=lambda_by_layer({key: points[-1][1] for key, points in read_curves(folder).items()}),

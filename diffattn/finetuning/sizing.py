@@ -2,9 +2,9 @@
 
 from diffattn.core.compat import unsharded
 from diffattn.devices.hardware import Hardware
-from diffattn.finetuning.matching import Match
 from diffattn.finetuning.token_rows import tables_of
 from diffattn.finetuning.trainable import count_lora, make_trainable
+from diffattn.runs.plan import Match
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.recipe import Recipe
 from diffattn.weights.skeleton import build_skeleton

@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from diffattn.core.compat import dtypes_on_loading
 from diffattn.errors import SettingsError
-from diffattn.finetuning.matching import Match
 from diffattn.modeling_diff.diff_heads import features
 from diffattn.modeling_diff.diff_mix import MIX_NAME, is_added
+from diffattn.runs.plan import Match
 from diffattn.weights.loading import for_text_alone
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.recipe import Recipe

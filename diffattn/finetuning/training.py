@@ -74,13 +74,13 @@ def training_arguments(recipe: Recipe, hardware: Hardware, checkpoints: Checkpoi
 
 def train(job: Job, checkpoints: Checkpoints) -> None:
     """Train from the run's latest checkpoint, if any, up to a checkpoint at the last step."""
-    recipe, inputs = job.recipe, job.inputs
+    recipe = job.recipe
     arguments = training_arguments(recipe, job.hardware, checkpoints)
     saved = checkpoints.whole()
     arguments.max_steps = recipe.max_steps
     arguments.warmup_steps = int(recipe.warmup * recipe.max_steps)
-    arguments.eval_on_start = bool(inputs.held_out) and not saved
-    if not inputs.held_out:
+    arguments.eval_on_start = bool(job.held_out.packs) and not saved
+    if not job.held_out.packs:
         arguments.eval_strategy = type(arguments.eval_strategy)("no")
     try:
         trainer = _build_trainer(job, arguments, checkpoints)
@@ -108,7 +108,7 @@ def _memory_cure(job: Job) -> str:
 
 
 def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoints) -> DiffTrainer:
-    checkpoint, recipe, inputs = job.start, job.recipe, job.inputs
+    checkpoint, recipe, data = job.start, job.recipe, job.data
     load = partial(load_model, checkpoint, recipe, arguments.device, job.base_name)
     model = load()
     if recipe.gradient_checkpointing:
@@ -121,17 +121,17 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
     needs_teacher = recipe.kl_weight and not recipe.method.is_lora
     teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None
     places = recipe.passes(job.hardware.ranks) * recipe.micro_batch_size * job.hardware.ranks
-    schedule = Schedule(inputs.train, inputs.weights, recipe.max_steps, recipe.batch_size, recipe.seed, places)
+    schedule = Schedule(data.train, data.index.weights, recipe.max_steps, recipe.batch_size, recipe.seed, places)
     try:
         trainer = DiffTrainer(
             recipe,
             checkpoints,
             teacher,
-            partial(save_turn_files, model=checkpoint, end=inputs.end_token),
+            partial(save_turn_files, model=checkpoint, end=data.index.end_token),
             model=model,
             args=arguments,
             train_dataset=schedule,
-            eval_dataset=ConcatDataset(inputs.held_out) if inputs.held_out else None,  # type: ignore[arg-type]
+            eval_dataset=ConcatDataset(job.held_out.packs) if job.held_out.packs else None,  # type: ignore[arg-type]
             data_collator=partial(
                 collate, flatten="flash" in attention_backend(model) and checkpoint.layout.family.packs
             ),
@@ -141,7 +141,7 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
             raise
         raise SettingsError(f"Cannot report to {', '.join(recipe.report_to)}: {error}") from error
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(Progress(checkpoints.log, job.later_steps))
+    trainer.add_callback(Progress(checkpoints.log, job.later_updates))
     if recipe.equal_steps:
         trainer.add_callback(EqualSteps(model, checkpoint))
     if checkpoint.ramps_norm:

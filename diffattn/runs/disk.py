@@ -70,9 +70,11 @@ def sync(path: Path) -> None:
 
 
 def replace_object(path: Path, value: dict[str, Any], scratch: Path) -> None:
-    """Write a JSON file in one step, if `scratch` is on the same disk."""
+    """Write a JSON file in one step, if `scratch` is on the same disk. One that holds the value is left alone."""
     fresh = scratch / f"{uuid4().hex}-{path.name}"
     write_object(fresh, value)
+    if os.path.isfile(path) and path.read_bytes() == fresh.read_bytes():
+        return fresh.unlink()
     sync(fresh)
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(fresh, path)

@@ -5,6 +5,7 @@ Inputs are a JSON object. Its `settings` are named one by one when they change, 
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 from diffattn.weights.model import Checkpoint
@@ -17,23 +18,21 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def call_of(settings: dict[str, Any], *names: Any) -> Inputs:
-    """A command as the user gave it, with `None` for a default. Its `names` are hashed, so that no path is stored."""
-    return {"settings": settings, "inputs": digest_of(names)}
-
-
 def with_tokenizer(model: Checkpoint) -> str:
     """A model's fingerprint that also covers its tokenizer, chat templates and generation config."""
     return tokenizer_digest(model, start=model.digest)
 
 
 def tokenizer_digest(model: Checkpoint, start: str = "") -> str:
+    return files_digest(model.side_paths if model.tokenizer is not None else {}, start)
+
+
+def files_digest(paths: dict[str, Path], start: str = "") -> str:
+    """Of those that belong to a tokenizer."""
     digest = hashlib.sha256(start.encode())
-    if model.tokenizer is not None:
-        for name in sorted(tokenizer_files(model.side_paths)):
-            path = model.side_paths[name]
-            if path.is_file():
-                digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    for name in sorted(tokenizer_files(paths)):
+        if paths[name].is_file():
+            digest.update(name.encode() + hashlib.sha256(paths[name].read_bytes()).digest())
     return digest.hexdigest()
 
 
@@ -46,4 +45,5 @@ def changes(saved: Inputs, inputs: Inputs) -> list[str]:
         for key, value in saved.get("settings", {}).items()
         if settings.get(key, value) != value
     ]
-    return changed_settings or [f"the {key} changed" for key, value in now.items() if saved.get(key, value) != value]
+    changed_hashes = [f"the {key} changed" for key, value in now.items() if saved.get(key, value) != value]
+    return changed_settings + changed_hashes

@@ -1,16 +1,14 @@
-"""The one door for the runs of earlier releases. They are rewritten in today's format when their folder is locked.
+"""Brings the folders of formats 1 to 3 into the layout of steps, when they are locked. Their plan comes later, from
+`planning/migration.py`.
 
 In format 1 (272e5f3), a model's hash covers only the first row of each tensor, and a training checkpoint has no list of
 its files. In format 2 (0f2df7d), one `run.json` describes a whole run, and a replacement lies inside `checkpoints/`.
-Both read some rows differently. Format 3 has the layout of format 2.
+Format 3 has the layout of format 2.
 """
 
-import hashlib
-import json
 import logging
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -21,10 +19,10 @@ from diffattn.runs.disk import replace_object
 from diffattn.runs.fingerprints import Inputs, changes, digest_of
 from diffattn.runs.locking import replacement_of
 from diffattn.runs.state import (
+    FOLDER_NAME,
     ITSELF,
     PROGRESS_FOLDER,
     RUN_FILE,
-    RUN_FORMAT,
     SCORES_FOLDER,
     checkpoint_folders,
     has_work,
@@ -33,72 +31,18 @@ from diffattn.runs.state import (
     write_state,
 )
 from diffattn.weights.json_files import read_object
-from diffattn.weights.model import Checkpoint
-from diffattn.weights.record import RECORD_FILE, RECORD_FORMAT, files_under, read_record
+from diffattn.weights.record import RECORD_FILE, RECORD_FORMAT, files_under, history_in, read_record
 
 logger = logging.getLogger(__name__)
 
-_KEY = "inherited"
+INHERITED = "inherited"  # the hashes of a run that today's cannot be compared with as they stand
+_FIRST_WITH_STEPS = 4
 _CONVERSION = ("variant", "layers", "lambda_init")
 _TRAINERS_FILES = re.compile(
     r"README\.md|adapter_config\.json|(adapter_)?model\.safetensors|trainer_state\.json|training_args\.bin"
     r"|(optimizer|scheduler)\.(pt|bin)|rng_state(_\d+)?\.pth|latest|zero_to_fp32\.py"
     r"|(pytorch_model_fsdp_\d+|optimizer_\d+|global_step\d+)/.*"
 )
-
-
-@dataclass(frozen=True)
-class Inherited:
-    """The hashes of a migrated run that today's cannot be compared with as they stand."""
-
-    first_rows: list[str]  # of the models, in format 1
-    names: str | None  # of the model and the data files, as `call_of` hashes them
-    data: Any  # as the earlier release read it
-    needs_resume: bool  # that release went on with this command only under `--resume`
-    todays_data: Any = None  # as it was read when the run first went on
-
-    @classmethod
-    def of(cls, state: dict[str, Any]) -> "Inherited | None":
-        return cls(**state[_KEY]) if _KEY in state else None
-
-    def changes(
-        self, data: Any, call: Inputs, models: Sequence[Checkpoint], overwrite: bool, resume: bool
-    ) -> list[str]:
-        """The files that the run named may give other tokens, once. That cannot be told from an edit."""
-        if self.first_rows and self.first_rows != [_first_rows_hash(model) for model in models]:
-            return ["the model changed"]
-        if self.data is None or data in (self.data, self.todays_data):
-            return []
-        names_its_files = self.names == call["inputs"] if self.names else not overwrite
-        if self.todays_data or not names_its_files:
-            return ["the data changed"]
-        if self.needs_resume and not self.names and not resume:
-            return ["the data changed, or an earlier release misread it, in which case add --resume"]
-        return []
-
-    @staticmethod
-    def settle(state: dict[str, Any], data: Any, run: Path, is_kept: bool) -> bool:
-        """Note in `state` how the data is read today, and tell whether that is not how the run began."""
-        inherited = state.pop(_KEY, None)
-        if not (inherited and is_kept):
-            return False
-        was_reread = data != inherited["data"] or inherited.get("todays_data", data) != data
-        state[_KEY] = {"todays_data": data} | inherited
-        if was_reread and "todays_data" not in inherited:
-            logger.warning(
-                "The data of %s gives other tokens than when the run began, because an earlier release misread it or "
-                "because it was edited. The run keeps its training so far. To start again, choose another folder.",
-                run,
-            )
-        return was_reread
-
-
-def _first_rows_hash(model: Checkpoint) -> str:
-    digest = hashlib.sha256(json.dumps(model.raw_config, sort_keys=True).encode())
-    for _, tensor in sorted(model.stored_tensors().items()):
-        sample = tensor.rows(0, 1) if len(tensor.shape) > 1 else tensor
-        digest.update(sample.load().float().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def migrate(output: Path, scratch: Path) -> None:
@@ -128,7 +72,7 @@ def _move_replacement_out(output: Path) -> None:
 
 
 def _made_its_result(old: dict[str, Any], folder: Path) -> bool:
-    last = _last_step(folder)
+    last = _last_entry(folder)
     if last.get("command") != "finetune" or last["start"] != old.get("model"):
         return False
     data = [source["fingerprint"] for source in last["data"]]
@@ -138,7 +82,7 @@ def _made_its_result(old: dict[str, Any], folder: Path) -> bool:
 
 def _old_state(folder: Path) -> dict[str, Any]:
     state = read_state(folder)
-    return state if state.get("format", RUN_FORMAT) < RUN_FORMAT else {}
+    return state if state.get("format", _FIRST_WITH_STEPS) < _FIRST_WITH_STEPS else {}
 
 
 @dataclass
@@ -163,14 +107,13 @@ class _Migration:
         steps, own, models, data = by_command[command]()
         state = own | {"command": command, "steps": steps, "call": old.get("asked", {"settings": {}})}
         if any(is_precious and has_work(self.run / name) for name, is_precious in steps.items()):
-            state[_KEY] = {
+            state[INHERITED] = {
                 "first_rows": models if self.is_format_1 else [],
                 "names": old.get("asked", {}).get("inputs"),
                 "data": data,
-                "needs_resume": command == "finetune",
             }
             if command == "finetune" and is_finished(self.run):  # nothing is left to do with other tokens
-                state[_KEY]["todays_data"] = data
+                state[INHERITED]["todays_data"] = data
         write_state(self.run, state, self.scratch)
 
     # Each of these migrates the steps. It returns them, the state of a step in the run's own folder, and the hashes of
@@ -211,7 +154,7 @@ class _Migration:
         shared = {key: value for key, value in settings.items() if key not in ("lr", "seed")}
         steps = {}
         for name in self.old["stages"]:
-            if not re.fullmatch(r"\w[\w.+-]*", name):
+            if not re.fullmatch(FOLDER_NAME, name):
                 raise ValueError(name)
             is_report = name == "report" or name.endswith("evaluation")
             steps[name] = not (is_report or name.endswith(".start"))
@@ -255,7 +198,7 @@ class _Migration:
                 self._list_files(checkpoint)
         elif old:
             conditions["model"] = old["model"]
-        if _last_step(folder).get("command") not in (None, "finetune", "initialize"):
+        if _last_entry(folder).get("command") not in (None, "finetune", "initialize"):
             return {}  # another command wrote this model
         return self._step(folder, inputs, defaults) | {"conditions": conditions}
 
@@ -304,9 +247,9 @@ class _Migration:
 
 def _settings_in(step: Path) -> dict[str, Any]:
     """Those of a finished or unfinished training, or the seed of a random start."""
-    last = _last_step(step)
+    last = _last_entry(step)
     return last.get("recipe") or _old_state(step).get("settings") or last
 
 
-def _last_step(folder: Path) -> dict[str, Any]:
-    return (read_record(folder).get("steps") or [{}])[-1]
+def _last_entry(folder: Path) -> dict[str, Any]:
+    return (history_in(read_record(folder)) or [{}])[-1]

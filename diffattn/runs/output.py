@@ -13,7 +13,7 @@ from diffattn.errors import OutputError
 from diffattn.runs import locking
 from diffattn.runs.disk import beside, explaining_errors, finish_swap, link, require_space
 from diffattn.runs.migration import migrate
-from diffattn.runs.ownership import step_files, written_files
+from diffattn.runs.ownership import own_files, step_files, written_files
 from diffattn.runs.replacing import put_in_place
 from diffattn.runs.state import ITSELF, RUN_FILE, is_output, is_unfinished, read_state, steps_of
 from diffattn.weights.record import files_under, write_record
@@ -113,20 +113,19 @@ class Output:
         """Stage the result of a command that has one short step, and so keeps no progress."""
         require_space(self.path, size)
         self.announce_discard()
-        with self.staging(self.path, step_files(self.path)) as staged:
+        with self.staging(self.path, own_files(self.path)) as staged:
             yield staged
             write_record(staged, record)
 
     def announce_discard(self) -> None:
         if is_unfinished(self.path):
-            logger.warning("The unfinished run in %s is discarded.", self.path)
+            logger.warning("The unfinished run in %s is replaced.", self.path)
 
     def adopt_replacement(self) -> None:
         """A command that makes one model leaves alone the models of a `retrofit` or `pretrain` in its folder."""
         names = steps_of(self.replacement)
         replaced = set().union(*(step_files(self.path / name) for name in names))
-        if ITSELF not in names:
-            replaced |= written_files(self.path)
+        replaced |= own_files(self.path) if ITSELF in names else written_files(self.path)
         with self.staging(self.path, replaced) as staged:
             for name in files_under(self.replacement):  # linked and not moved, so that a kill leaves it whole
                 link(self.replacement / name, staged / name)

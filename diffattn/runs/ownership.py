@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from diffattn.runs.state import PROGRESS_FOLDER, RUN_FILE, checkpoint_folders, steps_of
+from diffattn.runs.state import DATA_FOLDER, PROGRESS_FOLDER, RUN_FILE, checkpoint_folders, steps_of
 from diffattn.weights.location import CONFIG_FILE, TRAINER_STATE
 from diffattn.weights.record import RECORD_FILE, files_under, read_record
 
@@ -32,6 +32,11 @@ def progress_files(step: Path) -> set[Path]:
 def step_files(step: Path) -> set[Path]:
     temporary = {step / name for name in files_under(step) if _TEMPORARY.fullmatch(name)}
     return recorded_files(step) | progress_files(step) | temporary
+
+
+def own_files(run: Path) -> set[Path]:
+    """Those of the folder itself and its prepared data, without the models of the run in it."""
+    return step_files(run).union(*(step_files(run / name) for name in steps_of(run) if name.startswith(DATA_FOLDER)))
 
 
 def written_files(run: Path) -> set[Path]:

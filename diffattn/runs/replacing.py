@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 def put_in_place(new: Path, folder: Path, replaced: set[Path]) -> None:
     """Of the files in `folder`, those in `replaced` are deleted."""
     if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
         new.rename(folder)
         return
     for name in files_under(new):  # on disk before the earlier output is given up

@@ -1,7 +1,7 @@
 """What a folder says of the run or the step in it.
 
 A finished step has its inputs in its `diffattn.json`. Until then they are in `checkpoints/run.json`, beside its
-progress. That file of a run's own folder also has the command and the names of the steps.
+progress. That file of a run's own folder also has the command, the plan and the names of the steps.
 """
 
 import os
@@ -15,13 +15,15 @@ from diffattn.weights.json_files import read_object
 from diffattn.weights.location import TRAINER_STATE
 from diffattn.weights.record import RECORD_FILE, read_record
 
-RUN_FORMAT = 4
+RUN_FORMAT = 5
 PROGRESS_FOLDER = "checkpoints"
 RUN_FILE = f"{PROGRESS_FOLDER}/run.json"
 SCORES_FOLDER = f"{PROGRESS_FOLDER}/scores"
 ITSELF = "."  # the name of a step that fills the run's own folder
+DATA_FOLDER = f"{PROGRESS_FOLDER}/data"  # of a run whose prepared data is no result in itself
+FOLDER_NAME = r"\w[\w.+-]*"
 
-_STEP_NAME = re.compile(r"\.|\w[\w.+-]*")  # none can reach outside
+_STEP_NAME = re.compile(rf"\.|{FOLDER_NAME}|{DATA_FOLDER}(-\d+)?")  # none can reach outside
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -37,7 +39,7 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def write_state(folder: Path, state: dict[str, Any], scratch: Path) -> None:
-    replace_object(folder / RUN_FILE, state | {"format": RUN_FORMAT}, scratch)
+    replace_object(folder / RUN_FILE, dict(sorted((state | {"format": RUN_FORMAT}).items())), scratch)
 
 
 def is_output(folder: Path) -> bool:
@@ -54,7 +56,7 @@ def has_work(step: Path) -> bool:
 
 
 def saved_step(step: Path) -> dict[str, Any]:
-    """It has the step's `inputs` and `defaults`, unless the folder is no step of a long command."""
+    """It has the step's `inputs`, unless the folder is no step of a long command."""
     return read_record(step) or read_state(step)
 
 
@@ -76,8 +78,9 @@ def is_unfinished(run: Path) -> bool:
 def checkpoint_folders(step: Path) -> list[Path]:
     """The training checkpoints, oldest first. Some may be damaged, or hold only the user's files."""
     found = (step / PROGRESS_FOLDER).glob("checkpoint-*")
-    return sorted((path for path in found if re.fullmatch(r"checkpoint-\d+", path.name)), key=step_of)
+    return sorted((path for path in found if re.fullmatch(r"checkpoint-\d+", path.name)), key=updates_in)
 
 
-def step_of(checkpoint: Path) -> int:
+def updates_in(checkpoint: Path) -> int:
+    """The optimizer steps that it has behind it."""
     return int(checkpoint.name.removeprefix("checkpoint-"))

@@ -143,7 +143,7 @@ def open_several(given: Sequence[Any], tokenizer: Any = None, base: Any = None) 
     distinct: dict[Any, Any] = {}
     for model in given:
         if model is not None:
-            distinct.setdefault(_identity(model), model)
+            distinct.setdefault(identity_of(model), model)
     if not distinct:
         raise SettingsError("Give at least one model.")
     models = [
@@ -169,7 +169,7 @@ def _ready_to_score(model: Checkpoint, tokenizer: Any) -> Checkpoint:
     return model
 
 
-def _identity(model: Any) -> str | int:
+def identity_of(model: Any) -> str | int:
     if not isinstance(model, str | os.PathLike):
         return id(model)
     return os.path.realpath(model) if os.path.exists(model) else os.fspath(model)

@@ -38,7 +38,8 @@ def text_of(packs):
 def test_held_out_passages_never_appear_in_training_not_even_as_distractors(out):
     rows = [Question(f"Q{n}?", [Passage(f"[fact {n // 2}]", True)], [f"A{n}"]) for n in range(100)]
     corpus = build(rows, out, distractors=3)
-    train, held_out = text_of(corpus.train), text_of(corpus.held_out(corpus.trained_on))
+    train = text_of(corpus.train)
+    held_out = "".join(tiny.tokenizer().decode(row.example.ids) for row in corpus.held_out(corpus.trained_on))
     assert corpus.report.held_out == 4
     assert all((f"[fact {n}]" in train) != (f"[fact {n}]" in held_out) for n in range(50))
     assert train.count("[fact") == 4 * 96

@@ -4,8 +4,8 @@ import pytest
 
 import diffattn
 from diffattn.devices.hardware import Hardware
-from diffattn.finetuning import defaults
 from diffattn.finetuning.memory import Memory
+from diffattn.planning import defaults
 from tests.support import tiny
 from tests.support.rows import write_text
 

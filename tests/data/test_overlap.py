@@ -12,7 +12,7 @@ from diffattn.data.drafts import draft_batch
 from diffattn.data.encoding import Encoder
 from diffattn.data.overlap import text_leaves, text_marks
 from diffattn.data.records import Text
-from diffattn.evaluation.planning import plan_evaluation
+from diffattn.planning.scoring import choose_tasks
 from diffattn.weights.opening import open_model
 from diffattn.weights.side_files import TRAINED_ON_FILE
 from diffattn_settings.commands import Evaluating
@@ -77,7 +77,7 @@ def test_an_instruction_that_all_rows_share_is_no_overlap(zoo, tmp_path, out):
 def test_short_training_rows_are_found_in_a_text(zoo, tmp_path, out, words, between):
     data = write(tmp_path / "a.jsonl", ({"text": prose(n, words) + between + prose(-n, words)} for n in range(1, 60)))
     diffattn.finetune(zoo.smallest(), out, data=data, held_out_examples=0, **SHORT)
-    plan = plan_evaluation([open_model(out)], Evaluating(tasks="perplexity", text=data, lengths=[512]))
+    plan = choose_tasks([open_model(out)], Evaluating(tasks="perplexity", text=data, lengths=[512]))
     assert (
         plan.overlap["perplexity"] > 3 and sum(len(ids) for task in plan.tasks for ids in task.examples) <= 129
     )  # at most the text's last bit
@@ -142,7 +142,7 @@ def test_evaluate_knows_what_a_model_and_its_ancestors_were_trained_on(zoo, tmp_
     assert 0.15 < scored / unchecked["outcomes"]["exported"]["perplexity"]["details"]["tokens"] < 0.3  # of 0.24 new
     assert "overlap with it was not checked" in " ".join(unchecked["notes"])
     again = diffattn.finetune(model, tmp_path / "again", held_out_examples=0, **SHORT).output
-    assert "was not checked" in " ".join(plan_evaluation([open_model(again)], Evaluating(**options)).notes)
+    assert "was not checked" in " ".join(choose_tasks([open_model(again)], Evaluating(**options)).notes)
     assert "was not checked" not in " ".join(results["notes"])
 
 
@@ -165,7 +165,7 @@ def test_a_question_about_a_page_is_known_wherever_the_page_was_cut(zoo, tmp_pat
     settings = {"max_steps": 1, "seq_len": 400, "held_out_examples": 0}
     assert diffattn.finetune(zoo.smallest(), out, data=data, documents=pages, **settings).data[0].shortened == 4
     options = {"qa": asked, "documents": pages, "tasks": "qa", "lengths": [256], "distractors": [1]}
-    assert plan_evaluation([open_model(out)], Evaluating(**options)).overlap == {"qa": 4}
+    assert choose_tasks([open_model(out)], Evaluating(**options)).overlap == {"qa": 4}
 
 
 @pytest.mark.parametrize(("word", "is_decoded"), [("door", False), ("<|im_end|>", True), ("cafe\u0301", True)])

@@ -14,9 +14,9 @@ from transformers import AutoConfig
 import diffattn
 from diffattn.devices import packed_attention
 from diffattn.devices.hardware import Hardware
-from diffattn.experiments.retrofit import planning as retrofit
-from diffattn.finetuning import defaults, training
+from diffattn.finetuning import pace, training
 from diffattn.finetuning.memory import estimate_memory
+from diffattn.planning import defaults, retrofit
 from diffattn.weights import inference
 from diffattn.weights.computed import Computed
 from diffattn.weights.opening import open_model
@@ -25,7 +25,7 @@ from diffattn.weights.skeleton import build_skeleton
 from diffattn.weights.tensors import ComputedTensor
 from tests.support import tiny
 from tests.support.processes import cli, cli_error
-from tests.support.runs import last_step, log, update_distance, weights
+from tests.support.runs import last_step, log, update_distance, weights, whole_recipe
 
 CARDS = {"T4": (15.6e9, (7, 5)), "A10": (23.7e9, (8, 6)), "H100": (85e9, (9, 0)), "MPS": (22.9e9, None)}
 SIZES = "hidden_size intermediate_size num_attention_heads num_key_value_heads num_hidden_layers vocab_size".split()
@@ -86,13 +86,13 @@ def test_the_defaults_of_each_device(shaped, monkeypatch, card, precision, with_
         assert inference.scoring_backend(models["1B"], Recipe(precision=precision).dtype) == (
             "packed_sdpa" if card == "T4" else None
         )
-    recipe = defaults.complete(Recipe(), models["1B"], hardware, generated=False)
+    recipe = whole_recipe(Recipe(), models["1B"], hardware, generated=False)
     assert (recipe.precision, recipe.attn_implementation, recipe.seq_len) == (precision, "packed_sdpa", 2048)
     assert recipe.gradient_checkpointing and "CPU" not in hardware.name
     monkeypatch.setattr(defaults, "is_bitsandbytes_available", lambda: True)
     assert [shape for shape in SHAPES if defaults.needs_4_bits(Recipe(), models[shape], hardware)] == in_4_bits
-    monkeypatch.setattr(defaults, "is_flash_attn_2_available", lambda: True)
-    assert defaults.complete(Recipe(), models["1B"], hardware, generated=True).attn_implementation == with_flash_attn
+    monkeypatch.setattr(pace, "is_flash_attn_2_available", lambda: True)
+    assert whole_recipe(Recipe(), models["1B"], hardware, generated=True).attn_implementation == with_flash_attn
 
 
 @pytest.mark.parametrize(
@@ -108,17 +108,17 @@ def test_the_defaults_of_each_device(shaped, monkeypatch, card, precision, with_
 def test_the_micro_batch_and_checkpointing_go_by_the_memory(shaped, card, shape, ranks, at_once, recomputes):
     with posing_as(card) as hardware:
         model, hardware = shaped(shape), replace(hardware, ranks=ranks)
-    recipe = defaults.complete(Recipe(batch_size=8), model, hardware, generated=False)
-    chosen = defaults.quickest(recipe, [model], hardware, defaults.FOR_SPEED)
+    recipe = whole_recipe(Recipe(batch_size=8), model, hardware, generated=False)
+    chosen = pace.quickest(recipe, model, hardware, pace.FOR_SPEED)
     assert (chosen.micro_batch_size, chosen.gradient_checkpointing) == (at_once, recomputes)
-    assert defaults.quickest(recipe, [model], hardware, free=()) == recipe
+    assert pace.quickest(recipe, model, hardware, free=()) == recipe
 
 
 def test_a_family_that_overflows_fp16_gets_fp32_on_a_t4(zoo, shaped):
     model = shaped("1B", "diffattn_gemma3_text")
     with posing_as("T4") as hardware:
         assert inference.scoring_dtype([model]) == torch.float32
-    assert defaults.complete(Recipe(), model, hardware, generated=True).precision == "fp32"
+    assert whole_recipe(Recipe(), model, hardware, generated=True).precision == "fp32"
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_the_estimate_follows_the_settings_and_the_sharding(shaped):
     model, one = shaped("8B"), Hardware("cuda", "H100", int(85e9), True)
 
     def peak(hardware=one, **settings):
-        return estimate_memory(model, defaults.complete(Recipe(**settings), model, hardware, True), hardware).peak
+        return estimate_memory(model, whole_recipe(Recipe(**settings), model, hardware, generated=True), hardware).peak
 
     assert peak(load_in_4bit=True) < 0.6 * peak() < 2 * 8.7e9 < peak() < peak(seq_len=8192) < peak(trains="full")
     assert peak() < peak(gradient_checkpointing=False) < peak(gradient_checkpointing=False, attn_implementation="eager")
@@ -191,7 +191,7 @@ def in_fp16(zoo, tmp_path, monkeypatch):
     """Accelerate scales the loss only on a GPU, so this gives the CPU its scaler."""
     rows = [{"prompt": f"{n}?", "completion": f"{n + 1}!"} for n in range(20)]
     build = training._build_trainer
-    monkeypatch.setattr("diffattn.finetuning.planning.check_can_run", lambda *args: None)
+    monkeypatch.setattr("diffattn.planning.tuning.check_can_run", lambda *args: None)
 
     def run(name, precision, scale=None, steps=6):
         def scaling(*args):

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from diffattn.data.packing import collate
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.packed_attention import PACKED
-from diffattn.finetuning.defaults import complete
 from diffattn.weights.opening import open_model
 from diffattn.weights.recipe import Recipe
 from tests.support.cases import every_family, usual_variant
+from tests.support.runs import whole_recipe
 from tests.support.tiny import load, logits, token_ids
 from tests.support.tolerances import GRADIENT, assert_differs, assert_same
 
@@ -24,7 +24,7 @@ def packed(*rows):
 def test_the_default_backend_gives_the_logits_and_gradients_of_eager(zoo, family):
     folder = zoo.perturbed(family, usual_variant(family))
     start, ids = open_model(folder), token_ids(2, 23)
-    backend = complete(Recipe(), start, Hardware("cpu", "CPU", 0, False), generated=True).attn_implementation
+    backend = whole_recipe(Recipe(), start, Hardware("cpu", "CPU", 0, False), generated=True).attn_implementation
     assert (backend == PACKED) == (family not in ("gemma2", "vaultgemma", "gpt_oss"))
     rows = packed((1, 13, 4, 3, 2), (11, 12)) if start.layout.family.packs else packed((23,), (23,))
     model, reference = load(folder, backend), load(folder, "eager")

@@ -4,13 +4,14 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from math import nan
 
 import pytest
 import torch
 
 import diffattn
-from diffattn.evaluation import advice, pipeline
+from diffattn.evaluation import advice, scoring
 from diffattn.evaluation.advice import advise
 from diffattn.evaluation.subject import Subject
 from tests.support import tiny
@@ -23,14 +24,14 @@ TASKS = ("held_out.loss", "perplexity.loss")
 COLLAPSE = "collapse model collapsed --all --tokens 99 --seq-len 33"
 
 
-def results(units=40, **losses):
+def results(units=40, tuned_source=False, **losses):
     """Each model has its loss on held-out data and on the packaged text. Its samples scatter around those."""
     scores = {}
     for name, pair in losses.items():
         scatter = [0.01 * (-1) ** (unit + len(name)) for unit in range(units)]
         by_task = {task: [mean + step for step in scatter] for task, mean in zip(TASKS, pair, strict=True)}
         scores["retrofit, collapsed" if name == "collapsed" else name] = [by_task]
-    return made_up(scores)
+    return made_up(scores, tuned_source)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_the_retrofit_is_shipped_only_if_it_earns_its_cost(retrofit, control, co
         {"control": control} if control else {}
     )
     found = advise(results(**losses), FOLDERS)
-    assert answer in found["answer"] and found["command"].startswith(f"diffattn {command}")
+    assert answer in found.answer and found.command.startswith(f"diffattn {command}")
 
 
 @pytest.mark.parametrize(
@@ -69,25 +70,37 @@ def test_the_retrofit_is_shipped_only_if_it_earns_its_cost(retrofit, control, co
 )
 def test_no_model_that_is_worse_than_its_source_is_shipped(losses):
     found = advise(results(source=(3, 3), collapsed=losses["retrofit"], **losses), FOLDERS)
-    assert found["next_step"].endswith("Keep source.") and not found["command"]
+    assert found.next_step.endswith("Keep source.") and not found.command
+
+
+def test_the_advice_goes_by_all_seeds_as_the_report_does():
+    def seeds(*means):
+        return [{"held_out.loss": [mean + 0.01 * (-1) ** unit for unit in range(40)]} for mean in means]
+
+    content = made_up({"source": seeds(3), "retrofit": seeds(3.2, 1, 1), "control": seeds(3.2, 1, 1)})
+    assert content.finding("control", "source").measures["held_out.loss"].verdict != "worse"
+    assert advise(content, FOLDERS).next_step.startswith("Ship control")
+    assert (
+        "did worse"
+        in advise(made_up({"source": seeds(3), "retrofit": seeds(3.2), "control": seeds(3.2)}), FOLDERS).next_step
+    )
 
 
 def test_a_source_that_was_tuned_before_is_kept_too():
-    content = results(source=(3, 3), retrofit=(5, 5), control=(4, 4), collapsed=(5, 5))
-    content["models"]["source"]["tuned"] = True
-    assert advise(content, FOLDERS)["next_step"].endswith("Keep source.")
+    content = results(source=(3, 3), retrofit=(5, 5), control=(4, 4), collapsed=(5, 5), tuned_source=True)
+    assert advise(content, FOLDERS).next_step.endswith("Keep source.")
 
 
 def test_a_collapse_that_ties_with_its_model_must_not_be_worse_than_the_source():
     content = results(source=(3, 3), retrofit=(2.999, 2), collapsed=(3.001, 2))
-    assert advise(content, FOLDERS)["command"].startswith("diffattn push model")
+    assert advise(content, FOLDERS).command.startswith("diffattn push model")
 
 
 def test_a_collapse_is_not_shipped_on_too_few_samples():
     content = results(source=(9, 9), retrofit=(1, 3), control=(5, 3), collapsed=(1, 3))
-    assert "collapse model" in advise(content, FOLDERS)["command"]
-    content["outcomes"]["retrofit, collapsed"]["held_out"]["scores"]["loss"][:2] = [-20, 22]
-    assert advise(content, FOLDERS)["command"].startswith("diffattn push model")
+    assert "collapse model" in advise(content, FOLDERS).command
+    content.outcomes["retrofit, collapsed"]["held_out"].scores["loss"][:2] = [-20, 22]
+    assert advise(replace(content), FOLDERS).command.startswith("diffattn push model")
 
 
 @pytest.mark.slow
@@ -100,7 +113,7 @@ def test_the_command_makes_the_collapse_that_was_scored(zoo, tmp_path, out, monk
 
     monkeypatch.setattr(Subject, "load", load)
     monkeypatch.setattr(advice, "_is_as_good", lambda *args: True)
-    for module in (advice, pipeline):
+    for module in (advice, scoring):
         monkeypatch.setattr(module, "to_ship", lambda results: ("retrofit", []))
     monkeypatch.chdir(tmp_path)
     rows = [{"prompt": f"Box {n}?", "completion": f"Shelf {n}."} for n in range(60)]

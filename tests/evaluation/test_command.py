@@ -12,10 +12,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import diffattn
+from diffattn.evaluation.advice import advise
 from diffattn.evaluation.comparison import TIE, TOO_FEW
-from diffattn.evaluation.planning import TASKS
 from diffattn.evaluation.report import render_report
 from diffattn.evaluation.subject import Subject
+from diffattn.planning.scoring import TASKS
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, listing
 
@@ -40,7 +41,7 @@ def results(out):
 def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
     printed = cli("evaluate", *models, "--out", out, *SMALL, "--collapse")
     found = results(out)
-    first, ablation, collapsed = found["comparisons"]
+    first, ablation, collapsed, _ = found["comparisons"]
     assert {key.split(".")[0] for key in first["measures"]} == set(TASKS)
     for comparison in (first, ablation, collapsed):
         assert {measure["verdict"] for measure in comparison["measures"].values()} == {TIE, TOO_FEW}
@@ -161,12 +162,12 @@ class Page(HTMLParser):
 @pytest.mark.slow
 def test_the_report_is_self_contained_and_markup_stays_text(models, tmp_path, out):
     tuned = diffattn.finetune(models[1], tmp_path / MARKUP, max_steps=2, seq_len=256, held_out_examples=2).output
-    found = diffattn.evaluate([models[0], tuned], out, lengths=[512], samples=1, distractors=[1]).results
-    found["outcomes"]["source"]["attention"]["details"]["example"]["sentences"][0] = "</p><script>{{ 7 * 7 }}</script>"
-    page = Page(render_report(found))
+    found = diffattn.evaluate([models[0], tuned], out, lengths=[512], samples=1, distractors=[1]).scores
+    found.outcomes["source"]["attention"].details["example"]["sentences"][0] = "</p><script>{{ 7 * 7 }}</script>"
+    page = Page(html := render_report(found, advise(found, {})))
     assert MARKUP in page.text and "<script>{{ 7 * 7 }}" in page.text
     assert not page.tags & {"img", "script", "link", "iframe"} and not page.attributes & {"src", "onerror"}
-    assert re.findall('href="(.*?)"', render_report(found)) == ["answers.html", "answers.csv"]
+    assert re.findall('href="(.*?)"', html) == ["answers.html", "answers.csv"]
     assert "url(" not in page.text
     parts = [
         "cache bytes per token",

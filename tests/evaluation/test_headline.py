@@ -26,7 +26,7 @@ def experiment(rng, key, seeds, variants=("split",), gain=0.0, units=500, spread
 
 
 def answer(results):
-    return advise(results, {})["answer"]
+    return advise(results, {}).answer
 
 
 def share_of(openings, runs, *arguments, **options):
@@ -70,4 +70,4 @@ def test_the_users_questions_decide_and_packaged_text_does_not():
 
     results = made_up({"source": arm(10, 3), "retrofit": arm(80, 4), "control": arm(40, 3)})
     assert answer(results).startswith("Perhaps. In answers, F1, retrofit minus control is +40.0%")
-    assert "Worse in forgetting (loss on packaged text)" in results["comparisons"][0]["verdict"]
+    assert "Worse in forgetting (loss on packaged text)" in results.findings[0].verdict

@@ -12,8 +12,9 @@ from accelerate import Accelerator
 from transformers.integrations import deepspeed
 
 from diffattn.devices.hardware import Hardware
-from diffattn.finetuning import effects, trainable
+from diffattn.finetuning import trainable
 from diffattn.finetuning.sizing import count_trained
+from diffattn.planning import effects
 from diffattn.weights.opening import open_model
 from diffattn.weights.recipe import Recipe
 from tests.support.processes import cli, cli_error, launcher, run, run_python

@@ -117,7 +117,7 @@ def test_the_default_recipe_in_bf16_keeps_lambda_and_rope_exact(zoo, arguments, 
 def test_the_other_recipes(zoo, arguments, tune, tmp_path, out, preset, recipe):
     start = zoo.source("llama") if recipe == "temperature" else zoo.perturbed()
     flags = ["--recipe", recipe, "--batch-size", 4, "--set", "precision=fp32", "--set", "save_every=2"]
-    command = arguments(out, *flags, "--resume", model=start)
+    command = arguments(out, *flags, model=start)
     ended, printed = on_two_ranks(preset, tmp_path, command, before=killing_at(".partial/checkpoint-4/trainer_state"))
     assert not ended, printed
     ended, printed = on_two_ranks(preset, tmp_path, command, arguments(tmp_path / "bf16", *flags[:4], model=start))
@@ -193,7 +193,7 @@ def test_the_evaluate_command_divides_its_tasks_and_shares_an_error(zoo, tmp_pat
 def test_an_untrained_end_token_is_trained_as_in_one_process(arguments, tune, tmp_path, out, preset, tied):
     blank = with_untrained_end(tmp_path / "blank", tie_word_embeddings=tied, num_hidden_layers=1)
     flags = ["--batch-size", 4, "--max-steps", 3, "--set", "precision=fp32", "--set", "save_every=1"]
-    command = arguments(out, *flags, "--resume", model=blank)
+    command = arguments(out, *flags, model=blank)
     ended, printed = on_two_ranks(preset, tmp_path, command, before=killing_at(".partial/checkpoint-2/trainer_state"))
     assert not ended and (out / "checkpoints/checkpoint-1").exists(), printed
     ended, printed = on_two_ranks(preset, tmp_path, command)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.experiments.pretrain.models import initialized
+from diffattn.commands.random_start import initialized
 from diffattn.finetuning.equal_steps import step_factors
 from diffattn.modeling_diff.diff_config import paper_lambda_init
 from diffattn.weights.opening import open_model

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.finetuning import held_out, inputs
+from diffattn.data import preparing
+from diffattn.finetuning import held_out
 from tests.support import tiny
 from tests.support.processes import cli
 from tests.support.runs import last_step, log
@@ -71,7 +72,7 @@ def test_the_model_is_written_before_it_is_scored(zoo, arguments, tune, out, mon
 
 
 def test_of_many_held_out_rows_an_even_sample_is_scored(zoo, chats, out, monkeypatch):
-    monkeypatch.setattr(inputs, "MOST_SCORED", 64)
+    monkeypatch.setattr(preparing, "MOST_SCORED", 64)
     rows = [each for row in ROWS for each in (row, {"prompt": "Skip.", "completion": "This one."})] * 8
     result = diffattn.finetune(zoo.smallest(), out, data=chats, eval_data=rows, max_steps=1, batch_size=1)
     assert last_step(out)["held_out"] == 64

@@ -12,9 +12,10 @@ from safetensors.torch import load_file
 import diffattn
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning import training
-from diffattn.finetuning.defaults import complete
-from diffattn.finetuning.recipe import RECIPES, read_request
 from diffattn.modeling_diff.diff_mix import VARIANTS
+from diffattn.planning.defaults import complete
+from diffattn.planning.requests import RECIPES, read_request
+from diffattn.planning.yaml_files import read_settings
 from diffattn.weights.opening import open_model
 from diffattn.weights.recipe import Recipe
 from tests.support import tiny
@@ -205,20 +206,21 @@ def test_the_recorded_recipe_can_be_used_again(tune, tmp_path):
     assert not changed(tune("second", "--recipe", tmp_path / "again.yaml"), first)
 
 
-@pytest.mark.parametrize("route", ["file", "keywords"])
-def test_a_whole_recipe_may_hold_idle_settings_though_it_lacks_some_others(zoo, out, tmp_path, route):
-    def plan(settings):
-        (tmp_path / "copied.yaml").write_text(yaml.safe_dump(settings))
-        given = {"recipe": tmp_path / "copied.yaml"} if route == "file" else settings
-        return diffattn.finetune(zoo.smallest(), out, dry_run=True, **given)
-
+def test_a_recipe_file_and_a_whole_recipe_may_hold_idle_settings(zoo, out, tmp_path, caplog):
     chosen = {"max_steps": 1, "seq_len": 200, "held_out_examples": 0, "lambda_lr": 0.1}  # a plain model has no λ
-    whole = asdict(Recipe(**chosen))
-    for name in ("token_rows", "adam_beta2", "pack_len", "sync_each_batch"):
-        del whole[name]
-    plan(whole)
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(chosen))
+    for given in ({"recipe": tmp_path / "mine.yaml"}, asdict(Recipe(**chosen))):
+        caplog.clear()
+        diffattn.finetune(zoo.smallest(), out, dry_run=True, **given)
+        assert caplog.text.count("has no effect") == caplog.text.count("`lambda_lr` has no effect") == 1
     with pytest.raises(diffattn.SettingsError, match="`lambda_lr` has no effect"):
-        plan(chosen)
+        diffattn.finetune(zoo.smallest(), out, dry_run=True, **chosen)
+
+
+def test_text_in_a_file_stays_as_it_was_written(tmp_path):
+    (path := tmp_path / "run.yaml").write_text("output: 1.10\ncolumns: {text: no, label: }\ndata: [007, 2027-01-01]")
+    expected = {"output": "1.10", "columns": {"text": "no", "label": None}, "data": ["007", "2027-01-01"]}
+    assert read_settings(path) == expected
 
 
 def test_settings_given_as_text_equal_those_given_as_values():
@@ -231,7 +233,7 @@ def test_settings_given_as_text_equal_those_given_as_values():
     ("content", "message"),
     [
         ("lora_rnak: 4", "no setting `lora_rnak` in .*Did you mean `lora_rank`"),
-        ("lora_rank: 0", "`lora_rank` in .* is 0"),
+        ("lora_rank: 0", "`lora_rank` in .* is '0'"),
         ("lr: .nan", "`lr`"),
         ("lr: 0,001", "`lr`"),
         ("lr: yes", "`lr` .* should be a number"),
@@ -247,8 +249,8 @@ def test_settings_given_as_text_equal_those_given_as_values():
         ("warmup: 1", "below 1"),
         ("pack: maybe", "true or false"),
         ("scheduler: [linear]", "one of cosine"),
-        ("report_to: 3", "a list"),
-        ("prompt: 3", "should be text"),
+        ("report_to: {a: b}", "a list"),
+        ("prompt: [3]", "should be text"),
         ("seed: 1\nseed: 2", "`seed` twice"),
         ("prompt: no slots", "must contain {context} and {question}"),
         ("extends: other", "`extends`"),
@@ -283,13 +285,13 @@ def test_a_bad_recipe_is_refused(tmp_path, content, message):
         (None, ["--set", "attn_implementation=magic"], "magic"),
         (None, ["--set", "report_to=nowhere"], "nowhere"),
         (None, ["--max-steps", 10**12], "at most 100,000,000 sequences"),
-        (None, ["--resume", "--overwrite"], "Give one"),
         ("llama", ["--recipe", "second-map"], "no second map"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(zoo, arguments, out, family, flags, message):
     assert message in cli_error(*arguments(out, *flags, model=family and zoo.source(family)))
-    assert not list(out.parent.iterdir())
+    shows_on_loading = message in ("magic", "nowhere")  # by then the data is prepared, and is kept
+    assert [path.name for path in out.parent.glob("*/*")] == ["checkpoints"] * shows_on_loading
 
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("diffattn/finetuning/presets/*.yaml"))])

@@ -8,7 +8,6 @@ import shutil
 import signal
 import sys
 import weakref
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -16,7 +15,8 @@ import torch
 from transformers import TrainerCallback, integrations
 
 import diffattn
-from diffattn.finetuning import pipeline, planning, result
+from diffattn.finetuning import job, pace, result
+from diffattn.planning import tuning
 from diffattn.weights.training_log import lambda_by_layer
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, cli_killed, listing
@@ -35,7 +35,7 @@ def test_accumulation_and_gradient_checkpointing_change_nothing(zoo, tune):
     tune = partial(tune, model=(start := zoo.smallest_converted()))
     usual = tune("usual")
     for flags in (["--micro-batch-size", 1], ["--micro-batch-size", 2], ["--set", "gradient_checkpointing=true"]):
-        other = tune("other", *flags, "--overwrite")
+        other = tune(str(flags[1]), *flags)
         assert_same_update(other, usual, start)
         assert log(other)[1]["loss"] == pytest.approx(log(usual)[1]["loss"], rel=1e-5)
     assert update_distance(tune("seed", "--seed", 1), usual, start) > 0.1
@@ -144,10 +144,10 @@ def test_resume_refuses_other_data_settings_or_model(zoo, arguments, out, chats,
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
     cli_error(*arguments(out))
     before = listing(out)
-    assert "`lr` was 0.003 and is now 0.1" in cli_error(*arguments(out, "--resume", "--lr", 0.1))
-    assert "the model changed" in cli_error(*arguments(out, "--resume", model=zoo.converted()))
+    assert "`lr` was 0.003 and is now 0.1" in cli_error(*arguments(out, "--lr", 0.1))
+    assert "the model changed" in cli_error(*arguments(out, model=zoo.converted()))
     (tmp_path / "edited.jsonl").write_text(chats.read_text().replace("Count to 5.", "Count to 6."))
-    swapped = [tmp_path / "edited.jsonl" if argument == chats else argument for argument in arguments(out, "--resume")]
+    swapped = [tmp_path / "edited.jsonl" if argument == chats else argument for argument in arguments(out)]
     assert "the data changed" in cli_error(*swapped)
     assert listing(out) == before
     shutil.copy(chats, tmp_path / "edited.jsonl")  # where the data lies does not matter
@@ -161,15 +161,14 @@ def test_resume_keeps_the_defaults_that_the_run_began_with_on_another_machine(zo
     cli(*run("unbroken"))
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
     cli_error(*run("out"))
-    elsewhere = {"attn_implementation": "eager", "batch_size": 8, "seq_len": 128, "precision": "bf16", "lr": 0.1}
+    elsewhere = {"batch_size": 8, "seq_len": 128, "precision": "bf16", "lr": 0.1}
 
-    def complete(recipe, *others, real=planning.complete, **options):
-        return real(
-            replace(recipe, **{k: v for k, v in elsewhere.items() if getattr(recipe, k) is None}), *others, **options
-        )
+    def complete(recipe, *others, real=tuning.complete, **options):
+        return real(recipe.filled_in(elsewhere), *others, **options)
 
-    monkeypatch.setattr(planning, "complete", complete)
-    cli(*run("out", "--resume"))
+    monkeypatch.setattr(tuning, "complete", complete)
+    monkeypatch.setattr(pace, "_backend", lambda *_: "eager")
+    cli(*run("out", "--overwrite"))
     assert last_step(tmp_path / "out")["recipe"]["attn_implementation"] == "eager"
     assert_same_update(tmp_path / "out", tmp_path / "unbroken", zoo.perturbed())
 
@@ -178,7 +177,7 @@ def test_resuming_a_finished_run_changes_nothing(arguments, tune, out):
     (tune("out") / "README.md").write_text("My own card.")
     shutil.rmtree(out / "checkpoints/checkpoint-4")
     before = listing(out)
-    assert "Training" not in cli(*arguments(out, "--resume", "--set", "log_every=3"))
+    assert "Training" not in cli(*arguments(out, "--set", "log_every=3"))
     assert listing(out) == before
 
 
@@ -189,7 +188,7 @@ def test_an_output_inside_the_data_folder_resumes(zoo, arguments, tune, chats, t
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
     cli_error(*command)
     (data / "runs/out/notes.txt").write_text("Stopped for the night.")
-    assert "an output of diffattn is not read" in cli(*command, "--resume")
+    assert "prepared already" in cli(*command)
     assert not changed(data / "runs/out", tune("unbroken"))
 
 
@@ -213,9 +212,9 @@ def test_an_interrupted_overwrite_leaves_the_earlier_result_and_can_go_on(argume
     before = listing(tune("out"))
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
     assert "run the same command again" in cli_error(*arguments(out, "--seed", 1, "--overwrite"))
-    assert "Training" not in cli(*arguments(out, "--resume"))  # the finished run, by its own settings
+    assert "Training" not in cli(*arguments(out))  # the finished run, by its own settings
     assert before == listing(out)
-    assert "step 1/4" not in cli(*arguments(out, "--seed", 1, "--resume"))
+    assert "step 1/4" not in cli(*arguments(out, "--seed", 1, "--overwrite"))
     assert last_step(out)["recipe"]["seed"] == 1 and list(out.parent.iterdir()) == [out]
 
 
@@ -255,7 +254,7 @@ def test_running_out_of_memory_names_the_flags(arguments, out, monkeypatch):
     at_step(monkeypatch, 1, lambda trainer: torch.empty(1 << 50))
     message = cli_error(*arguments(out, "--micro-batch-size", 2, "--set", "gradient_checkpointing=false"))
     assert "--micro-batch-size" in message and "--seq-len" in message
-    assert not list(out.parent.iterdir())
+    assert "prepared already" in cli(*arguments(out, "--lr", 0.1))  # no training binds it
 
 
 def test_out_of_memory_later_names_the_settings_that_let_the_run_go_on(zoo, arguments, tune, out, monkeypatch):
@@ -266,7 +265,7 @@ def test_out_of_memory_later_names_the_settings_that_let_the_run_go_on(zoo, argu
     going_on, _, starting_again = message.partition("If that fails")
     assert "gradient_checkpointing=true" in going_on and "same command" in going_on and "--seq-len" not in going_on
     assert "--overwrite" in starting_again and "--seq-len" in starting_again
-    cli(*arguments(out, *flags, "--resume", "--micro-batch-size", 1, "--set", "gradient_checkpointing=true"))
+    cli(*arguments(out, *flags, "--micro-batch-size", 1, "--set", "gradient_checkpointing=true"))
     assert_same_update(out, tune("unbroken", *flags), arguments(out)[1])
 
 
@@ -279,11 +278,7 @@ def test_out_of_memory_it_steps_down_by_itself_to_the_same_weights(zoo, chats, t
         tried.append((trainer.args.per_device_train_batch_size, trainer.model.is_gradient_checkpointing))
         return tried[-1] != (1, True)
 
-    def as_on_a_gpu(*arguments, real=pipeline.plan_training):
-        plan = real(*arguments)
-        return replace(plan, fitted=plan.fitted | {"micro_batch_size"})
-
-    monkeypatch.setattr(pipeline, "plan_training", as_on_a_gpu)
+    monkeypatch.setattr(job, "left_open", lambda *_, **__: pace.FOR_SPEED)  # as on a GPU
     short_of_memory(monkeypatch, 2, is_too_much)
     recipe = diffattn.finetune(start, out, **usual).recipe
     assert list(dict.fromkeys(tried)) == [(4, False), (2, False), (1, False), (1, True)]
@@ -306,9 +301,9 @@ def test_checkpoints_outlive_a_full_disk_and_a_failed_merge(zoo, arguments, tune
     assert saved_steps(out) == [2]
     with monkeypatch.context() as patch:
         patch.setattr(result, "write_model", fill_disk)
-        assert "disk filled up" in cli_error(*arguments(out, *LONGER, "--resume"))
+        assert "disk filled up" in cli_error(*arguments(out, *LONGER))
     assert saved_steps(out) == [10, 12] and not (out / "config.json").exists()
-    assert "Training" not in cli(*arguments(out, *LONGER, "--resume"))
+    assert "Training" not in cli(*arguments(out, *LONGER))
     assert not changed(out, tune("unbroken", *LONGER))
 
 

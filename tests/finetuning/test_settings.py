@@ -8,7 +8,7 @@ from transformers import TrainerCallback, integrations
 
 import diffattn
 from diffattn.finetuning import training
-from diffattn.finetuning.recipe import RECIPES
+from diffattn.planning.requests import RECIPES
 from diffattn.weights.recipe import SETTINGS
 from tests.support.processes import cli, cli_error
 from tests.support.runs import log

@@ -60,7 +60,7 @@ def test_every_recipe_trains_it_and_goes_on_with_it(zoo, tmp_path, tune, argumen
     assert_only_its_rows_moved(unbroken, blank)
     at_step(monkeypatch, 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
     assert "Stopped at step 2" in cli_error(*arguments(out, "--recipe", recipe, model=blank))
-    cli(*arguments(out, "--recipe", recipe, "--resume", model=blank))
+    cli(*arguments(out, "--recipe", recipe, model=blank))
     assert_same_update(out, unbroken, blank)
     assert last_step(tune("usual", "--recipe", recipe, model=zoo.shallow()))["recipe"]["token_rows"] == []
 

@@ -9,12 +9,12 @@ import diffattn
 from diffattn.core.families import Layout
 from diffattn.data.packing import IGNORED
 from diffattn.finetuning import objective, training
-from diffattn.finetuning.matching import Match
 from diffattn.finetuning.sizing import count_trained
 from diffattn.finetuning.token_rows import TokenRows
 from diffattn.finetuning.trainable import make_trainable
 from diffattn.modeling_diff.diff_families import FAMILIES
 from diffattn.modeling_diff.modeling_diff import INSTALLED
+from diffattn.runs.plan import Match
 from diffattn.weights.opening import open_model
 from diffattn.weights.recipe import Recipe
 from diffattn.weights.skeleton import build_skeleton

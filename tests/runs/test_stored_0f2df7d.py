@@ -12,8 +12,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from diffattn.evaluation.planning import plan_evaluation
-from diffattn.evaluation.report import render_report
+from diffattn.planning.scoring import choose_tasks
 from diffattn.runs.output import Output
 from diffattn.weights.opening import open_model
 from diffattn_settings.commands import Evaluating
@@ -69,7 +68,7 @@ def test_an_unfinished_run_keeps_the_rates_that_it_began_with():
 
 @pytest.mark.slow
 def test_prepared_data_is_trained_on():
-    assert "rows gave" not in cli(*command("pretrain", "prepared"))
+    assert "prepared already" in cli(*command("pretrain", "prepared"))
     assert_as_stored(load(Path("prepared/control")), "pretrain/control")
 
 
@@ -99,8 +98,6 @@ def test_an_evaluation_goes_on():
 def test_results_open_and_a_rerun_takes_the_rows_out_of_them(name, report):
     old = json.loads(Path(report, "results.json").read_text())
     question = old["questions"][0]["question"]
-    page = render_report(old)
-    assert old["comparisons"][0]["verdict"] in page and question not in page
     measured = re.findall(r"(.+): (\w+) took", cli(*command(name, name)))
     asked_again = "qa" if name == "retrofit" else "-"  # with other numbers of distractors
     assert all(arm.endswith("collapsed") or task == asked_again for arm, task in measured)
@@ -118,7 +115,7 @@ def test_overlap_with_its_questions_about_pages_is_not_claimed_to_be_checked():
         ({"qa": "asked.jsonl", "documents": "pages"}, False),
         ({"qa": "questions.jsonl"}, True),
     ):
-        notes = plan_evaluation([open_model("finetune")], Evaluating(tasks="qa", **options)).notes
+        notes = choose_tasks([open_model("finetune")], Evaluating(tasks="qa", **options)).notes
         assert ("was not checked" not in " ".join(notes)) == is_checked
 
 
@@ -138,7 +135,7 @@ def test_a_replacement_inside_the_checkpoints_goes_on():
     cli("convert", "source", "out")
     Path("out/checkpoints").mkdir()
     shutil.move("finetune-unfinished", "out/checkpoints/replacement")
-    assert "step 1/3" not in cli(*command("finetune", "out"), "--resume")
+    assert "step 1/3" not in cli(*command("finetune", "out"), "--overwrite")
     assert_as_stored(load(Path("out")), "finetune")
     assert not [*Path().glob("out.*"), *Path("out").rglob("replacement")]
 

@@ -12,8 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import diffattn
-from diffattn.evaluation.report import render_report
-from diffattn.finetuning.recipe import read_request
+from diffattn.planning.requests import read_request
 from tests.support.processes import ROOT, cli, cli_error, listing, run_python
 from tests.support.runs import changed, last_step, weights
 from tests.support.tiny import edit_weights, load, logits
@@ -73,9 +72,11 @@ def test_a_training_checkpoint_resumes_with_its_recipe(expected, out, tmp_path, 
     assert_same(logits(load(out), expected["ids"]), expected["tuned"], STORED)
 
 
-def test_results():
+def test_a_program_that_reads_its_results_finds_the_same_keys_today():
     results = json.loads((STORE / "results.json").read_text())
-    assert results["comparisons"][0]["verdict"] in render_report(results)
+    today = diffattn.evaluate(["source", "lora/model"], "again", tasks="perplexity", lengths=[16], samples=1)
+    assert results.keys() <= today.results.keys()
+    assert results["comparisons"][0].keys() == today.results["comparisons"][0].keys()
 
 
 RETROFIT = [
@@ -138,7 +139,7 @@ def test_a_control_of_another_recipe_is_set_aside_and_trained_again(runs):
 def test_a_run_that_was_to_replace_a_result_goes_on_and_is_not_taken_for_it(expected, runs, out):
     shutil.copytree("lora/model", out, ignore=shutil.ignore_patterns("checkpoints"))
     shutil.copytree(STORE / "interrupted", out, dirs_exist_ok=True)
-    flags = ["--data", STORE / "data.jsonl", "--recipe", STORE / "recipe.yaml", "--resume"]
+    flags = ["--data", STORE / "data.jsonl", "--recipe", STORE / "recipe.yaml", "--overwrite"]
     assert "step 1/4" not in cli("finetune", STORE / "split", out, *flags)
     assert_same(logits(load(out), expected["ids"]), expected["tuned"], STORED)
 
@@ -170,23 +171,16 @@ def test_a_recorded_recipe_opens_though_it_spells_out_settings_that_its_run_did_
     recipe = last_step(Path("attention/model"))["recipe"]
     assert (recipe["trains"], recipe["lora_rank"]) == ("attention", 2)
     Path("again.yaml").write_text(yaml.safe_dump(recipe))
-    for options in ({"recipe": "again.yaml"}, recipe):
-        found = diffattn.finetune("source", "out", data="data", dry_run=True, **options).recipe
-        later = {
-            "equal_steps": True,
-            "sync_each_batch": False,
-            "attn_implementation": "packed_sdpa",
-            "token_rows": [],
-            "adam_beta2": 0.999,
-            "data_workers": None,
-        }
-        assert found == recipe | later | {"pack_len": recipe["seq_len"]}
+    found = diffattn.finetune("source", "out", data="data", dry_run=True, recipe="again.yaml").recipe
+    later = {"equal_steps": True, "sync_each_batch": False, "attn_implementation": "packed_sdpa", "token_rows": []}
+    assert found == recipe | later | {"adam_beta2": 0.999, "data_workers": None, "pack_len": recipe["seq_len"]}
+    assert diffattn.finetune("source", "out", data="data", dry_run=True, **found).recipe == found
 
 
 @pytest.mark.slow
-def test_other_data_is_taken_only_with_resume(runs, out):
+def test_other_data_cannot_be_told_from_misread_data_and_gets_a_warning(runs, out):
     shutil.copytree(STORE / "interrupted", out)
     Path("other.jsonl").write_text((STORE / "data.jsonl").read_text() * 2)
     command = ["finetune", STORE / "split", out, "--recipe", STORE / "recipe.yaml", "--data"]
-    assert "add --resume" in cli_error(*command, "other.jsonl")
-    assert "other tokens" in cli(*command, "other.jsonl", "--resume")
+    assert "other tokens" in cli(*command, "other.jsonl")
+    assert "the data changed" in cli_error(*command, STORE / "data.jsonl")

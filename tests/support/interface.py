@@ -8,7 +8,7 @@ import typing
 import typer
 
 import diffattn
-from diffattn.finetuning.recipe import RECIPES
+from diffattn.planning.requests import RECIPES
 from diffattn.weights.recipe import Recipe
 from diffattn_cli.app import app, convert_app
 
@@ -64,7 +64,7 @@ def describe():
         "commands": {name: _flags(command) for name, command in commands.items()},
         "settings": {name: repr(value) for name, value in dataclasses.asdict(Recipe()).items()},
         "recipes": dict.fromkeys(RECIPES, True),
-        "presets": {path.stem: True for path in RECIPES["lora"].parents[1].glob("presets/*.yaml")},
+        "presets": {path.stem: True for path in RECIPES["lora"].parents[2].glob("*/presets/*.yaml")},
     }
 
 

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import constants
 from transformers.utils import logging
 
 from benchmarks.browser import CHROMIUM, chromium
@@ -47,11 +46,6 @@ def pytest_runtest_setup(item):
     rehearsed = item.config.getoption("--rehearse-gpu") and "device" in item.fixturenames
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or rehearsed):
         pytest.skip("needs a CUDA device")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_cache_of_prepared_data(tmp_path_factory):
-    os.environ["HF_ASSETS_CACHE"] = constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))
 
 
 @pytest.fixture(scope="session")

@@ -1,30 +1,42 @@
 """The results of an evaluation, from scores that a test makes up."""
 
-from types import SimpleNamespace
+from dataclasses import asdict
 
-from diffattn.evaluation.results import Arm, assemble, finite_or_null
+from diffattn.evaluation.results import Collapse, Facts, Results, finite_or_null
+from diffattn.evaluation.settings import Outcome, Settings, Suite
 from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
 from diffattn.evaluation.tasks.qa import QA
+from diffattn.runs.plan import Arm, Comparison, Plan
+
+MEASURES = ("qa.f1", "held_out.loss", "perplexity.loss")
 
 
-def made_up(scores):
+def facts(name, tuned):
+    return Facts("llama", None if name in ("source", "control") else "v2", True, 1, 1, [], "float32", tuned, {})
+
+
+def made_up(scores, tuned_source=False):
     """`scores` has, for each arm, a dict for each seed from a measure's key to its scores."""
-    arms, measured = [], {"outcomes": {}, "models": {}, "collapsed": {}}
-    for name, seeds in scores.items():
-        variant = None if name in ("source", "control") else "v2"
-        facts = {"variant": variant, "model_type": "llama", "tuned": name != "source", "finite": True}
-        for seed, by_key in enumerate(seeds):
-            model = SimpleNamespace(last_finetune={"recipe": {"seed": seed}})
-            against = None if seed or name == "source" else name.rpartition(",")[0] or "source"
-            arms.append(Arm(f"{name} {seed}" if seed else name, model, against, repeats=name if seed else None))
-            outcomes = {key.split(".")[0]: {"scores": {key.split(".")[1]: values}} for key, values in by_key.items()}
-            measured["outcomes"][arms[-1].name] = outcomes
+    seeds, outcomes, models, collapsed, of_forms = {}, {}, {}, {}, []
+    for name, by_seed in scores.items():
+        seeds[name] = {str(seed): f"{name} {seed}" if seed else name for seed in range(len(by_seed))}
+        for model, by_key in zip(seeds[name].values(), finite_or_null(by_seed), strict=True):
+            outcomes[model] = {key.split(".")[0]: Outcome({key.split(".")[1]: own}) for key, own in by_key.items()}
+            own = facts(name, tuned_source or name != "source")
             if name.endswith("collapsed"):
-                measured["collapsed"][name] = {"tokens": 99, "seq_len": 33, "has_data": False, "finite": True}
+                fit = {"kl": 0, "agreement": 1, "error_by_layer": [], "tokens": 99, "seq_len": 33, "has_data": False}
+                collapsed[name] = Collapse(**asdict(own), **fit)
+                of_forms += [Comparison(name, name.rpartition(",")[0]), Comparison(name, "source")]
             else:
-                measured["models"][arms[-1].name] = dict(facts)
-    tasks = [task for task in (HeldOut, Perplexity, QA) if task.name in outcomes]
-    measured["settings"] = {"qa": "qa" in outcomes, "text": None}
-    variants = [name for name in scores if name in measured["models"] and measured["models"][name]["variant"]]
-    pairs = [(name, "control") for name in variants if "control" in scores]
-    return finite_or_null(assemble(arms, tasks, measured, pairs))
+                models[model] = own
+    arms = [Arm(name, name if name in ("source", "control") else "retrofit", []) for name in scores if name in models]
+    has_control = "control" in scores
+    pairs = [Comparison(arm.name, "control", True) for arm in arms if arm.role == "retrofit" and has_control]
+    pairs += [Comparison(arm.name, "source", not has_control) for arm in arms if arm.role != "source"]
+    keys = [key for key in MEASURES if key in by_key]
+    plan = Plan(
+        "evaluate", arms, comparisons=pairs, measure=keys[0], own_measures=[k for k in keys if k in MEASURES[:2]]
+    )
+    tasks = [task for task in (HeldOut, Perplexity, QA) if task.name in outcomes["source"]]
+    suite = Suite(Settings([64], 1, 0, "", [], None, None), tasks, [], {})
+    return Results(plan, suite.measures, seeds, outcomes, models, collapsed, of_forms)

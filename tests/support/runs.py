@@ -1,12 +1,24 @@
 """Reads and compares what `finetune` wrote."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file
 
+from diffattn.finetuning.pace import leanest
 from diffattn.finetuning.trainer import DiffTrainer
+from diffattn.planning.defaults import complete
 from tests.support.tolerances import UPDATE
+
+
+def whole_recipe(recipe, model, hardware, generated):
+    return leanest(complete(recipe, model, hardware, generated), model, hardware)
+
+
+def trained(printed):
+    """The folders of the trainings that an experiment has worked on."""
+    return re.findall(r"^Training (\S+)\.$", printed, re.MULTILINE)
 
 
 def weights(folder):

@@ -39,10 +39,15 @@ class Reading:
     documents: Documents | None = None
     encoding: str | None = None  # of the text files that have no byte-order mark; by default UTF-8
     found: set[str] = field(default_factory=set)  # those of `columns` that some row has had
+    opened: set[Path] = field(default_factory=set)  # the data files that have been read from
+
+    @staticmethod
+    def columns_of(options: ReadsRows) -> dict[str, str]:
+        return _parse_columns(options.columns or {})
 
     @classmethod
     def of(cls, options: ReadsRows) -> "Reading":
-        columns = _parse_columns(options.columns or {})
+        columns = cls.columns_of(options)
         check_encoding(options.encoding)
         pages = None if options.documents is None else Documents(Path(options.documents).expanduser(), options.encoding)
         return cls(columns, pages, options.encoding)

@@ -1,1 +1,0 @@
-"""The pretraining study of docs/findings.md, and the speed and memory of `pretrain`."""

@@ -1,1 +1,0 @@
-"""The commands that train several models and compare them: `retrofit` and `pretrain`."""

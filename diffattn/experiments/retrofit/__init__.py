@@ -1,1 +1,0 @@
-"""`retrofit`: a conversion and its plain control, trained alike and compared."""

@@ -1,0 +1,1 @@
+"""Brings the runs and the prepared data of earlier releases into today's plans."""
