@@ -2,8 +2,9 @@
 
     python -m benchmarks.preparation --prose book.txt
 
-The rows are runs of paragraphs from that file, each from a random place. Each figure comes from a process of its own.
-Those that are compared take turns, so that a drift in the machine's speed falls on all alike.
+The rows are the paragraphs of that file in their order. Give one that is large enough, since repeated text is prepared
+more quickly. Each figure comes from a process of its own. Those that are compared take turns, so that a drift in the
+machine's speed falls on all alike.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -38,11 +39,10 @@ KINDS = ("file", "text", "chats", "dialogues", "questions")
 
 def rows_of(kind: str, paragraphs: list[str]) -> Iterator[Any]:
     """`file` is one text file, and the others are JSON Lines. Questions come five to a passage, as in SQuAD."""
-    rng = random.Random(0)
+    rng, remaining = random.Random(0), cycle(paragraphs)
 
     def prose(least: int, most: int) -> str:
-        at = rng.randrange(len(paragraphs))
-        return "\n\n".join([*(paragraphs[at : at + rng.randint(least, most)]), f"({rng.getrandbits(32)})"])
+        return "\n\n".join(islice(remaining, rng.randint(least, most)))
 
     while True:
         if kind in ("file", "text"):
@@ -74,7 +74,7 @@ def write_rows(kind: str, paragraphs: list[str], megabytes: float, stem: Path) -
 
 
 def bare(model: str, data: Path) -> list[Span]:
-    """Only the tokenizer's calls are timed, on batches of 1,000 texts that are read and rendered already.
+    """Only the tokenizer's quickest call is timed, on batches of 1,000 texts that are read and rendered already.
 
     A text file is given to it in pieces of 4,000 characters or so, which suits it better than a few long texts.
     """
@@ -92,7 +92,7 @@ def bare(model: str, data: Path) -> list[Span]:
     calls = []
     while batch := list(islice(texts, 1000)):
         started = perf_counter()
-        tokenizer(batch, add_special_tokens=False, verbose=False)
+        [found.ids for found in tokenizer.backend_tokenizer.encode_batch_fast(batch, add_special_tokens=False)]
         calls.append((started, perf_counter()))
     return calls
 

@@ -22,7 +22,6 @@ PAGE_DISTRACTORS = 3
 _USUAL_CHARS_PER_TOKEN = 3
 _MOST_CHARS_PER_TOKEN = 40
 _SHORTEST_EXCERPT = 20
-_LONG_TEXT = 1000
 
 
 @dataclass(frozen=True)
@@ -133,12 +132,10 @@ class _Drafter:
 
     def _text(self, text: Text) -> list[Draft]:
         examples = list(self.encoder.text(text, self.settings.usual_len))
-        # Decoding takes a fifth of the tokenizer's time. A long text is recognized even if it loses a character.
-        is_known = len(examples) == 1 and len(text.text) > _LONG_TEXT and self.encoder.keeps_as_it_is(text.text)
         drafts = []
         for example in examples if self._keeps(examples) else ():
-            tokens, words = stored(example), text.text if is_known else self.encoder.decode(example.ids)
-            drafts.append(Draft(Keys.of_tokens(tokens), tokens, text_leaves(words)))
+            tokens = stored(example)
+            drafts.append(Draft(Keys.of_tokens(tokens), tokens, text_leaves(self.encoder.decode(example.ids))))
         return drafts
 
     def _chat(self, chat: Chat, encoded: Iterator[Example]) -> list[Draft]:

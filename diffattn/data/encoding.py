@@ -1,20 +1,21 @@
 """Turns records into token ids, and marks the tokens to learn."""
 
-import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any
 
 from tokenizers import decoders
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from diffattn.data.account import Account
 from diffattn.data.prompts import as_chat
 from diffattn.data.records import Chat, Question, Text
 from diffattn.data.templates import ASKED, ChatTemplate, Lesson, starts_with_bos
-from diffattn.data.tokenizing import CONTEXT_CHARS, WINDOW_CHARS, tokenize, tokenize_together
+from diffattn.data.tokenizing import CONTEXT_CHARS, WINDOW_CHARS, tokenize
+from diffattn.data.words import Words, cuts_at_spaces
 from diffattn.errors import CheckpointError, DataError
 
 
@@ -57,7 +58,17 @@ class Encoder:
         for one in coming:
             for before, text in [("", one)] if isinstance(one, str) else _pieces(one):
                 texts += [before, before + text]
-        self._ahead = tokenize_together(self._backend(), (text for text in texts if len(text) <= WINDOW_CHARS))
+        backend = self._backend()
+        if self._words:
+            self._ahead = self._words.tokenize(backend, texts)
+            return
+        short = [text for text in dict.fromkeys(texts) if len(text) <= WINDOW_CHARS]
+        found = backend.encode_batch_fast(short, add_special_tokens=False)
+        self._ahead = {text: encoding.ids for text, encoding in zip(short, found, strict=True)}
+
+    @cached_property
+    def _words(self) -> Words | None:
+        return Words() if cuts_at_spaces(self.tokenizer.backend_tokenizer) else None
 
     def _backend(self) -> Any:
         """A call through Transformers leaves its padding and truncation set."""
@@ -76,18 +87,23 @@ class Encoder:
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
-
-    def keeps_as_it_is(self, text: str) -> bool:
-        """Whether its tokens are known to decode to the text, except for bytes that the vocabulary lacks."""
         backend = self.tokenizer.backend_tokenizer
-        is_lossless = isinstance(backend.decoder, decoders.ByteLevel) and (text.isascii() or not backend.normalizer)
-        return is_lossless and not self._special.search(text)
+        if isinstance(backend.decoder, decoders.ByteLevel):  # This takes a fifth of the time of its own `decode`.
+            return b"".join(map(self._bytes_of, ids)).decode(errors="replace")
+        return backend.decode(ids, skip_special_tokens=True)
 
     @cached_property
-    def _special(self) -> re.Pattern[str]:
-        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
-        return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
+    def _bytes_of(self) -> Callable[[int], bytes]:
+        backend = self.tokenizer.backend_tokenizer
+        special = {token for token, added in backend.get_added_tokens_decoder().items() if added.special}
+        alphabet = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+        @cache
+        def bytes_of(token: int) -> bytes:
+            text = "" if token in special else backend.id_to_token(token) or ""
+            return bytes(map(alphabet.__getitem__, text)) if alphabet.keys() >= set(text) else text.encode()
+
+        return bytes_of
 
     def text(self, record: Text, seq_len: int) -> Iterator[Example]:
         """Cut a text into pieces that fit. Each starts with BOS if the model uses it, and the last ends with EOS."""

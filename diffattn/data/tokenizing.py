@@ -1,8 +1,5 @@
-"""The ids of a plain call, in bounded memory for a long text, and in less time for texts that begin alike."""
+"""The ids of a plain call on a long text, in bounded memory."""
 
-from collections import Counter
-from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 CONTEXT_CHARS = 64  # before a piece of text, which is enough to decide its first tokens
@@ -10,29 +7,6 @@ WINDOW_CHARS = 1 << 16  # In one call, a tokenizer takes about 300 bytes a chara
 # Neighbouring windows share this many tokens. The edge of a window changes only the few tokens next to it.
 _SHARED_TOKENS = 256
 _AGREEING_TOKENS = 32
-
-
-def tokenize_together(backend: Any, texts: Iterable[str]) -> dict[str, list[int]]:
-    """The ids of each text. Where several differ only in their last paragraph, the others are tokenized once.
-
-    Those are mostly questions about one passage. A text is left out if a token might span the cut.
-    """
-    cuts = {text: text.rfind(" ", 0, text.rstrip().rfind("\n\n") + 1) for text in texts}
-    heads = {text: text[:cut] for text, cut in cuts.items() if cut > CONTEXT_CHARS and not text[cut - 1].isspace()}
-    counts = Counter(heads.values())
-    parts = {
-        text: (head, head[-CONTEXT_CHARS:], text[len(head) - CONTEXT_CHARS :])
-        for text, head in heads.items()
-        if counts[head] > 1
-    }
-    wanted = list(dict.fromkeys(chain.from_iterable(parts.get(text, [text]) for text in cuts)))
-    found = backend.encode_batch_fast(wanted, add_special_tokens=False)
-    ids = {text: encoding.ids for text, encoding in zip(wanted, found, strict=True)}
-    for text, pieces in parts.items():
-        head, context, rest = (ids[piece] for piece in pieces)
-        if rest[: len(context)] == context and head[-1:] == context[-1:]:
-            ids[text] = head + rest[len(context) :]
-    return ids
 
 
 def tokenize(backend: Any, text: str) -> list[int]:

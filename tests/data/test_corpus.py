@@ -135,7 +135,9 @@ def test_generated_questions_have_one_right_answer():
 
 
 @pytest.mark.sweep
-def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path):
+def test_memory_stays_flat_when_the_corpus_grows_tenfold(tmp_path, monkeypatch):
+    monkeypatch.setattr("diffattn.data.words._MOST_KNOWN", 500)  # so that the smaller corpus fills it too
+
     def peak(rows):
         path, encoder = tmp_path / f"{rows}.jsonl", Encoder(tiny.tokenizer())
         path.write_text("".join(f'{{"text": "{n} {"x" * 200}"}}\n' for n in range(rows)))

@@ -45,24 +45,6 @@ def test_windows_give_the_tokens_of_one_call(monkeypatch, kind):
         assert tokenizing.tokenize(tokenizer.backend_tokenizer, text) == whole
 
 
-@pytest.mark.parametrize("kind", ["bytes", "marks the start", "groups digits"])
-def test_questions_about_a_passage_get_the_tokens_of_one_call_for_less_work(kind):
-    tokenizer, rng = tiny.tokenizer() if kind == "bytes" else trained(kind), random.Random(0)
-    real, sizes = tokenizer.backend_tokenizer, []
-    watched = SimpleNamespace(
-        encode_batch_fast=lambda texts, **options: sizes.extend(map(len, texts)) or real.encode_batch(texts, **options)
-    )
-    endings = ["", "", "a" * 99 + " a", "1234567" * 15 + " 89", "   ", " <|im_end|> x", " 東京 🙂", ".\n", " \n \n"]
-    starts = rng.sample(range(len(PROSE) - 1000), 150)
-    passages = [PROSE[start : start + 1000] + rng.choice(endings) for start in starts]
-    texts = [f"{passage}\n\n{asked}" for passage in passages for asked in ("Who?", " why", "\n7", "Whom?\n\n", "is it")]
-    found = tokenizing.tokenize_together(watched, texts)
-    given = [text for text in texts if text in found]
-    assert [found[text] for text in given] == tokenizer(given, add_special_tokens=False).input_ids
-    assert sum(sizes) < 0.6 * sum(map(len, texts))
-    assert len(given) > 0.3 * len(texts) and (given == texts) == (kind == "bytes")  # the others have doubtful cuts
-
-
 @pytest.mark.slow
 def test_the_tokenizer_never_gets_a_long_line_whole(monkeypatch):
     tokenizer = tiny.tokenizer()
@@ -75,7 +57,7 @@ def test_the_tokenizer_never_gets_a_long_line_whole(monkeypatch):
     )
     monkeypatch.setattr(encoder, "_backend", lambda: watched)
     line = " ".join(PROSE.split() * (300_000 // len(PROSE)))
-    encoder.tokenize_ahead([line])
+    encoder.tokenize_ahead([line, line.replace(" ", "")])
     list(encoder.text(Text(line), 512))
     next(encoder.chat(Chat([{"role": "user", "content": line}, {"role": "assistant", "content": "Yes."}])))
     assert max(sizes) < 1.1 * tokenizing.WINDOW_CHARS and sum(sizes) < 2.1 * len(line)

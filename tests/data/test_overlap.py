@@ -1,24 +1,17 @@
 """What a model was trained on is counted, and never scored."""
 
-import copy
 import json
 import random
 
 import pytest
-from tokenizers.normalizers import NFC
 
 import diffattn
-from diffattn.data.drafts import draft_batch
-from diffattn.data.encoding import Encoder
-from diffattn.data.overlap import text_leaves, text_marks
-from diffattn.data.records import Text
+from diffattn.data.overlap import text_marks
 from diffattn.planning.scoring import choose_tasks
 from diffattn.weights.opening import open_model
 from diffattn.weights.side_files import TRAINED_ON_FILE
 from diffattn_settings.commands import Evaluating
-from tests.support import tiny
 from tests.support.processes import cli
-from tests.support.rows import SETTINGS
 
 SHORT = {"max_steps": 1, "seq_len": 256}
 
@@ -166,16 +159,6 @@ def test_a_question_about_a_page_is_known_wherever_the_page_was_cut(zoo, tmp_pat
     assert diffattn.finetune(zoo.smallest(), out, data=data, documents=pages, **settings).data[0].shortened == 4
     options = {"qa": asked, "documents": pages, "tasks": "qa", "lengths": [256], "distractors": [1]}
     assert choose_tasks([open_model(out)], Evaluating(**options)).overlap == {"qa": 4}
-
-
-@pytest.mark.parametrize(("word", "is_decoded"), [("door", False), ("<|im_end|>", True), ("cafe\u0301", True)])
-def test_a_long_text_leaves_the_hashes_of_its_tokens_whether_it_is_decoded_or_not(word, is_decoded):
-    tokenizer = copy.deepcopy(tiny.tokenizer())
-    tokenizer.backend_tokenizer.normalizer = NFC()
-    encoder, text = Encoder(tokenizer), Text(" ".join(f"{word} {n}" for n in range(200)))
-    ((draft,),) = (outcome.drafts for outcome in draft_batch(encoder, SETTINGS, [("", text)]))
-    assert draft.leaves == text_leaves(encoder.decode(encoder.tokens(text.text)))
-    assert (draft.leaves != text_leaves(text.text)) == is_decoded != encoder.keeps_as_it_is(text.text)
 
 
 def test_every_kind_of_white_space_leaves_the_marks_of_one_space():
