@@ -29,7 +29,7 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Collapse(Facts):
+class CollapseFacts(Facts):
     """Of a model that was collapsed to one map, with what it takes to make it again."""
 
     kl: float
@@ -92,7 +92,7 @@ class Results:
     seeds: dict[str, dict[str, str]]  # by arm and seed, the name of a model. That of the first seed is the arm's.
     outcomes: dict[str, dict[str, Outcome]]  # by model and task
     models: dict[str, Facts]
-    collapsed: dict[str, Collapse] = field(default_factory=dict)
+    collapsed: dict[str, CollapseFacts] = field(default_factory=dict)
     of_forms: list[Comparison] = field(default_factory=list)  # with the second map off, or collapsed
     notes: list[str] = field(default_factory=list)
     overlap: dict[str, int] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from diffattn.devices.hardware import Hardware
 from diffattn.evaluation.advice import to_ship
 from diffattn.evaluation.answers import answer_rows
 from diffattn.evaluation.measuring import COLLAPSED, COSTS, OFF, Entrant, Scores, measure
-from diffattn.evaluation.results import Collapse, Facts, Results, finite_or_null
+from diffattn.evaluation.results import CollapseFacts, Facts, Results, finite_or_null
 from diffattn.evaluation.settings import Outcome
 from diffattn.evaluation.tasks.qa import QA
 from diffattn.runs.plan import Comparison, Plan
@@ -73,7 +73,9 @@ def _measured(plan: Plan, entrants: list[Entrant], pairs: list[Comparison], scor
         seeds=seeds,
         outcomes=from_json(dict[str, dict[str, Outcome]], measured),
         models={one.name: from_json(Facts, described[one.name]) for one in entrants if not one.form},
-        collapsed={one.name: from_json(Collapse, described[one.name]) for one in entrants if one.form == COLLAPSED},
+        collapsed={
+            one.name: from_json(CollapseFacts, described[one.name]) for one in entrants if one.form == COLLAPSED
+        },
         of_forms=list(pairs),
         overlap=suite.overlap,
         device=Hardware.detect().name,

@@ -10,7 +10,7 @@ from diffattn.core.interface import read_list
 from diffattn.errors import SettingsError
 from diffattn.planning.requests import Request, read_request
 from diffattn.runs.fingerprints import changes
-from diffattn.runs.plan import Arm, Origin, Plan, Training, Trial
+from diffattn.runs.plan import Arm, Origin, Plan, TrainingPlan, Trial
 from diffattn.runs.state import FOLDER_NAME
 from diffattn.weights.recipe import Recipe
 from diffattn_settings.commands import Comparing, Converting
@@ -88,10 +88,8 @@ def earlier_arm(stored: Plan, name: str, kind: str) -> Arm | None:
     return next((arm for arm in stored.trained_arms if arm.name in names and arm.kind == kind), None)
 
 
-def standing(earlier: Arm | None, asked: Asked, origin: Origin, settings: dict[str, Any]) -> Training | None:
+def standing(earlier: Arm, asked: Asked, origin: Origin, settings: dict[str, Any]) -> TrainingPlan | None:
     """Its training, if the user asks for the same again. `settings` are some of those by which the start is made."""
-    if earlier is None:
-        return None
     training, given = earlier.trained, given_settings(asked)
     old = earlier.changes | training.recipe.outcome_settings() | {"lr": given.get("lr")}
     hashes = [(getattr(earlier.origins[0], key), getattr(origin, key)) for key in ("fingerprint", "tokenizer")]
@@ -109,7 +107,7 @@ def given_settings(asked: Asked) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in asked.request.given}
 
 
-def as_begun(asked: Asked, training: Training | None) -> Recipe:
+def as_begun(asked: Asked, training: TrainingPlan | None) -> Recipe:
     """With the defaults that its training began with, since they differ among machines and releases."""
     stored = training.recipe.outcome_settings() if training else {}
     return replace(asked.request.recipe, **{k: v for k, v in stored.items() if k not in asked.request.given})

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -76,24 +77,30 @@ def _named(options: Evaluate) -> dict[str, list[Any]]:
 
 
 def resolve_evaluate(options: Evaluate, given: Given, situation: Situation) -> Resolved:
-    hashes = situation.ranks.first(lambda: {name: list(map(with_tokenizer, own)) for name, own in given.arms.items()})
     controls, sources = _controls(given), _sources(given)
     roles = {name: _role(name, given, controls, sources) for name in given.arms}
-    arms = [Arm(name, roles[name], [Origin(name, own) for own in hashes[name]]) for name in given.arms]
-    baseline = arms[0].name
+    baseline = next(iter(given.arms))
     deciding = _deciding(given, roles, controls, sources, baseline if options.baseline is not None else None)
     with_sources = [(name, other) for name in roles for other in roles if roles[other] == "source" != roles[name]]
     others = [*((name, baseline) for name in roles if name != baseline), *with_sources]
     pairs = dict.fromkeys([*deciding, *(pair for pair in others if pair[::-1] not in [*deciding, *with_sources])])
-    plan = Plan("evaluate", arms, comparisons=[Comparison(*pair, decides=pair in deciding) for pair in pairs])
+    comparisons = [Comparison(*pair, decides=pair in deciding) for pair in pairs]
 
-    suite = choose_tasks(given.models, options, defaults=stored_defaults(plan, situation.stored))
+    @cache
+    def hashed() -> Plan:
+        """This reads all the weights, so a new run checks its other input first."""
+        hashes = situation.ranks.first(lambda: {name: list(map(with_tokenizer, given.arms[name])) for name in roles})
+        arms = [Arm(name, role, [Origin(name, own) for own in hashes[name]]) for name, role in roles.items()]
+        return Plan("evaluate", arms, comparisons=comparisons)
+
+    defaults = stored_defaults(hashed(), situation.stored) if situation.stored.arms else {}
+    suite = choose_tasks(given.models, options, defaults=defaults)
     suite.settings.reading.check_all_was_used()
     if not any(task.name == "qa" for task in suite.tasks) and "qa" not in suite.overlap:
         for name in ("distractors", "prompt"):
             if getattr(options, name):
                 logger.warning("--%s has no effect without the qa task.", name)
-    plan = with_scoring(plan, suite, given.models, options, situation.stored)
+    plan = with_scoring(hashed(), suite, given.models, options, situation.stored)
     return Resolved(plan, given.arms, suite=suite)
 
 

@@ -38,6 +38,7 @@ class Situation:
         return self.run.ranks if self.run else Ranks()
 
     def origin(self, model: Checkpoint) -> Origin:
+        """It reads all the weights, so a new run asks for it only after its other input is checked."""
         fingerprint = self.ranks.first(lambda: model.fingerprint) if self.run else None
         return Origin(short_names([model])[0], fingerprint, tokenizer_digest(model))
 

@@ -31,7 +31,7 @@ from diffattn.planning.resolved import Resolved, Situation
 from diffattn.planning.scoring import choose_tasks
 from diffattn.planning.tuning import Wanted, checked_recipes, plan_tuning
 from diffattn.planning.verdict import measuring_of, with_verdict
-from diffattn.runs.plan import Arm, Comparison, Match, Origin, Plan
+from diffattn.runs.plan import Arm, Comparison, Match, Plan
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import short_names
 from diffattn.weights.recipe import Recipe
@@ -44,8 +44,7 @@ def resolve_retrofit(options: Retrofit, given: Checkpoint, sources: Sources, sit
     source = given if options.context_length is None else with_context(given, options.context_length)
     asked = _read_arms(options)
     conversions = [_conversion(source, arm, options) for arm in asked]
-    origin = replace(situation.origin(source), name=short_names([given])[0])
-    wanted = _wanted(asked, conversions, origin, situation.stored)
+    wanted = _wanted(asked, conversions, source, situation)
     recipes = checked_recipes(wanted, sources)
 
     # These are decided again once the data is read, but a mistake in them should show before that.
@@ -55,6 +54,7 @@ def resolve_retrofit(options: Retrofit, given: Checkpoint, sources: Sources, sit
     early = choose_tasks([source], measuring if options.as_is else replace(measuring, distractors=[0]))
     tuning = plan_tuning(wanted, recipes, sources, situation, any(task.name == "qa" for task in early.tasks))
 
+    origin = replace(situation.origin(source), name=short_names([given])[0])
     plain = Arm(SOURCE, "source", [origin], start=None if source is given else SOURCE)
     retrofits: list[Arm] = []
     for one, conversion, training in zip(asked, conversions, tuning.trainings, strict=True):
@@ -111,15 +111,18 @@ def _conversion(source: Checkpoint, arm: Asked, options: Retrofit) -> Conversion
     return ConversionPlan(source, source, verify=False)
 
 
-def _wanted(asked: list[Asked], conversions: list[ConversionPlan], origin: Origin, stored: Plan) -> list[Wanted]:
+def _wanted(
+    asked: list[Asked], conversions: list[ConversionPlan], source: Checkpoint, situation: Situation
+) -> list[Wanted]:
     """Where no recipe is named, 4 bits are taken if LoRA would not fit the GPU without them."""
     wanted = []
     for arm, conversion in zip(asked, conversions, strict=True):
         if arm.has_recipe:
             given: dict[str, Place] = {"load_in_4bit": "file", **arm.request.given}
             arm = replace(arm, request=replace(arm.request, given=given))
-        earlier = earlier_arm(stored, arm.name, str(conversion.converted.variant))
-        wanted.append(Wanted(arm, conversion.converted, standing(earlier, arm, origin, conversion.settings)))
+        earlier = earlier_arm(situation.stored, arm.name, str(conversion.converted.variant))
+        begun = standing(earlier, arm, situation.origin(source), conversion.settings) if earlier else None
+        wanted.append(Wanted(arm, conversion.converted, begun))
     is_open = [
         not (arm.begun or "load_in_4bit" in arm.asked.request.given) and arm.recipe.method.is_lora for arm in wanted
     ]

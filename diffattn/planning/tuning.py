@@ -23,7 +23,7 @@ from diffattn.planning.effects import idle_for_data, idle_for_model, refuse_idle
 from diffattn.planning.refusals import check_can_run, check_recipe_fits
 from diffattn.planning.resolved import Situation
 from diffattn.runs.fingerprints import tokenizer_digest
-from diffattn.runs.plan import Data, Match, Training
+from diffattn.runs.plan import Data, Match, TrainingPlan
 from diffattn.runs.state import DATA_FOLDER
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.recipe import SETTINGS, Recipe
@@ -39,7 +39,7 @@ class Wanted:
 
     asked: Asked
     model: Checkpoint  # as it starts
-    begun: Training | None  # from the stored plan, if it stands
+    begun: TrainingPlan | None  # from the stored plan, if it stands
     match: Match | None = None
 
     @property
@@ -49,7 +49,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Tuning:
-    trainings: list[Training]  # one for each arm, still without its trials
+    trainings: list[TrainingPlan]  # one for each arm, still without its trials
     data: list[Data]
     prepared: dict[str, Prepared]  # by folder
 
@@ -106,7 +106,7 @@ def plan_tuning(
         decided = fitted_to(data, arm.recipe, recipe, arm.model)
         saw_held_out = bool(arm.begun and arm.begun.saw_held_out)
         given = frozenset(given_settings(arm.asked))
-        trainings.append(Training(decided, given, folder, [], arm.match, saw_held_out=saw_held_out))
+        trainings.append(TrainingPlan(decided, given, folder, [], arm.match, saw_held_out=saw_held_out))
     refuse_idle(idle, SETTINGS if all(arm.begun for arm in arms) else ())
     return Tuning(trainings, [described(folder, data) for folder, data in prepared.items()], prepared)
 

@@ -93,7 +93,7 @@ def beside(folder: Path, role: str) -> Path:
 
 
 def swap(new: Path, folder: Path) -> None:
-    """Put `new` in the place of `folder`, and delete what was there."""
+    """Put `new` in the place of `folder`, and delete what was there. Outside Linux, that takes two renames."""
     if _exchange(new, folder):
         shutil.rmtree(new, ignore_errors=True)
         return

@@ -67,7 +67,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingPlan:
     """An arm is trained at every rate with its first seed, and at the best rate with the other seeds."""
 
     recipe: Recipe  # with the first rate and seed. Its settings that only suit a machine may be open.
@@ -105,10 +105,10 @@ class Arm:
     changes: dict[str, Any] = field(default_factory=dict)  # the settings by which its start is made from its origin
     start: str | None = None  # the folder of that start, unless it is the origin itself
     size: str | None = None  # In a pretraining, where each trial starts from random weights of its own.
-    training: Training | None = None
+    training: TrainingPlan | None = None
 
     @property
-    def trained(self) -> Training:
+    def trained(self) -> TrainingPlan:
         assert self.training is not None, f"{self.name} is not trained in this run"
         return self.training
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from diffattn.evaluation.results import Collapse, Facts, Results, finite_or_null
+from diffattn.evaluation.results import CollapseFacts, Facts, Results, finite_or_null
 from diffattn.evaluation.settings import Outcome, Settings, Suite
 from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
 from diffattn.evaluation.tasks.qa import QA
@@ -25,7 +25,7 @@ def made_up(scores, tuned_source=False):
             own = facts(name, tuned_source or name != "source")
             if name.endswith("collapsed"):
                 fit = {"kl": 0, "agreement": 1, "error_by_layer": [], "tokens": 99, "seq_len": 33, "has_data": False}
-                collapsed[name] = Collapse(**asdict(own), **fit)
+                collapsed[name] = CollapseFacts(**asdict(own), **fit)
                 of_forms += [Comparison(name, name.rpartition(",")[0]), Comparison(name, "source")]
             else:
                 models[model] = own

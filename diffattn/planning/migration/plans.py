@@ -28,7 +28,7 @@ from diffattn.planning.resolved import Resolved
 from diffattn.runs.disk import replace_object
 from diffattn.runs.fingerprints import Inputs, changes, digest_of
 from diffattn.runs.migration import INHERITED
-from diffattn.runs.plan import Arm, Data, Match, Origin, Plan, Training, Trial
+from diffattn.runs.plan import Arm, Data, Match, Origin, Plan, TrainingPlan, Trial
 from diffattn.runs.state import (
     ITSELF,
     RUN_FILE,
@@ -206,7 +206,7 @@ class _Old:
             recipe, usual = replace(recipe, **rates), usual | DEFAULTS
         asked = self._asked or {key: value for key, value in settings.items() if usual.get(key) is not None}
         was_reread = self._inherited.get("todays_data", self._inherited.get("data")) != self._inherited.get("data")
-        training = Training(
+        training = TrainingPlan(
             recipe,
             given=frozenset(key for key in usual if asked.get(key) not in (None, usual[key])),
             data=_PREPARED,

@@ -48,7 +48,7 @@ from diffattn.planning.scoring import TASKS, choose_tasks, task_names
 from diffattn.planning.tuning import Tuning, described, settings_for_data, share
 from diffattn.planning.verdict import measuring_of, with_verdict
 from diffattn.runs.fingerprints import digest_of
-from diffattn.runs.plan import Arm, Comparison, Data, Origin, Plan, Training
+from diffattn.runs.plan import Arm, Comparison, Data, Origin, Plan, TrainingPlan
 from diffattn.runs.store import Step
 from diffattn.weights.location import locate
 from diffattn.weights.model import Checkpoint
@@ -72,7 +72,7 @@ class _Sized:
     size: Size
     origin: Origin
     earlier: Arm | None
-    begun: Training | None
+    begun: TrainingPlan | None
     recipe: Recipe
 
 
@@ -161,7 +161,7 @@ class Pretraining:
             for asked in self.asked:
                 name, model = self._prefix(size.name) + asked.name, self._first_shapes[size.name][asked.name]
                 earlier = earlier_arm(stored, name, asked.conversion["variant"])
-                begun = standing(earlier, asked, origin, {"tokens": self.tokens})
+                begun = standing(earlier, asked, origin, {"tokens": self.tokens}) if earlier else None
                 recipe = as_begun(asked, begun)
                 if stored.data:  # it may have been prepared on another machine
                     recipe = recipe.filled_in(stored.data[0].defaults | ({"pack_len": None} if recipe.seq_len else {}))
@@ -223,7 +223,7 @@ class Pretraining:
         seeds = range(recipe.seed, recipe.seed + self.options.seeds)
         trials = trials_of(one.name, one.asked.rates or [recipe.lr], seeds, one.earlier)
         keeps = "keep_checkpoints" in one.asked.request.given or bool(one.begun and one.begun.keeps_checkpoints)
-        training = Training(recipe, frozenset(given_settings(one.asked)), folder, trials, keeps_checkpoints=keeps)
+        training = TrainingPlan(recipe, frozenset(given_settings(one.asked)), folder, trials, keeps_checkpoints=keeps)
         changes = shape_of(model.raw_config) | {"tokens": self.tokens}
         kind = one.asked.conversion["variant"]
         return Arm(one.name, "retrofit", [one.origin], kind, changes, size=one.size.name, training=training)
