@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-families test-distributed test-sweeps test-engines test-oldest lint reference gpu-check check-defaults
 
-# Run it again to go on after an interruption, or with ARGS=--overwrite to start again.
+# Run it again to go on after an interruption, or delete demo/ to start again.
 demo: $(VENV)/.package
 	$(BIN)/diffattn retrofit HuggingFaceTB/SmolLM2-135M-Instruct demo --control \
 		--max-steps 40 --batch-size 4 --seq-len 144 --set save_every=5 --set held_out_examples=24 \
