@@ -26,7 +26,7 @@ _RESERVED = re.compile(r"source|report|checkpoints|(control|converted|data)(-.*)
 
 
 @dataclass(frozen=True)
-class Asked:
+class AskedArm:
     """An arm as the user gave it."""
 
     name: str
@@ -36,7 +36,7 @@ class Asked:
     has_recipe: bool = True  # by name or as a file
 
 
-def read_arms(options: Comparing, variants: Sequence[str], known: Sequence[str], recipe: Any) -> list[Asked]:
+def read_arms(options: Comparing, variants: Sequence[str], known: Sequence[str], recipe: Any) -> list[AskedArm]:
     """Those of `arms`, or else one for each of `variants`. `recipe` is the command's own."""
     if options.arms is None:
         named: Mapping[Any, Any] = {variant: {"variant": variant} for variant in variants} or {RETROFIT: {}}
@@ -57,7 +57,7 @@ def read_arms(options: Comparing, variants: Sequence[str], known: Sequence[str],
         rates = [] if given_rates is None else sorted(read_list(given_rates, Positive, "--lr", "numbers above 0"))
         request = read_request(own_recipe or recipe, options.settings, own | ({"lr": rates[0]} if rates else {}))
         has_recipe = (own_recipe or getattr(options, "recipe", None)) is not None
-        arms.append(Asked(name, request, rates, conversion, has_recipe))
+        arms.append(AskedArm(name, request, rates, conversion, has_recipe))
     return arms
 
 
@@ -76,7 +76,7 @@ def _checked(arms: Any) -> Mapping[str, Any]:
     return arms
 
 
-def check_count(options: Comparing, arms: Sequence[Asked], sizes: int = 1) -> None:
+def check_count(options: Comparing, arms: Sequence[AskedArm], sizes: int = 1) -> None:
     runs = sizes * sum(max(len(arm.rates), 1) + options.seeds - 1 for arm in arms)
     if not 1 <= options.seeds <= 2**32 - arms[0].request.recipe.seed or runs > MAX_RUNS:
         raise SettingsError(f"--seeds must be at least 1, and one command makes at most {MAX_RUNS:,} runs.")
@@ -88,7 +88,7 @@ def earlier_arm(stored: Plan, name: str, kind: str) -> Arm | None:
     return next((arm for arm in stored.trained_arms if arm.name in names and arm.kind == kind), None)
 
 
-def standing(earlier: Arm, asked: Asked, origin: Origin, settings: dict[str, Any]) -> TrainingPlan | None:
+def standing(earlier: Arm, asked: AskedArm, origin: Origin, settings: dict[str, Any]) -> TrainingPlan | None:
     """Its training, if the user asks for the same again. `settings` are some of those by which the start is made."""
     training, given = earlier.trained, given_settings(asked)
     old = earlier.changes | training.recipe.outcome_settings() | {"lr": given.get("lr")}
@@ -102,12 +102,12 @@ def standing(earlier: Arm, asked: Asked, origin: Origin, settings: dict[str, Any
     return training if is_same else None
 
 
-def given_settings(asked: Asked) -> dict[str, Any]:
+def given_settings(asked: AskedArm) -> dict[str, Any]:
     settings = asked.request.recipe.outcome_settings()
     return {name: value for name, value in settings.items() if name in asked.request.given}
 
 
-def as_begun(asked: Asked, training: TrainingPlan | None) -> Recipe:
+def as_begun(asked: AskedArm, training: TrainingPlan | None) -> Recipe:
     """With the defaults that its training began with, since they differ among machines and releases."""
     stored = training.recipe.outcome_settings() if training else {}
     return replace(asked.request.recipe, **{k: v for k, v in stored.items() if k not in asked.request.given})

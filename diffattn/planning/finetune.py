@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from diffattn.data.sources import Sources
-from diffattn.planning.arms import Asked, earlier_arm, standing
+from diffattn.planning.arms import AskedArm, earlier_arm, standing
 from diffattn.planning.requests import Request
 from diffattn.planning.resolved import Resolved, Situation
 from diffattn.planning.tuning import Wanted, checked_recipes, plan_tuning
@@ -17,7 +17,7 @@ MODEL = "model"
 def resolve_finetune(
     start: Checkpoint, request: Request, match: Match | None, sources: Sources, situation: Situation
 ) -> Resolved:
-    asked = Asked(MODEL, request, [request.recipe.lr] if request.recipe.lr else [])
+    asked = AskedArm(MODEL, request, [request.recipe.lr] if request.recipe.lr else [])
     earlier = earlier_arm(situation.stored, MODEL, "")
     begun = standing(earlier, asked, situation.origin(start), {}) if earlier else None
     wanted = [Wanted(asked, start, begun, match)]

@@ -13,7 +13,7 @@ from diffattn.planning.arms import (
     CONTROL,
     RETROFIT,
     SOURCE,
-    Asked,
+    AskedArm,
     check_count,
     controls_for,
     distinct,
@@ -87,14 +87,14 @@ def resolve_retrofit(options: Retrofit, given: Checkpoint, sources: Sources, sit
     return with_verdict(resolved, [source], measuring, situation)
 
 
-def _read_arms(options: Retrofit) -> list[Asked]:
+def _read_arms(options: Retrofit) -> list[AskedArm]:
     variants = read_variants(options.variant, list(VARIANTS))
     arms = read_arms(options, variants, list(VARIANTS), options.recipe or "lora")
     check_count(options, arms + arms[:1] * options.control)
     return [replace(arms[0], name=RETROFIT)] if options.arms is None and len(arms) == 1 else arms
 
 
-def _conversion(source: Checkpoint, arm: Asked, options: Retrofit) -> ConversionPlan:
+def _conversion(source: Checkpoint, arm: AskedArm, options: Retrofit) -> ConversionPlan:
     """A model that is differential already gets a second round of training as it is."""
     options = replace(replace(options, variant=None), **arm.conversion)
     if not source.is_differential:
@@ -112,7 +112,7 @@ def _conversion(source: Checkpoint, arm: Asked, options: Retrofit) -> Conversion
 
 
 def _wanted(
-    asked: list[Asked], conversions: list[ConversionPlan], source: Checkpoint, situation: Situation
+    asked: list[AskedArm], conversions: list[ConversionPlan], source: Checkpoint, situation: Situation
 ) -> list[Wanted]:
     """Where no recipe is named, 4 bits are taken if LoRA would not fit the GPU without them."""
     wanted = []

@@ -16,7 +16,7 @@ from diffattn.data.preparing import Preparation
 from diffattn.data.sources import Sources
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import CheckpointError
-from diffattn.planning.arms import Asked, as_begun, given_settings
+from diffattn.planning.arms import AskedArm, as_begun, given_settings
 from diffattn.planning.batching import pack_len_for
 from diffattn.planning.defaults import complete, fitted_to, longest_that_fits
 from diffattn.planning.effects import idle_for_data, idle_for_model, refuse_idle
@@ -37,7 +37,7 @@ _DRY_RUN_TOKENS = 1_000_000
 class Wanted:
     """An arm with its model, before any default is decided."""
 
-    asked: Asked
+    asked: AskedArm
     model: Checkpoint  # as it starts
     begun: TrainingPlan | None  # from the stored plan, if it stands
     match: Match | None = None

@@ -107,7 +107,7 @@ def _lines(text: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Posed:
+class Asked:  # Stored fingerprints hash its repr, with this name.
     number: int  # of the question
     position: str
     row: Question
@@ -139,7 +139,7 @@ class QA(Task):
         rows = self._unseen(settings, wanted)
         if settings.as_is:
             chosen = list(islice(rows, wanted))
-            self.examples = [Posed(number, _place_of_gold(row), row) for number, row in enumerate(chosen)]
+            self.examples = [Asked(number, _place_of_gold(row), row) for number, row in enumerate(chosen)]
             left = sum(1 for _ in rows)
             if left:
                 self.notes.append(f"Only the first {wanted:,} questions are asked, and {left:,} are left out.")
@@ -155,9 +155,9 @@ class QA(Task):
         }
         self.notes += [f"{count} {what}" for what, count in counts.items() if count]
 
-    def _in_cells(self, chosen: list[Question], settings: Settings) -> list[Posed]:
+    def _in_cells(self, chosen: list[Question], settings: Settings) -> list[Asked]:
         """Each question with each number of distractors. Its gold passage keeps its place among them."""
-        examples: dict[tuple[int, int], Posed] = {}
+        examples: dict[tuple[int, int], Asked] = {}
         shortfalls: dict[int, list[int]] = {}
         for count, number in product(settings.distractors, range(len(chosen))):
             position = list(POSITIONS)[number * len(POSITIONS) // len(chosen)]
@@ -165,7 +165,7 @@ class QA(Task):
             given = _distractors(row)
             if given < count:
                 shortfalls.setdefault(count, []).append(given)
-            examples.setdefault((number, given), Posed(number, position, row))
+            examples.setdefault((number, given), Asked(number, position, row))
         self.notes += [
             f"{count} distractors were asked for, and {len(given)} contexts got fewer, down to {min(given)}: "
             "the other questions have too few passages without the answer."

@@ -8,7 +8,7 @@ from typing import Any
 from diffattn.data.prepared import Prepared
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
-from diffattn.planning.arms import Asked
+from diffattn.planning.arms import AskedArm
 from diffattn.planning.defaults import complete
 from diffattn.planning.refusals import check_length
 from diffattn.weights.model import Checkpoint
@@ -24,7 +24,7 @@ DEFAULTS: dict[str, Any] = {
 _RATE_BY_WIDTH = 0.5
 
 
-def for_pretraining(arm: Asked, tokens: int | None) -> Asked:
+def for_pretraining(arm: AskedArm, tokens: int | None) -> AskedArm:
     given = arm.request.given
     recipe = replace(arm.request.recipe, **{name: value for name, value in DEFAULTS.items() if name not in given})
     if not recipe.method.every_weight:
@@ -51,7 +51,7 @@ def completed(recipe: Recipe, model: Checkpoint, context: int) -> Recipe:
     return replace(whole, lambda_lr=recipe.lambda_lr, token_rows=[])
 
 
-def with_steps(recipe: Recipe, asked: Asked, tokens: int | None, data: Prepared | None) -> Recipe:
+def with_steps(recipe: Recipe, asked: AskedArm, tokens: int | None, data: Prepared | None) -> Recipe:
     """A dry run reads no `data`, and takes every sequence to be full."""
     if tokens:
         sequences = tokens / (data.tokens_per_sequence if data else recipe.seq_len)

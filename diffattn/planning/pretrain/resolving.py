@@ -18,7 +18,7 @@ from diffattn.errors import DataError, SettingsError
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn.planning.arms import (
     CONTROL,
-    Asked,
+    AskedArm,
     as_begun,
     check_count,
     controls_for,
@@ -68,7 +68,7 @@ class _Sized:
     """An arm at one size."""
 
     name: str
-    asked: Asked
+    asked: AskedArm
     size: Size
     origin: Origin
     earlier: Arm | None
