@@ -23,8 +23,8 @@ from diffattn.data.overlap import TrainedOn
 from diffattn.data.prepared import Prepared
 from diffattn.data.records import Text
 from diffattn.evaluation.comparison import CONFIDENCE, compare
-from diffattn.evaluation.subject import Subject
 from diffattn.evaluation.tasks.perplexity import HeldOut
+from diffattn.inference.subject import Subject
 from diffattn.runs.state import DATA_FOLDER
 from diffattn.weights.inference import load_for_scoring
 from diffattn.weights.loading import free_memory

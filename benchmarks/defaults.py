@@ -20,7 +20,7 @@ import diffattn
 from benchmarks.markdown import table
 from diffattn.data.encoding import Encoder
 from diffattn.data.records import Text
-from diffattn.finetuning.held_out import mean_loss
+from diffattn.inference.subject import Subject
 from diffattn.runs.fingerprints import digest_of
 from diffattn.weights.inference import load_for_scoring, scoring_dtype
 from diffattn.weights.opening import open_model
@@ -60,7 +60,10 @@ class Bench:
         model = load_for_scoring(checkpoint, scoring_dtype([checkpoint]))
         encoder = Encoder(checkpoint.tokenizer, checkpoint.vocabulary)
         texts = {"held_out": self.scored_text, "other": OTHER_TEXT.read_text(encoding="utf-8")}
-        return {key: mean_loss(model, encoder.text(Text(text), SCORED_LEN)) for key, text in texts.items()}
+        return {
+            key: Subject(model, encoder).mean_loss(list(encoder.text(Text(text), SCORED_LEN)))
+            for key, text in texts.items()
+        }
 
     def result(self, run: str, variant: str | None = None, **settings: Any) -> dict[str, Any]:
         path = self.out / f"{self.name}-{run}.json"

@@ -12,6 +12,7 @@ def show_evaluation(result: Any) -> None:
 
 
 def say_verdict(result: Any) -> None:
+    from diffattn.evaluation.plain_words import judged_by
     from diffattn.evaluation.scaling import scaling_of
     from diffattn.evaluation.tables import score_table
 
@@ -19,6 +20,8 @@ def say_verdict(result: Any) -> None:
     for scaling in scaling_of(result.scores):
         say(scaling.verdict)
     say_columns(score_table(result.scores))
+    if result.scores.plan.measure:
+        say(f"\nJudged by {judged_by(result.scores)}.")
     say(f"\nWrote {result.report}")
 
 

@@ -43,7 +43,7 @@ def _show_plan(plan: Any) -> None:
         folders = ", ".join(trial.folder for trial in training.trials[:3]) + ", …" * (len(training.trials) > 3)
         say(f"  {arm.name} ({arm.role}, in {folders}): {'; '.join(words)}")
     if plan.measure:
-        say(f"The verdict would go by {plan.measure}.")
+        say(f"The verdict would go by {plan.measure}, because {plan.reason}.")
 
 
 def _show_costs(arms: list[dict[str, Any]]) -> None:

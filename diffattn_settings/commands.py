@@ -1,7 +1,7 @@
 """The arguments of each command. Commands that share settings inherit them from one group."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, field
 from typing import Any
 
@@ -97,8 +97,17 @@ class Training(ReadsRows):
 @declared
 class Measuring(ReadsRows):
     _: KW_ONLY
+    test: PathLike | Rows | None = setting(
+        None, "Your rows for the verdict: any that training reads, or preference pairs.", "FILE"
+    )
+    metric: str | Callable[[str, Any], float] | None = setting(
+        None,
+        "What decides: `loss`, `exact_match`, `f1`, `choice`, `preference`, `MODULE:FUNCTION` or `lm_eval:TASK`. "
+        "By default the form of the rows chooses.",
+        "NAME",
+    )
     tasks: str | Sequence[str] | None = setting(
-        None, "Some of `perplexity,needles,qa,attention,outliers,quantization,icl`. All by default."
+        None, "Some of `perplexity,needles,qa,attention,outliers,quantization,icl`, or `none`. All by default."
     )
     text: PathLike | None = setting(None, "Plain text for the tasks that read text. A short packaged one by default.")
     qa: PathLike | None = setting(None, "Questions with passages and answers, for `qa`. Generated ones by default.")
@@ -120,7 +129,7 @@ class Evaluating(Measuring):
     distractors: str | Sequence[int] | None = setting(None, "Numbers of distractor passages for `qa`, as in `3,9`.")
     seed: int = setting(0, "Seeds the examples.")
     prompt: str | None = setting(None, "The prompt for `qa`. By default the one that the models were fine-tuned with.")
-    batch_size: int | None = setting(None, "The sequences to run at once. It changes no result.")
+    batch_size: int | None = setting(None, "The most sequences to run at once. By default the free memory decides.")
     load_in_4bit: bool = setting(False, "Hold the weights in 4 bits, with bitsandbytes.")
 
 
@@ -148,6 +157,7 @@ class Finetune(Training, ReadsModel, TakesAdapters, WritesModel):
     _: KW_ONLY
     recipe: PathLike = setting("lora", "`lora`, `qlora`, `second-map`, `attention`, `full`, `temperature` or a file.")
     match: PathLike | None = setting(None, "Be the control of this tuned model: train as many parameters.", "MODEL")
+    callbacks: Sequence[Any] = setting((), "`TrainerCallback`s to add to the `Trainer`.", no_flag=True)
     dry_run: bool = setting(False, "Read the data and show its first examples, and write nothing.")
 
 
@@ -174,7 +184,7 @@ class Evaluate(Evaluating, TakesAdapters, WritesFolder):
     )
     tokenizer: PathLike | Loaded | None = setting(None, "For the models that are loaded already or have no tokenizer.")
     all_ranks: bool = setting(
-        False, "Divide the tasks among a launcher's processes, which must all make this call.", on_in_cli=True
+        False, "Divide the examples among a launcher's processes, which must all make this call.", on_in_cli=True
     )
 
 

@@ -51,6 +51,17 @@ def test_a_users_own_trl_run(zoo, example, out):
 
 
 @pytest.mark.slow
+def test_models_from_a_users_own_dpo_get_a_verdict(zoo, example, out):
+    pytest.importorskip("trl")
+    _, *command = shlex.split(example("trl_dpo.py", zoo.smallest(), out).splitlines()[-1])
+    assert "of the pairs rightly and the control" in cli(*command)
+    results = json.loads((out / "report/results.json").read_text())
+    found = results["comparisons"][0]
+    assert (found["against"], found["measures"]["test.preference"]["seeds"]) == ("control", 2)
+    assert found["measures"]["test.preference"]["units"] == 96
+
+
+@pytest.mark.slow
 def test_the_readme_runs_from_top_to_bottom(zoo, hub, tmp_path, monkeypatch, capsys):
     """With a tiny model in the source's place, and little data."""
     monkeypatch.chdir(tmp_path)

@@ -37,7 +37,9 @@ def test_only_the_families_description_knows_their_layout():
     assert layout.search((ROOT / "diffattn/modeling_diff/diff_families.py").read_text())
 
 
-LAYERS = "modeling_diff errors version core devices weights runs data hub_configs conversion finetuning evaluation"
+LAYERS = (
+    "modeling_diff errors version core devices weights runs data inference hub_configs conversion finetuning evaluation"
+)
 LAYERS = [*LAYERS.split(), "planning", "commands", "serving"]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from diffattn.data.readers import as_source
 from diffattn.data.sources import Sources
 from diffattn.errors import OutputError, SettingsError
 from diffattn.planning.yaml_files import read_settings
@@ -51,6 +52,10 @@ def as_file(options: Comparing, revision: str | None = None) -> str:
     """All that was given. Rows that were given in Python get a name in their place, which no file has."""
     sources, held_out = Sources(options).names
     options = replace(options, data=sources or None, eval_data=held_out, revision=revision or options.revision)
+    if callable(metric := options.metric):
+        options = replace(options, metric=f"{metric.__module__}:{getattr(metric, '__qualname__', 'metric')}")
+    if options.test is not None:
+        options = replace(options, test=str(as_source(options.test, "test")))
     given = {s.name: value for s in settings_of(type(options)) if (value := getattr(options, s.name)) != s.default}
     values = given | options.settings
     kept = {key: value for key, value in values.items() if value is not None and key not in _NOT_REPEATED}

@@ -42,6 +42,6 @@ def finetune(options: Finetune) -> FinetuneResult:
             (arm,) = resolved.plan.arms
             step, job = resolved.plan.training_step(arm, arm.trained.trials[0]), resolved.job(arm)
             job.announce()
-            fit(run, step, job)
+            fit(run, step, replace(job, callbacks=options.callbacks or ()))
             result = read_result(job, run, step)
     return replace(result, commit_url=ranks.first(lambda: finish_push(output.path, destination)))

@@ -84,7 +84,8 @@ def _start(arm: Arm, resolved: Resolved, run: Run) -> Checkpoint:
             if conversion is None:
                 return write_model(folder, model, model.raw_config, model.tensors, record)
             difference = write_conversion(conversion, folder)
-        checked = f" Its logits are within {difference:.2g} of the source's." if conversion.verify else ""
+        checked = f" Its logits are within {difference:.2g} of the source's." if difference else ""
+        checked = checked or " Its logits equal the source's." * conversion.verify
         logger.info("Converted %s to %s.%s", conversion.source.name, model.variant, checked)
 
     if not run.is_done(step):

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffattn.commands.command_file import COMMAND_FILE
 from diffattn.commands.costs import costs_of
-from diffattn.data.encoding import Encoder, Example
+from diffattn.data.encoding import Example
 from diffattn.errors import DivergedError, TrainingError
 from diffattn.evaluation.advice import advise
 from diffattn.evaluation.measuring import Scores
@@ -17,9 +17,9 @@ from diffattn.evaluation.results import Choice, Results
 from diffattn.evaluation.scoring import evaluate_plan
 from diffattn.evaluation.tasks.perplexity import HeldOut
 from diffattn.finetuning.fitting import fit
-from diffattn.finetuning.held_out import shared_loss
 from diffattn.finetuning.job import Job
 from diffattn.finetuning.result import awaits_scoring
+from diffattn.finetuning.trackers import TrackedRun
 from diffattn.hub_configs.model_folder import note_evaluation
 from diffattn.planning.resolved import Resolved
 from diffattn.runs.fingerprints import digest_of
@@ -60,6 +60,7 @@ class Trials:
         results = replace(evaluation.results, notes=notes, costs=costs_of(self.resolved), choices=choices)
         published = publish(replace(evaluation, results=results), self._scores, {COMMAND_FILE: command_file})
         self.run.ranks.first(lambda: self._write_cards(results))
+        self._track(results)
         return published
 
     def _note(self, words: str) -> None:
@@ -76,8 +77,9 @@ class Trials:
             raise TrainingError(f"{arm.name} diverged with every rate. Start again with --overwrite and a lower --lr.")
         losses = {}
         if len(training.rates) > 1:
-            loss = partial(shared_loss, self.run.ranks, self._loss, list(self._validation.examples))
-            losses = {trial.lr: loss(self._model(trial), self._scores.dtype) for trial in tried}
+            losses = {
+                one.lr: self._scores.loss(self._validation, self._model(one), self._scores.dtype) for one in tried
+            }
         best = min(tried, key=lambda trial: losses.get(trial.lr, 0))
         repeats = [trial for trial in training.trials if trial.lr == best.lr and trial.seed != first_seed]
         self.chosen[arm.name] = [best, *(trial for trial in repeats if self._train(arm, trial))]
@@ -113,8 +115,9 @@ class Trials:
         return replace(
             job,
             base_folder=self.run.final_place(start),
-            score=lambda model, *how: self._loss(self.source or start if model is start else model, *how),
+            score=partial(self._loss, start),
             later_updates=self._later_updates(job),
+            tracked=TrackedRun(arm.name + arm.trained.suffix_of(trial), self.run.output.path),
         )
 
     def _later_updates(self, job: Job) -> float:
@@ -124,9 +127,8 @@ class Trials:
         runs = sum(training.runs for training in arms) - finished
         has_report = is_finished(self.run.folder(self.plan.report_step))
         scored = runs if has_report else 1 + len(arms) * (len(arms[0].seeds) + 1)
-        encoder = Encoder(job.start.tokenizer)
-        tokens = scored * sum(sum(task.sizes(encoder)) for task in self.resolved.tasks.tasks)
-        tokens += 3 * runs * sum(self._validation.sizes(encoder))
+        tokens = scored * self.resolved.tasks.tokens
+        tokens += 3 * runs * sum(len(example.ids) for example in self._validation.examples)
         return (runs - 1) * job.recipe.max_steps + tokens / 3 / (job.recipe.batch_size * job.data.tokens_per_sequence)
 
     # Scoring
@@ -139,8 +141,8 @@ class Trials:
     def _validation(self) -> HeldOut:
         return HeldOut(self.resolved.held_out.examples())
 
-    def _loss(self, model: Checkpoint, dtype: Any, examples: list[Example]) -> float:
-        return self._scores.loss(HeldOut(examples), model, dtype)
+    def _loss(self, start: Checkpoint, model: Checkpoint, dtype: Any, examples: list[Example]) -> float:
+        return self._scores.loss(HeldOut(examples), self.source or start if model is start else model, dtype)
 
     def _model(self, trial: Trial) -> Checkpoint:
         return open_model(self.run.root / trial.folder)
@@ -152,6 +154,24 @@ class Trials:
             return sources | {name: list(map(self._model, trials)) for name, trials in self.chosen.items()}
         arms = sorted(self.plan.arms, key=lambda arm: arm.role != "control")
         return {arm.name: list(map(self._model, self.chosen[arm.name])) for arm in arms}
+
+    def _track(self, results: Results) -> None:
+        """As one more run of the group, and only once for the same results."""
+        run, trackers = self.run, self.plan.trained_arms[0].trained.recipe.report_to
+        if not trackers:
+            return
+        values: dict[str, Any] = {
+            f"{arm}/{key}": mean for arm in results.arms for key, mean in results.means[arm].items()
+        }
+        for arm, (_, found) in results.headline.items():
+            low, high = found.interval or (None, None)
+            values |= {f"{arm}/lead": found.difference, f"{arm}/lead_low": low, f"{arm}/lead_high": high}
+        values = {key: value for key, value in values.items() if value is not None}
+        values["verdict"] = advise(results, {}).answer
+        note = f"{', '.join(trackers)} got the verdict {digest_of(values)}"
+        if not run.noted(note):
+            TrackedRun("verdict", run.output.path).log(trackers, values, run.scratch, run.ranks.index == 0)
+            run.ranks.first(lambda: run.note(note, True))
 
     def _write_cards(self, results: Results) -> None:
         """Also those of the runs that are not chosen, which may have been in an earlier verdict."""

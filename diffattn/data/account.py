@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Account:
 
     def __post_init__(self) -> None:
         self.is_arrow = False  # whether the rows that are being read come from Arrow
+        self.row: Any = None  # the one that gave the latest record, as its file has it
         self.enter("")
 
     def enter(self, where: str) -> None:
@@ -44,6 +46,9 @@ class Account:
     def unused(self, name: str, minor: bool) -> None:
         what = f"the field `{name:.80}` is not used"
         self.note(what if what in self.notes or len(self.notes) < _MOST_NOTES else _OTHERS, minor)
+
+    def forget_unused(self) -> None:
+        self.notes = {what: note for what, note in self.notes.items() if not what.startswith(("the field `", _OTHERS))}
 
     def leave_out(self, name: object, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(str(name))

@@ -101,8 +101,8 @@ def build_corpus(
             is_held_out = draft.keys.are_in(chosen)
             builder.count(draft.tokens, is_held_out)
             if is_held_out or only_scored:
-                example, (marks, question) = example_of(draft.tokens), draft.opened()
-                scored.write(HeldRow(example, marks or text_marks(encoder.decode(example.ids)), question).line())
+                example, (marks, record) = example_of(draft.tokens), draft.opened()
+                scored.write(HeldRow(example, marks or text_marks(encoder.decode(example.ids)), record).line())
             else:
                 train.add(draft.tokens)
                 hashes.write(draft.leaves)
@@ -156,7 +156,9 @@ class _Builder:
             report.too_long += drafted.too_long
             report.nothing_to_learn += not drafted.too_long
             report.first_dropped = report.first_dropped or where
-        elif isinstance(record, Question):
+            return
+        report.forms.add(record)
+        if isinstance(record, Question):
             report.questions += 1
             self._has_answers |= bool(record.answers)
 
@@ -173,7 +175,7 @@ class _Builder:
     def _encoded(self, draft: Draft) -> tuple[Draft, bool]:
         """It also tells whether the question lost distractors."""
         marks, row = draft.opened()
-        if draft.tokens or not row:
+        if draft.tokens or not isinstance(row, Question):
             return draft, False
         example, fitted = self.encoder.question(row, self.settings.prompt, self.settings.seq_len)
         return Draft(draft.keys, stored(example), draft.leaves).with_details(marks, fitted), fitted != row
@@ -185,16 +187,17 @@ class _Builder:
         pages = settings.documents
         pools = {side: DistractorPool(settings.seed, pages.pieces(chars) if pages else ()) for side in (False, True)}
         for draft in drafts:
-            if row := draft.opened()[1]:
+            if isinstance(row := draft.opened()[1], Question):
                 pools[draft.keys.are_in(chosen)].offer(row)
 
         def hardest(draft: Draft) -> list[Passage]:
             _, row = draft.opened()
-            return pools[draft.keys.are_in(chosen)].hardest(row, settings.distractors) if row else []
+            pool = pools[draft.keys.are_in(chosen)]
+            return pool.hardest(row, settings.distractors) if isinstance(row, Question) else []
 
         for draft, found in in_order(lambda batch: list(map(hardest, batch)), drafts, _size, self.workers):
             marks, row = draft.opened()
-            if row:
+            if isinstance(row, Question):
                 self.report.short_of_distractors += len(found) < settings.distractors
                 draft = draft.with_details(marks, pools[draft.keys.are_in(chosen)].add_to(row, found))
             yield draft

@@ -52,12 +52,12 @@ class Draft(NamedTuple):
     leaves: bytes  # the hashes that training on it leaves
     details: bytes = b""  # pickled, since most drafts pass through the first process with no need of them
 
-    def opened(self) -> tuple[Marks | None, Question | None]:
+    def opened(self) -> tuple[Marks | None, Question | Chat | None]:
         """A text has no marks yet."""
         return pickle.loads(self.details) if self.details else (None, None)
 
-    def with_details(self, marks: Marks | None, question: Question | None) -> "Draft":
-        return Draft(self.keys, self.tokens, self.leaves, pickle.dumps((marks, question)))
+    def with_details(self, marks: Marks | None, record: Question | Chat | None) -> "Draft":
+        return Draft(self.keys, self.tokens, self.leaves, pickle.dumps((marks, record)))
 
 
 @dataclass
@@ -148,7 +148,8 @@ class _Drafter:
             return []
         tokens, marks = list(map(stored, examples)), chat_marks(chat)
         keys = Keys.of_tokens(tokens[0])  # The same keys keep all of a chat's answers on one side.
-        return [Draft(keys, own, as_stored(marks.leaves)).with_details(marks, None) for own in reversed(tokens)]
+        last, *earlier = (Draft(keys, own, as_stored(marks.leaves)) for own in tokens)
+        return [*(draft.with_details(marks, None) for draft in reversed(earlier)), last.with_details(marks, chat)]
 
     def _question(self, given: Question, whole: Example | None) -> list[Draft]:
         row, example = self._fit(given, whole)

@@ -124,7 +124,7 @@ class Encoder:
         ids: list[int] = []
         supervised: list[bool] = []
         for number, (before, text) in enumerate(_pieces(lesson)):
-            piece = self._continuation(before, text)
+            piece = self.continuation(before, text)
             ids += piece
             supervised += [number % 2 == 1] * len(piece)
         if not lesson.is_closed:  # the template ends a turn with plain text, and the model must learn to stop
@@ -132,7 +132,7 @@ class Encoder:
             supervised += [True] * len(self.eos)
         return Example(ids, [False, *supervised[1:]])
 
-    def _continuation(self, before: str, text: str) -> list[int]:
+    def continuation(self, before: str, text: str) -> list[int]:
         """The tokens of `text` after those of `before`. None may span the two, since a prompt is tokenized alone.
 
         Where one would, a line break stands in for `before`, because some tokenizers put a space before a new text.
@@ -167,6 +167,22 @@ class Encoder:
         """The ids from which the model generates the next answer."""
         return self.tokens(self.template.prompt(messages))
 
+    def asking(self, chat: Chat) -> list[int]:
+        """The ids from which the model is taught to generate the chat's last answer."""
+        lesson = next(self.template.lessons(chat))
+        return self.tokens(lesson.text[: max(lesson.spans.values())[0]])
+
+    @cached_property
+    def answer(self) -> Callable[[str], list[int]]:
+        """The ids that are taught for an answer, with its end of turn."""
+
+        @cache
+        def answer(text: str) -> list[int]:
+            example = next(self.chat(Chat([ASKED, {"role": "assistant", "content": text}])))
+            return example.ids[example.supervised.index(True) :]
+
+        return answer
+
     def answer_start(self, messages: list[dict[str, Any]]) -> str:
         """The prompt, and what the model generates before the first word of its answer."""
         return (self.template.prompt(messages) + self.template.opening).rstrip(" ")  # a space is part of that word
@@ -179,4 +195,4 @@ class Encoder:
     @cached_property
     def end_token(self) -> int | None:
         """The token that is taught at the end of an answer."""
-        return next(self.chat(Chat([ASKED, {"role": "assistant", "content": "a"}]))).ids[-1] if self.eos else None
+        return self.answer("a")[-1] if self.eos else None

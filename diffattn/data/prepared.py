@@ -9,6 +9,7 @@ from typing import Any
 
 from diffattn.core.stamps import file_digest
 from diffattn.core.typed_json import from_json, to_json
+from diffattn.data.answer_forms import AnswerForms
 from diffattn.data.held_out import HeldOutData, unseen
 from diffattn.data.overlap import TrainedOn
 from diffattn.data.packing import Packs
@@ -106,6 +107,12 @@ class Prepared:
     @property
     def has_eval_data(self) -> bool:
         return len(self.reports) > self.index.sources
+
+    @property
+    def held_out_forms(self) -> AnswerForms:
+        """Of all the rows from which the held-out ones were drawn."""
+        reports = self.reports[-1:] if self.has_eval_data else self.reports
+        return AnswerForms.of_all(report.forms for report in reports if report.source != GENERATED)
 
     @property
     def is_generated(self) -> bool:

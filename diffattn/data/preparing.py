@@ -68,7 +68,7 @@ class Preparation:
             )
         except NoSuchData as error:
             return self._without_raw_data(earlier, found, error)
-        if not getattr(self.sources.options, "qa", None):  # else they may be meant for that file
+        if all(getattr(self.sources.options, name, None) is None for name in ("qa", "test")):  # or those may use them
             self.sources.reading.check_all_was_used()
         if not is_kept:
             return new
@@ -182,7 +182,7 @@ def _gather(corpora: list[Corpus], training: int, most_scored: int | None, folde
     for number, corpus in enumerate(corpora):
         rows = corpus.held_out(trained_on, most_scored)
         if corpus.report.source == GENERATED:  # only the user's own questions are asked
-            rows = (replace(row, question=None) for row in rows)
+            rows = (replace(row, record=None) for row in rows)
         with (folder / f"held_out-{number}.jsonl").open("w", encoding="utf-8") as lines:
             lines.writelines(row.line() for row in rows)
     for number, corpus in enumerate(corpora):

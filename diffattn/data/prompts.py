@@ -11,6 +11,7 @@ def as_chat(row: Question, prompt: str) -> Chat:
     slots = {"{context}": "\n\n".join(passage.text for passage in row.passages), "{question}": row.question}
     # In one pass, so that braces in the prompt or the data stay text.
     content = re.sub(r"\{context\}|\{question\}", lambda slot: slots[slot[0]], prompt)
-    answer = row.answers[0] if row.answers else NO_ANSWER
+    answers = row.answers or [NO_ANSWER]
     system = [{"role": "system", "content": row.system}] if row.system else []
-    return Chat([*system, {"role": "user", "content": content}, {"role": "assistant", "content": answer}])
+    turns = [*system, {"role": "user", "content": content}, {"role": "assistant", "content": answers[0]}]
+    return Chat(turns, answers=answers, choices=row.choices)

@@ -23,6 +23,10 @@ class Chat:
     tools: list[Any] | None = None
     first_supervised: int = 0  # assistant turns before this one belong to the prompt
     marked_bad: frozenset[int] = frozenset()  # these turns stay in the chat, and are not taught
+    # What a test needs to judge a reply to the last turn. None of it is taught.
+    answers: list[str] = field(default_factory=list, compare=False, repr=False)  # all that are right, if several are
+    choices: list[str] = field(default_factory=list, compare=False, repr=False)  # spelled as the right one is taught
+    rejected: list[dict[str, Any]] = field(default_factory=list, compare=False, repr=False)  # the other side of a pair
 
     @property
     def taught(self) -> list[int]:
@@ -44,6 +48,7 @@ class Question:
     passages: list[Passage]
     answers: list[str]  # none: the passages do not answer it
     system: str = ""
+    choices: list[str] = field(default_factory=list, compare=False, repr=False)  # as in a `Chat`
 
     @property
     def gold(self) -> list[Passage]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from diffattn.data.account import Account
+from diffattn.data.answer_forms import AnswerForms
 from diffattn.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ class DataReport:
     rows: int = 0
     questions: int = 0
     has_turns: bool = False
+    forms: AnswerForms = field(default_factory=AnswerForms, repr=False)  # of those that were kept
 
     # The rows that were dropped.
     too_long: int = 0

@@ -75,8 +75,7 @@ class Sources:
 
     @property
     def short_names(self) -> list[str]:
-        """Without their folders, since results get shared."""
-        return [name if hub_name(name) else Path(name).name for name in map(str, self.training)] or [GENERATED]
+        return list(map(short_name, self.training)) or [GENERATED]
 
     @property
     def manner(self) -> str:
@@ -118,6 +117,11 @@ class Sources:
             if then is not None and now != then and (now or not hub_name(name)):
                 raise DataError(f"The data in {name} changed while it was read. Run the command again.")
         return versions
+
+
+def short_name(source: Source) -> str:
+    """Without its folder, since results get shared."""
+    return str(source) if hub_name(str(source)) else Path(str(source)).name
 
 
 def still_same(saved: list[Version] | None, found: Found) -> list[Version] | None:

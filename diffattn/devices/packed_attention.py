@@ -6,6 +6,7 @@ laid side by side as a batch instead. With its padding at the end, such a batch 
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -21,8 +22,13 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from diffattn.modeling_diff.diff_attention import needs_repeated_heads
 
 PACKED = "packed_sdpa"
-# Not cuDNN, which would make a new plan for almost every step, since the shapes keep changing.
+_FEW_TOKENS = 64
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+
+
+def without_cudnn() -> AbstractContextManager[Any]:
+    """cuDNN's attention would make a new plan for almost every pass, since the shapes keep changing."""
+    return sdpa_kernel(_KERNELS)
 
 
 class Examples:
@@ -92,6 +98,8 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Exa
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    if isinstance(attention_mask, Tensor) and attention_mask.shape[1] == 1 and q.shape[2] <= _FEW_TOKENS < k.shape[2]:
+        return _after_cache(q, k, v, attention_mask, options), None
     if not isinstance(attention_mask, Examples):
         return sdpa_attention_forward(module, q, k, v, attention_mask, **options)
     if options.get("softcap"):
@@ -99,9 +107,18 @@ def _attention(
     examples = attention_mask
     settings = {"dropout_p": options.get("dropout", 0.0), "scale": options.get("scaling")}
     groups = zip(*map(examples.apart, (q, k, v)), strict=True)
-    with sdpa_kernel(_KERNELS):
+    with without_cudnn():
         outputs = [_causal(q, k, v, examples.window, settings) for q, k, v in groups]
     return examples.together(outputs, len(q)), None
+
+
+def _after_cache(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
+    """The heads of a group go in as further rows of their KV head. `sdpa` would copy the cache for each of them."""
+    batch, heads, length, size = q.shape
+    rows = q.reshape(batch, k.shape[1], -1, size)
+    mask = mask.repeat(1, 1, heads // k.shape[1], 1) if length > 1 else mask
+    output = scaled_dot_product_attention(rows, k, v, mask, options.get("dropout", 0.0), scale=options.get("scaling"))
+    return output.reshape(batch, heads, length, -1).transpose(1, 2).contiguous()
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, settings: dict[str, Any]) -> Tensor:

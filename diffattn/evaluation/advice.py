@@ -1,12 +1,12 @@
 """The plain answer that opens a report, and which model to ship. It rests only on comparisons that the report shows."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from diffattn.evaluation.comparison import TIE, TOO_FEW
+from diffattn.evaluation.comparison import TIE
+from diffattn.evaluation.plain_words import other_differences, verdict_in_words
 from diffattn.evaluation.results import Difference, Results
 from diffattn.evaluation.settings import HELD_OUT, TEXT
-from diffattn.evaluation.tables import difference_in_words
 
 COLLAPSE_DATA_FILE = "collapse-data.jsonl"
 
@@ -16,6 +16,7 @@ class Advice:
     answer: str
     next_step: str = ""
     command: str = ""
+    also: list[str] = field(default_factory=list)  # the differences in other measures
 
 
 def advise(results: Results, folders: dict[str, str], report_folder: str = ".") -> Advice:
@@ -25,7 +26,8 @@ def advise(results: Results, folders: dict[str, str], report_folder: str = ".") 
         return Advice(f"{reason}, so there is no verdict.")
     name, faults = to_ship(results)
     action, command = _shipping(results, name, folders.get(name), report_folder) if name else ("Ship neither.", "")
-    return Advice(_answer(results), " ".join([*faults, action]), command)
+    also = other_differences(results, *_lead(results)[:2])
+    return Advice(_answer(results), " ".join([*faults, action]), command, also)
 
 
 def _lead(results: Results) -> tuple[str, str, Difference]:
@@ -40,17 +42,7 @@ def _answer(results: Results) -> str:
     broken = [name for name in (ours, other) if not _is_finite(results, name)]
     if broken:
         return f"This run cannot tell. The output of {' and of '.join(broken)} is not finite."
-    measure = results.measures[str(plan.measure)]
-    is_one_seed = plan.has_control and found.seeds == 1
-    openings = {"better": "Yes.", "worse": "No.", TIE: "Not measurably.", TOO_FEW: "This run cannot tell."}
-    if is_one_seed:
-        openings |= {"better": "Perhaps.", "worse": "Perhaps not."}
-    difference = difference_in_words(found, measure.style)
-    parts = [openings[found.verdict], f"In {measure.label}, {ours} minus {other} is {difference}."]
-    if found.verdict == TOO_FEW:
-        parts.append(_what_would_tell(found, "questions" if str(plan.measure).startswith("qa.") else "samples"))
-    if is_one_seed:
-        parts.append("That is one seed, and a second could reverse it.")
+    parts = [verdict_in_words(results, ours, other, found)]
     if plan.measure == TEXT and TEXT not in plan.own_measures:
         parts.append("None of your data was scored, so this is only a check for forgetting.")
     if plan.arm(ours).role == "retrofit" and not plan.has_control:
@@ -58,13 +50,6 @@ def _answer(results: Results) -> str:
         if not plan.trained_arms and any(results.models[name].tuned for name in results.arms if name != ours):
             parts.append("If one of these models is its control, say so with --arm control=MODEL.")
     return " ".join(parts)
-
-
-def _what_would_tell(found: Difference, units: str) -> str:
-    needs = [f"{found.needed_seeds} seeds"] if (found.needed_seeds or 0) > (found.seeds or 0) else []
-    if (found.needed or 0) > (found.units or 0):
-        needs.append(f"{found.needed:,} {units} in place of {found.units:,}")
-    return f"To tell would take about {' and '.join(needs)}."
 
 
 def to_ship(results: Results) -> tuple[str | None, list[str]]:

@@ -1,44 +1,66 @@
-"""Each question of the `qa` task beside the models' replies.
+"""Each row of a test beside the models' replies.
 
 These are the user's own rows. They have files of their own, since the report and `results.json` get passed around.
 """
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffattn.data.prompts import NO_ANSWER
+from diffattn.evaluation.grading import words
 from diffattn.evaluation.pages import template
-from diffattn.evaluation.tasks.qa import words
+from diffattn.evaluation.results import Results
+from diffattn.evaluation.settings import Task
 
 
-def answer_rows(questions: list[dict[str, Any]], replies: dict[str, list[str]], rivals: set[str]) -> list[Any]:
-    """A row says whether the `rivals` differ, since the source differs from both on nearly every question."""
+def answer_rows(
+    results: Results, tasks: Sequence[Task], replies: Mapping[str, Mapping[str, list[Any]]]
+) -> list[dict[str, Any]]:
+    """`replies` go by task and model. Only the verdict's models can `differ`, since the source nearly always does."""
+    rivals = {name for comparison in results.plan.deciding for name in (comparison.arm, comparison.against)}
     rows = []
-    for number, question in enumerate(questions):
-        gold = question["answers"] or [NO_ANSWER]
-        given = {name: all_replies[number] for name, all_replies in replies.items()}
-        right = {name: words(reply) in map(words, gold) for name, reply in given.items()}
-        differ = len({tuple(words(given[name])) for name in rivals}) > 1
-        rows.append(question | {"answers": gold, "replies": given, "right": right, "differ": differ})
+    for task in tasks:
+        by_arm = {name: own for name in results.arms if (own := replies[task.name].get(name))}
+        deciding, _, key = str(results.plan.measure).partition(".")
+        key = key if deciding == task.name else "f1" if "f1" in task.measures else next(iter(task.measures))
+        measure = task.measures[key]
+        for number, row in enumerate(task.listed() if by_arm else ()):
+            given = {name: own[number]["prediction"] for name, own in by_arm.items()}
+            scores = {name: own[number]["scores"][key] for name, own in by_arm.items()}
+            rows.append(
+                {"task": task.name, "number": number, **row, "measure": measure.label}
+                | {"replies": given, "scores": scores, "right": {name: score == 1 for name, score in scores.items()}}
+                | {"differ": len({tuple(words(given[name])) for name in rivals & given.keys()}) > 1}
+            )
     return rows
 
 
 def write_answers(rows: list[dict[str, Any]], folder: Path) -> None:
-    page = template(Path(__file__).with_name("answers.html.jinja")).render(answers=rows)
+    page = template(Path(__file__).with_name("answers.html.jinja")).render(answers=rows, by_task=_by_task(rows))
     (folder / "answers.html").write_text(page, "utf-8", "replace")
     with (folder / "answers.csv").open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         csv.writer(file, quoting=csv.QUOTE_ALL).writerows(map(_as_text, cells) for cells in _table(rows))
 
 
+def _by_task(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """A question that is asked with several numbers of distractors has its rows together."""
+    by_task: dict[str, dict[int, list[Any]]] = {}
+    for row in rows:
+        by_task.setdefault(row["task"], {}).setdefault(row["number"], []).append(row)
+    return {task: list(by_number.values()) for task, by_number in by_task.items()}
+
+
 def _table(rows: list[dict[str, Any]]) -> Iterator[list[str]]:
-    by_model = [heading for name in rows[0]["replies"] for heading in (name, f"{name} is right")]
-    yield ["question", "passages", "gold answers", "models differ", *by_model]
+    names = list(rows[0]["replies"])
+    by_model = [heading for name in names for heading in (name, f"{name} is right")]
+    later = ["task", "distractors", "measure", *(f"{name} scores" for name in names)]
+    yield ["question", "passages", "gold answers", "models differ", *by_model, *later]
     for row in rows:
         passages = "\n\n".join(passage for passage, _ in row["passages"])
-        by_model = [cell for name, reply in row["replies"].items() for cell in (reply, str(row["right"][name]))]
-        yield [row["question"], passages, " | ".join(row["answers"]), str(row["differ"]), *by_model]
+        by_model = [cell for name in names for cell in (row["replies"][name], str(row["right"][name]))]
+        later = [row["task"], row.get("distractors", ""), row["measure"], *row["scores"].values()]
+        yield [row["question"], passages, " | ".join(row["answers"]), str(row["differ"]), *by_model, *map(str, later)]
 
 
 def _as_text(cell: str) -> str:

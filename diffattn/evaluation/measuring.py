@@ -1,15 +1,14 @@
-"""Runs the tasks, one model at a time. Several ranks divide the tasks among them."""
+"""Runs the tasks, one model at a time. Several ranks divide the examples among them."""
 
 import logging
 import math
 import tempfile
 import time
-from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
-from itertools import chain
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,23 +23,23 @@ from diffattn.conversion.collapsing.calibration import (
     default_tokens,
 )
 from diffattn.conversion.collapsing.layers import Fitted
+from diffattn.core.activity import doing
 from diffattn.data.forms import Reading
 from diffattn.data.readers import InMemory
 from diffattn.data.templates import ChatTemplate
 from diffattn.devices.hardware import Hardware
-from diffattn.errors import SettingsError
+from diffattn.devices.ranks import Ranks
 from diffattn.evaluation.maps.probe import NotProbeable
 from diffattn.evaluation.maps.reading import observe
 from diffattn.evaluation.maps.second_map import second_map
 from diffattn.evaluation.settings import Outcome, Suite, Task
-from diffattn.evaluation.subject import Subject
+from diffattn.inference.sharing import Sharing, on_ranks_that_fit
+from diffattn.inference.subject import Subject
 from diffattn.runs.fingerprints import with_tokenizer
 from diffattn.runs.plan import Scoring
 from diffattn.runs.store import Run, Step
 from diffattn.weights.computed import Computed
-from diffattn.weights.inference import fits_one_device, on_own_device
-from diffattn.weights.loaded import Loaded
-from diffattn.weights.loading import free_memory, is_out_of_memory
+from diffattn.weights.inference import fits_one_device
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import dtype_name
 
@@ -61,7 +60,9 @@ class Entrant:
     seed: str = ""
     form: str = ""  # or OFF or COLLAPSED
 
-    def takes(self, task: Task) -> bool:
+    def takes(self, task: Task | None) -> bool:
+        if task is None:
+            return self.form != OFF
         measures_quality = any(measure.better for measure in task.measures.values())
         return task.ablated if self.form else (measures_quality or self.name == self.arm)
 
@@ -86,9 +87,9 @@ class Scores:
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.scoring.dtype)
 
-    def kept(self, model: Checkpoint, form: str, task: Task | None, compute: Callable[[], Any]) -> dict[str, Any]:
-        """Without a task, the model's costs."""
-        scoring = self.scoring
+    def kept(self, part: Part, compute: Callable[[Path], Any], ranks: Ranks) -> dict[str, Any]:
+        entrant, task = part
+        model, form, scoring = entrant.model, entrant.form, self.scoring
         length = min(scoring.lengths)
         inputs: dict[str, Any] = {
             "model": with_tokenizer(model),
@@ -100,46 +101,33 @@ class Scores:
             "dtype": scoring.dtype,
             "load_in_4bit": scoring.load_in_4bit,
         }
+        if task and task.revision:
+            inputs["revision"] = task.revision
         if form == COLLAPSED:
             inputs["fit"] = [length, scoring.samples, Hardware.detect().on_cpu, list(self.suite.training_texts)]
-        return self.run.kept(self.step, inputs, compute)
+        return self.run.kept(self.step, inputs, compute, ranks)
 
     def loss(self, task: Task, model: Checkpoint, dtype: torch.dtype) -> float:
-        """One model's mean loss on this rank's device. The report finds it stored, if it has the same examples."""
+        """One model's mean loss. The report finds it stored, if it has the same examples."""
         in_dtype = replace(self, scoring=replace(self.scoring, dtype=dtype_name(dtype)))
-        (outcome,) = _measure_model([(Entrant("", model), task)], in_dtype, self.run.ranks.count).values()
-        return fmean(outcome["scores"]["loss"])
+        return fmean(measure([Entrant("", model)], [task], in_dtype)[""][task.name]["scores"]["loss"])
 
 
-def measure(entrants: list[Entrant], scores: Scores) -> dict[str, dict[str, Any]]:
-    """The outcomes by model and by task. Each also has an entry `costs`, unless its second map is off."""
-    suite, ranks = scores.suite, scores.run.ranks
-    fitting = (fits_one_device(entrant.model, scores.dtype, scores.scoring.load_in_4bit) for entrant in entrants)
-    workers = ranks.count if ranks.count > 1 and all(fitting) else 1
-    if workers < ranks.count:
-        logger.info("A model does not fit one device, so the first process evaluates alone, on all of its GPUs.")
-    parts: list[Part] = [(entrant, task) for entrant in entrants for task in suite.tasks if entrant.takes(task)]
-    parts += [(entrant, None) for entrant in entrants if entrant.form != OFF]
-    # A model is collapsed only once, and so on the first rank.
-    own = [part for n, part in enumerate(parts) if ranks.index == (0 if part[0].form == COLLAPSED else n % workers)]
-
+def measure(entrants: list[Entrant], tasks: Sequence[Task | None], scores: Scores) -> dict[str, dict[str, Any]]:
+    """The outcomes by model and by task. All ranks call this."""
     by_model: dict[tuple[int, bool], list[Part]] = {}
-    for entrant, task in own:
-        by_model.setdefault((id(entrant.model), entrant.form == COLLAPSED), []).append((entrant, task))
-
-    def work() -> list[dict[tuple[str, str], Any]]:
-        try:
-            return [_measure_model(its, scores, workers) for its in by_model.values()]
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            cure = "Lower --lengths; `diffattn evaluate` also has --batch-size and --load-in-4bit."
-            raise SettingsError(f"Out of memory while evaluating. {cure}") from error
-
-    found = ChainMap(*chain.from_iterable(ranks.each(work)))
+    for entrant, task in product(entrants, tasks):
+        if entrant.takes(task):
+            by_model.setdefault((id(entrant.model), entrant.form == COLLAPSED), []).append((entrant, task))
     outcomes: dict[str, dict[str, Any]] = {entrant.name: {} for entrant in entrants}
-    for entrant, task in parts:
-        outcomes[entrant.name][_name(task)] = found[entrant.name, _name(task)]
+    for number, parts in enumerate(by_model.values(), 1):
+        first, ranks = parts[0][0], scores.run.ranks
+        # A model is collapsed only once, and so on the first rank.
+        is_shared = first.form != COLLAPSED and fits_one_device(first.model, scores.dtype, scores.scoring.load_in_4bit)
+        with doing(f"scoring {first.name}, model {number} of {len(by_model)}" if first.name else "scoring a model"):
+            found = on_ranks_that_fit(ranks, is_shared, partial(_measure_model, parts, scores))
+        for (entrant, task), outcome in zip(parts, found, strict=True):
+            outcomes[entrant.name][_name(task)] = outcome
     return outcomes
 
 
@@ -164,46 +152,41 @@ def _collapsed(model: Checkpoint, suite: Suite, scratch: Path) -> tuple[Checkpoi
 
 
 @torch.no_grad()
-def _measure_model(parts: list[Part], scores: Scores, workers: int) -> dict[tuple[str, str], Any]:
+def _measure_model(parts: list[Part], scores: Scores, ranks: Ranks) -> list[dict[str, Any]]:
     """The model is loaded only if something is left to do."""
-    suite, checkpoint = scores.suite, parts[0][0].model
-    borrowing = ExitStack()
-    free_memory()  # of the model before
+    suite, first, scratch = scores.suite, parts[0][0], scores.run.scratch
+    loading = ExitStack()
 
     @cache
     def collapse() -> tuple[Checkpoint, dict[str, Any]]:
-        logger.info("Fitting %s.", parts[0][0].name)
-        return _collapsed(checkpoint, suite, Path(tempfile.mkdtemp(dir=scores.run.scratch)))
+        logger.info("Fitting %s.", first.name)
+        with doing("fitting one map"):
+            return Sharing().each(lambda: _collapsed(first.model, suite, Path(tempfile.mkdtemp(dir=scratch))))[0]
 
     @cache
     def subject() -> Subject:
-        if isinstance(checkpoint, Loaded):
-            return borrowing.enter_context(Subject.borrowed(checkpoint, suite.batch_size))
-        loading = {"scratch": scores.run.scratch} | (on_own_device(workers) if workers > 1 else {})
-        loaded = collapse()[0] if parts[0][0].form == COLLAPSED else checkpoint
-        return Subject.load(loaded, scores.dtype, scores.scoring.load_in_4bit, suite.batch_size, **loading)
+        model = collapse()[0] if first.form == COLLAPSED else first.model
+        opened = Subject.opened(model, scores.dtype, scores.scoring.load_in_4bit, suite.batch_size, ranks, scratch)
+        return loading.enter_context(opened)
 
-    def run(entrant: Entrant, task: Task | None) -> dict[str, Any]:
-        if task is None and entrant.form == COLLAPSED:
-            return _described(subject(), collapse()[0]) | collapse()[1]
+    def run(entrant: Entrant, task: Task | None, journal: Path) -> dict[str, Any]:
+        subject().sharing = Sharing(ranks, journal)
         if task is None:
-            return _described(subject(), checkpoint)
+            model, details = collapse() if entrant.form == COLLAPSED else (entrant.model, {})
+            return subject().sharing.each(lambda: _described(subject(), model))[0] | details
         started = time.perf_counter()
         try:
-            with second_map(subject().model, 0) if entrant.form == OFF else nullcontext():
+            with doing(task.name), second_map(subject().model, 0) if entrant.form == OFF else nullcontext():
                 outcome = task.run(subject())
         except NotProbeable as reason:
             outcome = Outcome(note=f"Not measured: {reason}.")
         if entrant.name:  # a training reports its own losses
             logger.info(f"{entrant.name}: {task.name} took {time.perf_counter() - started:.0f} s. {outcome.note or ''}")
-        checkpoint.require_unchanged()  # its weights may be mapped from its files
+        ranks.first(entrant.model.require_unchanged)  # its weights may be mapped from its files
         return asdict(outcome)
 
-    with borrowing:
-        return {
-            (entrant.name, _name(task)): scores.kept(entrant.model, entrant.form, task, partial(run, entrant, task))
-            for entrant, task in parts
-        }
+    with loading:
+        return [scores.kept(part, partial(run, *part), ranks) for part in parts]
 
 
 def _described(subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class EvaluationResult(HasScores):
     verdicts: list[str]  # a sentence for each comparison
     results: dict[str, Any]  # the content of results.json
     next_step: str = ""  # the answer, and which model to ship, with the command
-    answers: list[dict[str, Any]] = field(default_factory=list)  # each question of `qa`, with the models' replies
+    answers: list[dict[str, Any]] = field(default_factory=list)  # the rows of answers.html
 
 
 def publish(evaluation: Evaluation, scores: Scores, files: Mapping[str, str] | None = None) -> EvaluationResult:
@@ -40,7 +40,7 @@ def publish(evaluation: Evaluation, scores: Scores, files: Mapping[str, str] | N
     content = content_of(results, advice)
     run.ranks.first(lambda: _write(evaluation, advice, content, scores, files or {}))
     here = advise(results, places, str(folder))
-    next_step = f"{here.answer} {here.next_step}\n  {here.command}".rstrip()
+    next_step = f"{' '.join([here.answer, *here.also, here.next_step])}\n  {here.command}".rstrip()
     verdicts = [found.verdict for found in results.findings]
     return EvaluationResult(folder / "report.html", verdicts, content, next_step, evaluation.answers, scores=results)
 
@@ -50,7 +50,7 @@ def _write(
 ) -> None:
     """A report that would be the same is left alone."""
     run, step = scores.run, scores.step
-    texts = {**files, "report.html": render_report(evaluation.results, advice)}
+    texts = {**files, "report.html": render_report(evaluation.results, advice, bool(evaluation.answers))}
     if COLLAPSE_DATA_FILE in advice.command:
         texts[COLLAPSE_DATA_FILE] = "".join(json.dumps({"text": text}) + "\n" for text in scores.suite.training_texts)
     new, old = Path(tempfile.mkdtemp(dir=run.scratch)), run.folder(step)

@@ -8,16 +8,24 @@ from typing import Any
 
 from diffattn.evaluation.advice import Advice
 from diffattn.evaluation.pages import line_chart, template
+from diffattn.evaluation.plain_words import judged_by
 from diffattn.evaluation.results import Facts, Results, mean_of
 from diffattn.evaluation.results_file import experiment_of
 from diffattn.evaluation.scaling import scaling_of, series_of
 from diffattn.evaluation.settings import HELD_OUT
-from diffattn.evaluation.tables import difference_in_words, own_settings, score_table
+from diffattn.evaluation.tables import (
+    comparison_table,
+    confusion_table,
+    distractor_table,
+    lambda_table,
+    own_settings,
+    score_table,
+)
 
 _FIRST_SHOWN = 0.15  # of a pretraining. The fall of the loss before that would flatten the rest of its curve.
 
 
-def render_report(results: Results, advice: Advice) -> str:
+def render_report(results: Results, advice: Advice, has_answers: bool) -> str:
     plan = results.plan
     return template(Path(__file__).with_name("report.html.jinja")).render(
         results=results,
@@ -29,7 +37,12 @@ def render_report(results: Results, advice: Advice) -> str:
         scores=score_table(results),
         charts=_charts(results),
         details=partial(_details, results),
-        difference=difference_in_words,
+        judged_by=judged_by(results),
+        has_answers=has_answers,
+        comparison_table=comparison_table,
+        confused=confusion_table(results),
+        by_distractors=distractor_table(results),
+        lambdas=lambda_table(results),
         shade=_shade,
     )
 

@@ -73,6 +73,11 @@ class Difference:
     differing: int | None = None
     needed: int | None = None
     needed_seeds: int | None = None
+    is_tentative: bool | None = None  # against a control, on one seed, so the luck of the trainings is unknown
+
+    @property
+    def in_words(self) -> str:
+        return f"perhaps {self.verdict}" if self.is_tentative and self.verdict in ("better", "worse") else self.verdict
 
 
 @dataclass(frozen=True)
@@ -154,19 +159,21 @@ class Results:
     def _finding(self, comparison: Comparison) -> Finding:
         name, against = comparison.arm, comparison.against
         found = {key: self._difference(comparison, key) for key in self.means[name] if key in self.means[against]}
-        quality = {self.measures[key].label: found[key].verdict for key in found if self.measures[key].better}
+        quality = {self.measures[key].label: found[key].in_words for key in found if self.measures[key].better}
         return Finding(name, against, sentence(name, against, quality), found)
 
     def _difference(self, comparison: Comparison, key: str) -> Difference:
         """Seeds are paired, equal ones first. A source has one model, which stands beside each seed."""
         ours, theirs = self.scores(comparison.arm, key), self.scores(comparison.against, key)
         sides = [list(ours.values()), list(theirs.values())]
-        if len(theirs) > 1 or self.plan.arm(comparison.against).role == "control":
+        has_control = self.plan.arm(comparison.against).role == "control"
+        if len(theirs) > 1 or has_control:
             shared = [seed for seed in ours if seed in theirs]
             count = min(len(ours), len(theirs))
             sides = [[side[seed] for seed in dict.fromkeys([*shared, *side])][:count] for side in (ours, theirs)]
         level = self.headline_level if key == self.plan.measure else self.interval_level
-        return Difference(**compare(sides[0], sides[1], self.measures[key], level))
+        is_tentative = has_control and len(sides[0]) == 1 and comparison.decides
+        return Difference(**compare(sides[0], sides[1], self.measures[key], level), is_tentative=is_tentative or None)
 
 
 def mean_of(values: list[Any]) -> float | None:

@@ -18,6 +18,7 @@ def content_of(results: Results, advice: Advice) -> dict[str, Any]:
     plan = results.plan
     headline = {
         "measure": plan.measure,
+        "reason": plan.reason,
         "pairs": [[comparison.arm, comparison.against] for comparison in plan.deciding],
         "level": results.headline_level,
         "has_control": plan.has_control,

@@ -1,23 +1,25 @@
 """From a plan and its models to the results: measure what has no stored score, one model at a time."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from diffattn.core.typed_json import from_json
 from diffattn.devices.hardware import Hardware
-from diffattn.evaluation.advice import to_ship
+from diffattn.evaluation.advice import advise, to_ship
 from diffattn.evaluation.answers import answer_rows
 from diffattn.evaluation.measuring import COLLAPSED, COSTS, OFF, Entrant, Scores, measure
 from diffattn.evaluation.results import CollapseFacts, Facts, Results, finite_or_null
-from diffattn.evaluation.settings import Outcome
-from diffattn.evaluation.tasks.qa import QA
+from diffattn.evaluation.settings import Outcome, Task
 from diffattn.runs.plan import Comparison, Plan
 from diffattn.weights.inference import precision_of
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import library_versions
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.training_log import LOG_FILE, read_curves
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ def evaluate_plan(plan: Plan, models: Mapping[str, Sequence[Checkpoint]], scores
     """`models` has those of each arm by seed, and the baseline first. All ranks call this."""
     scores.run.keep_progress(scores.step)
     entrants = [entrant for arm, own in models.items() for entrant in _entrants(arm, own)]
+    deciding = [task for task in scores.suite.tasks if task.name == str(plan.measure).partition(".")[0]]
+    if deciding and len(scores.suite.tasks) > 1:
+        first = replace(scores, suite=replace(scores.suite, tasks=deciding))
+        early = advise(_measured(plan, entrants, [], first).results, {}).answer
+        logger.info("The verdict: %s The diagnostics follow.", early)
     ablated = [one for one in entrants if one.name == one.arm and any(task.ablated for task in scores.suite.tasks)]
     pairs: list[Comparison] = []
     for one in ablated if plan.scored.ablation else ():
@@ -61,9 +68,16 @@ def _entrants(arm: str, models: Sequence[Checkpoint]) -> list[Entrant]:
 
 
 def _measured(plan: Plan, entrants: list[Entrant], pairs: list[Comparison], scores: Scores) -> Evaluation:
-    suite, measured = scores.suite, finite_or_null(measure(entrants, scores))
+    suite = scores.suite
+    stored = measure(entrants, [*suite.tasks, None], scores)
+    measured = finite_or_null(scores.run.ranks.first(lambda: _judged(stored, suite.tasks)))
     described = {one.name: measured[one.name].pop(COSTS) | _facts(one, scores) for one in entrants if one.form != OFF}
-    replies = {name: found["qa"]["details"].pop("answers") for name, found in measured.items() if "qa" in found}
+    replies = {
+        task.name: {
+            name: own[task.name]["details"].pop("answers", []) for name, own in measured.items() if task.name in own
+        }
+        for task in suite.tasks
+    }
     seeds: dict[str, dict[str, str]] = {}
     for one in entrants:
         seeds.setdefault(one.arm, {})[one.seed] = one.name
@@ -83,10 +97,14 @@ def _measured(plan: Plan, entrants: list[Entrant], pairs: list[Comparison], scor
     )
     precisions = ", or in ".join(dict.fromkeys(model.precision for model in results.models.values()))
     results = replace(results, notes=[f"Scored in {precisions}.", *suite.notes])
-    listed = {name: [row["prediction"] for row in replies[name]] for name in results.arms if name in replies}
-    rivals = {name for comparison in plan.deciding for name in (comparison.arm, comparison.against)}
-    questions = next((task.questions() for task in suite.tasks if isinstance(task, QA)), [])
-    return Evaluation(results, entrants, answer_rows(questions, listed, rivals))
+    return Evaluation(results, entrants, answer_rows(results, suite.tasks, replies))
+
+
+def _judged(stored: dict[str, dict[str, Any]], tasks: list[Task]) -> dict[str, dict[str, Any]]:
+    return {
+        name: own | {task.name: vars(task.judged(Outcome(**own[task.name]))) for task in tasks if task.name in own}
+        for name, own in stored.items()
+    }
 
 
 def _facts(entrant: Entrant, scores: Scores) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The settings of an evaluation, and what a task is."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from diffattn.data.overlap import TrainedOn
 from diffattn.data.readers import read_records
 from diffattn.data.records import Question, Text
 from diffattn.errors import DataError
-from diffattn.evaluation.subject import Subject
+from diffattn.inference.subject import Subject
 
 SAMPLE_TEXT = Path(__file__).with_name("sample_text.txt")
 HELD_OUT = "held_out.loss"
@@ -36,6 +36,7 @@ class Settings:
     as_is: bool = False  # each question is asked once, with its own passages in their order
     questions: Sequence[Question] = ()  # held out of a training. They are asked unless `qa` names others.
     most_questions: int = 1000  # of the user's own
+    has_test: bool = False
 
     @cached_property
     def corpus(self) -> str:
@@ -45,7 +46,8 @@ class Settings:
         parts = []
         size = 0
         account = Account()
-        reading = Reading(encoding=self.reading.encoding) if self.qa else self.reading  # the columns are those of --qa
+        columns_are_for_others = self.qa or self.has_test
+        reading = Reading(encoding=self.reading.encoding) if columns_are_for_others else self.reading
         for where, record in read_records(self.text, "test", reading, account):
             if not isinstance(record, Text):
                 raise DataError(f"{where}: --text takes plain text, and this row is a chat or a question.")
@@ -64,6 +66,9 @@ class Measure:
     label: str
     better: int = 0  # +1 or −1 for a measure of quality; 0 for a diagnostic, which has no part in the verdict
     style: str = ".1%"
+    says: str = ""  # of a model with a given mean, as in `answers {} rightly`
+    unit: str = "samples"
+    has_own_scale: bool = False  # a user's, of which we know neither the range nor what counts as a tie
 
 
 @dataclass
@@ -76,9 +81,11 @@ class Outcome:
 
 class Task:
     name: ClassVar[str]
-    measures: ClassVar[dict[str, Measure]]
+    measures: Mapping[str, Measure]
+    revision: ClassVar[int] = 0  # raised when a change of the method makes stored scores wrong
     ablated: ClassVar[bool] = False  # also run with the second map off, and collapsed
     counts_tokens: ClassVar[bool] = False  # its scores are per token, and so need one tokenizer for all models
+    cuts_to_fit: ClassVar[bool] = False  # so an example may be longer than a model's context
 
     examples: Sequence[Any]  # as text or ids; their `repr` identifies them
     overlap = 0  # examples that were left out because a model was trained on them
@@ -97,7 +104,16 @@ class Task:
         raise NotImplementedError
 
     def run(self, subject: Subject) -> Outcome:
+        """The outcome is stored. `details["answers"]` may hold a `prediction` and `scores` for each of `listed`."""
         raise NotImplementedError
+
+    def judged(self, outcome: Outcome) -> Outcome:
+        """With the scores that are never stored, since the user may have edited what gives them."""
+        return outcome
+
+    def listed(self) -> list[dict[str, Any]]:
+        """The examples for `answers.html`, each with its `question`, right `answers` and `passages`."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -108,8 +124,12 @@ class Suite:
     tasks: list[Task]
     notes: list[str]  # where the examples are not what was asked for
     overlap: dict[str, int]  # by task, the examples that were left out because a model was trained on them
-    batch_size: int = 1
+    batch_size: int | None = None
     training_texts: Sequence[str] = ()  # to fit a collapsed model on; without them, general text serves
+    tokens: int = 0  # that one model reads for all the tasks
+    measure: str | None = None  # the one that would decide, as `task.measure`
+    reason: str = ""  # for that choice
+    test: str | None = None  # the name of the rows of the `test` task
 
     @property
     def measures(self) -> dict[str, Measure]:

@@ -1,25 +1,25 @@
 """One training of a plan, as this machine will run it."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from diffattn.data.encoding import Example
 from diffattn.data.held_out import HeldOutData
 from diffattn.data.prepared import Prepared
 from diffattn.data.report import DataReport
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning.memory import Memory, cures, estimate_memory
 from diffattn.finetuning.pace import leanest, left_open, quickest
+from diffattn.finetuning.trackers import TrackedRun
 from diffattn.runs.plan import Arm, Match, Trial
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-Score = Callable[[Checkpoint, Any, list[Example]], float]  # a model's mean loss in a dtype, on this rank's device
+Score = Callable[..., float]  # the mean loss of a model, in a dtype, on some `examples`. All ranks call it.
 
 
 def paced(arm: Arm, trial: Trial, start: Checkpoint, hardware: Hardware) -> tuple[Recipe, frozenset[str]]:
@@ -42,6 +42,8 @@ class Job:
     # An experiment keeps the held-out losses for its report, and has more work afterwards, counted in updates.
     score: Score | None = None
     later_updates: float = 0
+    tracked: TrackedRun = field(default_factory=TrackedRun)
+    callbacks: Sequence[Any] = ()  # the user's
 
     @classmethod
     def of(cls, arm: Arm, trial: Trial, start: Checkpoint, data: Prepared, held_out: HeldOutData) -> "Job":

@@ -5,7 +5,6 @@ import os
 import warnings
 from functools import partial
 
-import torch
 from torch.utils.data import ConcatDataset
 from transformers import PrinterCallback, TrainingArguments, set_seed
 
@@ -13,7 +12,7 @@ from diffattn.core.compat import attention_backend, enable_checkpointing, scatte
 from diffattn.data.packing import collate
 from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import STEP_TIMEOUT
-from diffattn.errors import OutOfMemory, SettingsError, TrainingError
+from diffattn.errors import OutOfMemory, TrainingError
 from diffattn.finetuning.checkpoints import Checkpoints
 from diffattn.finetuning.equal_steps import EqualSteps
 from diffattn.finetuning.job import Job
@@ -25,7 +24,7 @@ from diffattn.finetuning.token_rows import TokenRows
 from diffattn.finetuning.trainable import load_model, make_trainable
 from diffattn.finetuning.trainer import DiffTrainer
 from diffattn.finetuning.turn_end import save_turn_files
-from diffattn.weights.loading import is_out_of_memory
+from diffattn.weights.loading import is_out_of_memory, watched
 from diffattn.weights.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -76,6 +75,7 @@ def train(job: Job, checkpoints: Checkpoints) -> None:
     """Train from the run's latest checkpoint, if any, up to a checkpoint at the last step."""
     recipe = job.recipe
     arguments = training_arguments(recipe, job.hardware, checkpoints)
+    vars(arguments).update(job.tracked.arguments)
     saved = checkpoints.whole()
     arguments.max_steps = recipe.max_steps
     arguments.warmup_steps = int(recipe.warmup * recipe.max_steps)
@@ -83,12 +83,13 @@ def train(job: Job, checkpoints: Checkpoints) -> None:
     if not job.held_out.packs:
         arguments.eval_strategy = type(arguments.eval_strategy)("no")
     try:
-        trainer = _build_trainer(job, arguments, checkpoints)
-        signals = SaveOnSignal(trainer.accelerator)
-        trainer.add_callback(signals)
-        with signals.listening(), scattering_shards(), warnings.catch_warnings():
+        with job.tracked.apart(recipe.report_to), warnings.catch_warnings():
+            trainer = _build_trainer(job, arguments, checkpoints)
+            signals = SaveOnSignal(trainer.accelerator)
+            trainer.add_callback(signals)
             warnings.filterwarnings("ignore", "Found unexpected adapter keys.*trainable_tokens")  # `TokenRows` has them
-            trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+            with signals.listening(), scattering_shards():
+                trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
         trainer.accelerator.free_memory()  # DeepSpeed would hold on to the model
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -110,7 +111,7 @@ def _memory_cure(job: Job) -> str:
 def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoints) -> DiffTrainer:
     checkpoint, recipe, data = job.start, job.recipe, job.data
     load = partial(load_model, checkpoint, recipe, arguments.device, job.base_name)
-    model = load()
+    model = watched(load())
     if recipe.gradient_checkpointing:
         enable_checkpointing(model)
     set_seed(recipe.seed)
@@ -122,30 +123,25 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
     teacher = load().requires_grad_(False).to(arguments.device) if needs_teacher else None
     places = recipe.passes(job.hardware.ranks) * recipe.micro_batch_size * job.hardware.ranks
     schedule = Schedule(data.train, data.index.weights, recipe.max_steps, recipe.batch_size, recipe.seed, places)
-    try:
-        trainer = DiffTrainer(
-            recipe,
-            checkpoints,
-            teacher,
-            partial(save_turn_files, model=checkpoint, end=data.index.end_token),
-            model=model,
-            args=arguments,
-            train_dataset=schedule,
-            eval_dataset=ConcatDataset(job.held_out.packs) if job.held_out.packs else None,  # type: ignore[arg-type]
-            data_collator=partial(
-                collate, flatten="flash" in attention_backend(model) and checkpoint.layout.family.packs
-            ),
-        )
-    except (RuntimeError, ValueError, ImportError) as error:
-        if not recipe.report_to or isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise SettingsError(f"Cannot report to {', '.join(recipe.report_to)}: {error}") from error
+    trainer = DiffTrainer(
+        recipe,
+        checkpoints,
+        teacher,
+        partial(save_turn_files, model=checkpoint, end=data.index.end_token),
+        model=model,
+        args=arguments,
+        train_dataset=schedule,
+        eval_dataset=ConcatDataset(job.held_out.packs) if job.held_out.packs else None,  # type: ignore[arg-type]
+        data_collator=partial(collate, flatten="flash" in attention_backend(model) and checkpoint.layout.family.packs),
+    )
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(Progress(checkpoints.log, job.later_updates))
     if recipe.equal_steps:
         trainer.add_callback(EqualSteps(model, checkpoint))
     if checkpoint.ramps_norm:
         trainer.add_callback(NormRamp(trainer, trainer.mixes, recipe.norm_ramp * recipe.max_steps))
+    for callback in job.callbacks:
+        trainer.add_callback(callback)
     logger.info(
         f"Training {trainer.get_num_trainable_parameters():,} parameters for {recipe.max_steps} steps of "
         f"{recipe.batch_size} × {recipe.seq_len} tokens, in {recipe.precision} on "

@@ -97,7 +97,7 @@ def resolve_evaluate(options: Evaluate, given: Given, situation: Situation) -> R
     suite = choose_tasks(given.models, options, defaults=defaults)
     suite.settings.reading.check_all_was_used()
     if not any(task.name == "qa" for task in suite.tasks) and "qa" not in suite.overlap:
-        for name in ("distractors", "prompt"):
+        for name in ("distractors",) if suite.test else ("distractors", "prompt"):
             if getattr(options, name):
                 logger.warning("--%s has no effect without the qa task.", name)
     plan = with_scoring(hashed(), suite, given.models, options, situation.stored)

@@ -4,6 +4,7 @@ import logging
 
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
+from diffattn.finetuning.trackers import checked_trackers
 from diffattn.planning.matching import check_match
 from diffattn.runs.plan import Match
 from diffattn.weights.loading import require_bitsandbytes
@@ -46,6 +47,7 @@ def check_recipe_fits(recipe: Recipe, checkpoint: Checkpoint, match: Match | Non
 def check_can_run(recipe: Recipe, checkpoint: Checkpoint, hardware: Hardware) -> None:
     """Refuse a recipe that cannot run on this model and hardware. Its defaults must be filled in."""
     check_length(recipe.max_steps or 1, recipe.batch_size)
+    checked_trackers(recipe.report_to)
     if recipe.seq_len > checkpoint.context:
         raise SettingsError(f"--seq-len is {recipe.seq_len}, and the model's context is {checkpoint.context}.")
     if recipe.pack_len > recipe.seq_len:

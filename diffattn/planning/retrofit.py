@@ -51,7 +51,8 @@ def resolve_retrofit(options: Retrofit, given: Checkpoint, sources: Sources, sit
     for recipe, conversion in zip(recipes, conversions, strict=True) if options.control else ():
         _match(recipe, conversion.converted, source, situation.stored)
     measuring = measuring_of(options, recipes[0])
-    early = choose_tasks([source], measuring if options.as_is else replace(measuring, distractors=[0]))
+    brief = replace(measuring, samples=1)
+    early = choose_tasks([source], brief if options.as_is else replace(brief, distractors=[0]))
     tuning = plan_tuning(wanted, recipes, sources, situation, any(task.name == "qa" for task in early.tasks))
 
     origin = replace(situation.origin(source), name=short_names([given])[0])

@@ -1,4 +1,4 @@
-"""Builds the examples on which models are scored, and chooses the measure that decides, before any model is loaded."""
+"""Builds the examples on which models are scored, before any model is loaded."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -14,15 +14,22 @@ from diffattn.data.overlap import TrainedOn, has_all_hashes, knows_its_pages
 from diffattn.data.records import Question
 from diffattn.devices.hardware import Hardware
 from diffattn.errors import SettingsError
-from diffattn.evaluation.settings import HELD_OUT, TEXT, Settings, Suite, Task
+from diffattn.evaluation.metrics import read_metric
+from diffattn.evaluation.own_rows import HELD_OUT_ROWS, OwnRows
+from diffattn.evaluation.settings import Settings, Suite, Task
 from diffattn.evaluation.tasks.attention import Attention
 from diffattn.evaluation.tasks.icl import ICL
 from diffattn.evaluation.tasks.needles import Needles
 from diffattn.evaluation.tasks.numerics import Outliers, Quantization
+from diffattn.evaluation.tasks.own_test import TEST
 from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
-from diffattn.evaluation.tasks.qa import POSITIONS, QA, USUAL_DISTRACTORS, request_size
+from diffattn.evaluation.tasks.qa import POSITIONS, QA, USUAL_DISTRACTORS, request_of
+from diffattn.planning.deciding import own_measures, own_tasks, with_measure
+from diffattn.planning.pretrain.models import Unborn
+from diffattn.runs.fingerprints import tokenizer_digest
 from diffattn.runs.plan import Plan, Scoring
 from diffattn.weights.inference import scoring_dtype
+from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import require_bitsandbytes
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import dtype_name
@@ -34,9 +41,6 @@ MAX_SAMPLES = 10_000
 TASKS: dict[str, type[Task]] = {t.name: t for t in (Perplexity, Needles, QA, Attention, Outliers, Quantization, ICL)}
 
 
-_STAND_INS = ("qa.f1", "needles.hard", "icl.accuracy", TEXT)  # for a verdict without any data of the user's
-
-
 def stored_defaults(plan: Plan, stored: Plan) -> dict[str, Any]:
     """The same models keep those of their stored scores, which may have been chosen on another machine."""
     then, now = ({origin.fingerprint for arm in one.arms for origin in arm.origins} for one in (stored, plan))
@@ -44,10 +48,12 @@ def stored_defaults(plan: Plan, stored: Plan) -> dict[str, Any]:
 
 
 def with_scoring(plan: Plan, suite: Suite, models: Sequence[Checkpoint], options: Evaluating, stored: Plan) -> Plan:
-    """No score has a part in choosing the measure. Files are named without their paths, since results get shared."""
-    settings = suite.settings
+    """Files are named without their paths, since results get shared."""
+    settings, metric = suite.settings, read_metric(options.metric)
+    if metric and not suite.measure:
+        raise SettingsError(f"There are no rows for the metric {metric.name}. Give some as --test.")
     dtype = stored_defaults(plan, stored).get("dtype") or dtype_name(scoring_dtype(models))
-    held_out_questions = "held out from the training data" if settings.questions else None
+    held_out_questions = HELD_OUT_ROWS if settings.questions else None
     scoring = Scoring(
         lengths=settings.lengths,
         samples=settings.samples,
@@ -63,15 +69,14 @@ def with_scoring(plan: Plan, suite: Suite, models: Sequence[Checkpoint], options
         ablation=options.ablation,
         collapse=options.collapse,
         examples={task.name: task.fingerprint for task in suite.tasks},
+        test=suite.test,
+        metric=metric.name if metric else None,
     )
     defaults = {name: getattr(scoring, name) for name in ("lengths", "samples") if getattr(options, name) is None}
-    is_own = {"qa.f1": scoring.qa, HELD_OUT: True, TEXT: scoring.text}
-    own = [key for key in is_own if is_own[key] and key in suite.measures]
-    keys = [*own, *(key for key in _STAND_INS if key in suite.measures)]
-    measure = keys[0] if keys and plan.deciding else None
-    return replace(
-        plan, scoring=scoring, scoring_defaults=defaults | {"dtype": dtype}, measure=measure, own_measures=own
+    plan = replace(
+        plan, scoring=scoring, scoring_defaults=defaults | {"dtype": dtype}, own_measures=own_measures(suite)
     )
+    return replace(plan, measure=suite.measure, reason=suite.reason) if plan.deciding else plan
 
 
 def choose_tasks(
@@ -79,16 +84,17 @@ def choose_tasks(
     options: Evaluating,
     trained_on: TrainedOn | None = None,
     held_out: HeldOut | None = None,
-    questions: Sequence[Question] = (),
+    held_rows: OwnRows | None = None,
     defaults: Mapping[str, Any] | None = None,
     left_out: Collection[str] = (),
 ) -> Suite:
     """The first model is the baseline, whose tokenizer sizes the examples.
 
-    `trained_on`, `held_out` and the held-out `questions` come from an experiment that is yet to make some of the
+    `trained_on`, `held_out` and the `held_rows` behind it come from an experiment that is yet to make some of the
     models. It has no flag for the distractors, so they rise to four times the passages of its training.
     """
-    names = task_names(options) - set(left_out)
+    names, metric = task_names(options) - set(left_out), read_metric(options.metric)
+    questions = [row.record for row in held_rows.rows if isinstance(row.record, Question)] if held_rows else []
     for flag, value in (("--samples", options.samples), ("--batch-size", options.batch_size)):
         if value is not None and not 1 <= value <= MAX_SAMPLES:
             raise SettingsError(f"{flag} must be from 1 to {MAX_SAMPLES:,}.")
@@ -98,33 +104,47 @@ def choose_tasks(
     settings = _settings(models, options, trained_on or TrainedOn.by(models), defaults or {})
     encoder = Encoder(models[0].tokenizer, rows=models[0].vocabulary)
     context = min(model.context for model in models)
-    fitting = [row for row in questions if request_size(row, settings.prompt, encoder) <= context]
+    fitting = [row for row in questions if request_of(row, settings.prompt, encoder).size(encoder) <= context]
     if any(row.answers for row in fitting):
         settings = replace(settings, questions=fitting)
     is_rising = held_out is not None and bool(options.qa or settings.questions)
     if is_rising:
         passages = max(round(fmean([len(row.passages) for row in questions] or [1])), 2)
         settings = replace(settings, distractors=[0, passages - 1, 2 * passages - 1, 4 * passages - 1])
-    built: list[Task] = [held_out] if held_out else []
+    built = own_tasks(options, metric, held_rows, names, settings, encoder, context)
+    built += [held_out] if held_out and held_out.name not in left_out else []
     built += [task(settings, encoder) for name, task in TASKS.items() if name in names]
     for task in built:
         if isinstance(task, QA) and is_rising and not options.as_is:
             task.keep_within(context, encoder)
     usable = [task for task in built if task.examples]
-    for model in models:
-        _check_fits(model, models[0], usable, settings)
+    tokens = max(_tokens_if_they_fit(model, models[0], usable, settings) for model in _unlike(models))
     notes = [note for task in built for note in task.notes]
     notes += [f"The {task.name} task has no examples left." for task in built if task.overlap and not task.examples]
     lacks_pages = options.documents is not None and not all(map(knows_its_pages, models))
-    if (options.text or options.qa) and (lacks_pages or not all(map(has_all_hashes, models))):
+    if (options.text or options.qa or options.test is not None) and (
+        lacks_pages or not all(map(has_all_hashes, models))
+    ):
         notes.append("Some of the fine-tuning data is not on record, so overlap with it was not checked.")
     overlap = {task.name: task.overlap for task in built if task.overlap}
-    return Suite(settings, usable, notes, overlap, options.batch_size or 1)
+    return with_measure(Suite(settings, usable, notes, overlap, options.batch_size, tokens=tokens), metric)
+
+
+def _unlike(models: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The first of those that read the examples in the same way."""
+    found: dict[Any, Checkpoint] = {}
+    for model in models:
+        tokenizer = id(model.tokenizer) if isinstance(model, Loaded | Unborn) else tokenizer_digest(model)
+        found.setdefault((tokenizer, model.context, model.vocabulary), model)
+    return list(found.values())
 
 
 def task_names(options: Evaluating) -> set[str]:
-    given = TASKS if options.tasks is None else options.tasks
-    names = [name.lower() for name in read_list(given, str, "--tasks", f"some of {', '.join(TASKS)}")]
+    given, metric = TASKS if options.tasks is None else options.tasks, read_metric(options.metric)
+    names = [name.lower() for name in read_list(given or "none", str, "--tasks", f"some of {', '.join(TASKS)}")]
+    names = [] if names == ["none"] else names
+    if not (names or options.test is not None or metric):
+        raise SettingsError(f"--tasks takes some of {', '.join(TASKS)}. It may be empty only with --test or --metric.")
     for name in names:
         if name not in TASKS:
             raise SettingsError(f"There is no task {name!r}. The tasks are {', '.join(TASKS)}.")
@@ -165,10 +185,11 @@ def _settings(
         reading=Reading.of(options),
         as_is=options.as_is,
         most_questions=MAX_SAMPLES if options.as_is else most_questions,
+        has_test=options.test is not None,
     )
 
 
-def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task], settings: Settings) -> None:
+def _tokens_if_they_fit(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task], settings: Settings) -> int:
     encoder = Encoder(checkpoint.tokenizer, rows=checkpoint.vocabulary)
     per_token = [task.name for task in tasks if task.counts_tokens]
     if per_token:
@@ -176,20 +197,22 @@ def _check_fits(checkpoint: Checkpoint, baseline: Checkpoint, tasks: list[Task],
         sample = settings.corpus[:100_000]
         if encoder.bos + encoder.tokens(sample) != first.bos + first.tokens(sample):
             others = ",".join(name for name, task in TASKS.items() if not task.counts_tokens)
+            cure = "Give another --metric" if TEST in per_token else f"Use --tasks {others}"
             raise SettingsError(
                 f"{checkpoint.name} and {baseline.name} have different tokenizers, so {', '.join(per_token)} "
-                f"cannot be compared. Use --tasks {others}."
+                f"cannot be compared. {cure}."
             )
-    for task in tasks:
-        needed = max(task.sizes(encoder))
-        if needed > checkpoint.context:
-            is_bare = settings.as_is or 0 in settings.distractors
-            of_questions = "Shorten the rows" if is_bare else "Lower --distractors"
-            cure = of_questions if task.name == "qa" else "Lower --lengths"
+    sizes = [task.sizes(encoder) for task in tasks]
+    for task, needed in zip(tasks, map(max, sizes), strict=True):
+        if needed > checkpoint.context and not task.cuts_to_fit:
+            is_bare = settings.as_is or 0 in settings.distractors or task.name == TEST
+            of_rows = "Shorten the rows" if is_bare else "Lower --distractors"
+            cure = of_rows if task.name in ("qa", TEST) else "Lower --lengths"
             raise SettingsError(
                 f"The {task.name} task needs {needed} tokens, and the context of {checkpoint.name} is "
                 f"{checkpoint.context}. {cure}."
             )
+    return sum(map(sum, sizes))
 
 
 def _prompt(given: str | None, checkpoints: Sequence[Checkpoint]) -> str:

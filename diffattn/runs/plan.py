@@ -90,6 +90,10 @@ class TrainingPlan:
     def runs(self) -> int:
         return len(self.rates) + len(self.seeds) - 1
 
+    def suffix_of(self, trial: Trial) -> str:
+        """What tells it from the arm's other trials."""
+        return f"-lr{trial.lr:g}" * (len(self.rates) > 1) + f"-seed{trial.seed}" * (len(self.seeds) > 1)
+
     def recipe_of(self, trial: Trial) -> Recipe:
         return replace(self.recipe, lr=trial.lr, lambda_lr=self.recipe.lambda_lr or trial.lr, seed=trial.seed)
 
@@ -138,6 +142,8 @@ class Scoring:
     ablation: bool
     collapse: bool
     examples: dict[str, str]  # a hash for each task
+    test: str | None = None  # the name of the rows of the `test` task
+    metric: str | None = None  # as the user named it
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("collapse", "examples")}
@@ -154,6 +160,7 @@ class Plan:
     scoring: Scoring | None = None
     scoring_defaults: dict[str, Any] = field(default_factory=dict)
     measure: str | None = None  # the one that decides, as `task.measure`
+    reason: str = ""  # for which it does
     own_measures: list[str] = field(default_factory=list)  # those on the user's data, the most telling first
     data_names: list[str] = field(default_factory=list)
     context_length: int | None = None

@@ -6,6 +6,7 @@ earlier one, which stays until the new one is finished.
 """
 
 import logging
+import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -192,14 +193,29 @@ class Run:
         with suppress(FileNotFoundError):  # the first rank has noted it too, and left
             write_state(self.root, state | {"notes": state.get("notes", {}) | {key: value}}, self.scratch)
 
-    def kept(self, step: Step, inputs: Inputs, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """A small part of a step, which is found again by its own inputs. Any rank may call this by itself."""
+    def kept(
+        self, step: Step, inputs: Inputs, compute: Callable[[Path], dict[str, Any]], ranks: Ranks
+    ) -> dict[str, Any]:
+        """A small part of a step, which is found again by its own inputs. All the `ranks` that compute it call this.
+
+        `compute` may keep its progress in a folder, which it is given, and which is removed afterwards.
+        """
         name = f"{SCORES_FOLDER}/{digest_of(inputs)}.json"
-        path = self.folder(step) / name
-        earlier = self.final_folder(step) / name
-        if not path.exists():
-            replace_object(path, read_object(earlier) if earlier.exists() else compute(), self.scratch)
-        return read_object(path)
+        path, earlier = self.folder(step) / name, self.final_folder(step) / name
+        progress = path.with_suffix("")
+
+        def stored(new: dict[str, Any] | None = None) -> dict[str, Any] | None:
+            if new is not None or (earlier.exists() and not path.exists()):
+                replace_object(path, read_object(earlier) if new is None else new, self.scratch)
+            if not path.exists():
+                return None
+            shutil.rmtree(progress, ignore_errors=True)
+            return read_object(path)
+
+        if (found := ranks.first(stored)) is None:
+            new = compute(progress)
+            found = ranks.first(lambda: stored(new))
+        return found or {}
 
     @contextmanager
     def writing(self, step: Step, record: dict[str, Any]) -> Iterator[Path]:

@@ -8,8 +8,6 @@ from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from diffattn.core.compat import dtypes_on_loading, supports_sdpa, unsharded
 from diffattn.devices.hardware import DTYPES, Hardware
@@ -17,7 +15,7 @@ from diffattn.devices.packed_attention import PACKED
 from diffattn.errors import SettingsError
 from diffattn.modeling_diff.diff_mix import MIX_NAME
 from diffattn.weights.loaded import Loaded
-from diffattn.weights.loading import default_attention
+from diffattn.weights.loading import default_attention, watched
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.skeleton import build_skeleton
 from diffattn.weights.tensors import dtype_name
@@ -61,12 +59,9 @@ def precision_of(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) 
     return weights if weights == dtype_name(dtype) else f"{weights} weights with {dtype_name(dtype)} arithmetic"
 
 
-def scoring_backend(model: Checkpoint, dtype: torch.dtype) -> str | None:
-    """What a user would get, except where `sdpa` would need quadratic memory for grouped heads."""
-    hardware = Hardware.detect()
-    lacks_flash = hardware.type == "cuda" and not (hardware.has_flash and dtype.itemsize == 2)
-    usual = default_attention(model.config)
-    return sdpa_for(model) if usual is None and lacks_flash and model.has_known_layout else usual
+def scoring_backend(model: Checkpoint) -> str | None:
+    """`sdpa` would copy the cache for grouped heads, and without its flash kernel would need quadratic memory."""
+    return default_attention(model.config) or (sdpa_for(model) if model.has_known_layout else None)
 
 
 def sdpa_for(model: Checkpoint) -> str:
@@ -83,9 +78,9 @@ def fits_one_device(model: Checkpoint, dtype: torch.dtype, four_bit: bool = Fals
     return weights * (0.6 if four_bit else dtype.itemsize) < 0.75 * Hardware.detect().memory
 
 
-def on_own_device(sharing_memory: int = 1) -> dict[str, Any]:
-    """Placement for a rank that must leave the other GPUs alone. `sharing_memory` ranks may offload at once."""
-    if not torch.cuda.is_available():
+def on_own_device(sharing_memory: int) -> dict[str, Any]:
+    """Placement for one of `sharing_memory` ranks that score at once. One that scores alone may use all the GPUs."""
+    if sharing_memory == 1 or not torch.cuda.is_available():
         return {}
     spare = psutil.virtual_memory().available // sharing_memory
     free = {torch.cuda.current_device(): torch.cuda.mem_get_info()[0], "cpu": spare}
@@ -100,7 +95,7 @@ def load_for_scoring(
     if torch.accelerator.is_available() and not on_cpu:
         offload = scratch / f"offload-{os.environ.get('RANK', 0)}" if scratch else None
         placement = {"device_map": "auto", "offload_folder": offload} | placement
-    backend = scoring_backend(checkpoint, dtype)
+    backend = scoring_backend(checkpoint)
     try:
         with unsharded():
             model = checkpoint.from_pretrained(dtype=dtype, attn_implementation=backend, four_bit=four_bit, **placement)
@@ -120,7 +115,7 @@ def load_for_scoring(
         )
     if not four_bit and needs_rounding(checkpoint, dtype):
         _round_to_own_dtype(model, checkpoint, dtype)
-    return model
+    return watched(model)
 
 
 def _round_to_own_dtype(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
@@ -128,9 +123,3 @@ def _round_to_own_dtype(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) 
     own_dtypes = dtypes_on_loading(build_skeleton(checkpoint.config, checkpoint.dtype), list(parameters))
     for parameter, own in zip(parameters.values(), own_dtypes, strict=True):
         parameter.data = parameter.data.to(own).to(dtype)
-
-
-def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """The loss of each token in fp32. It is computed for a few tokens at a time, to save memory."""
-    slices = zip(logits.split(256), targets.split(256), strict=True)
-    return torch.cat([cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices])

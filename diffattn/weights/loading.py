@@ -2,7 +2,8 @@
 
 import gc
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from transformers import BitsAndBytesConfig
@@ -10,6 +11,9 @@ from transformers.utils import is_bitsandbytes_available
 
 from diffattn.errors import SettingsError
 from diffattn.version import __version__
+
+T = TypeVar("T")
+_MODELS: WeakSet[Any] = WeakSet()
 
 
 def default_attention(config: Any) -> str | None:
@@ -46,9 +50,17 @@ def keep_4bit_layout(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
+def watched(model: T) -> T:
+    """Tell `free_memory` of a model."""
+    _MODELS.add(model)
+    return model
+
+
 def free_memory() -> None:
-    """Call this between two models. Hooks tie a model into reference cycles, so it is not freed by itself."""
-    gc.collect()
+    """Call this between two models. Hooks can tie one into reference cycles, and a search for those takes a second."""
+    if _MODELS:
+        gc.collect()
+        _MODELS.clear()
     if torch.accelerator.is_available():
         torch.get_device_module().empty_cache()
 

@@ -10,8 +10,8 @@ import yaml
 from transformers import AutoTokenizer
 
 import diffattn
-from diffattn.evaluation.subject import Subject
 from diffattn.evaluation.tasks.perplexity import HeldOut
+from diffattn.inference.subject import Subject
 from tests.support.browser import SCHEMES, WIDTHS, opened
 from tests.support.launching import on_two_ranks
 from tests.support.processes import ROOT, cli, cli_error, listing

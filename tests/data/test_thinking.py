@@ -11,7 +11,8 @@ import torch
 import diffattn
 from diffattn.data.encoding import Encoder
 from diffattn.data.records import Chat
-from diffattn.evaluation.subject import Subject
+from diffattn.inference.replies import Request
+from diffattn.inference.subject import Subject
 from diffattn.weights.opening import open_model
 from tests.data.test_long_rows import trained
 from tests.support import tiny
@@ -140,12 +141,14 @@ def test_a_reply_is_read_after_its_thought(zoo, monkeypatch, name, reply, answer
     checkpoint = replace(open_model(zoo.smallest()), given_tokenizer=tiny.tokenizer(TEMPLATES[name][0]))
     subject = Subject.load(checkpoint, torch.float32, False, 1)
 
-    def generate(ids, max_new_tokens, **options):
-        assert ids.shape[1] + max_new_tokens <= checkpoint.context
-        return torch.cat([ids, torch.tensor([subject.encoder.tokens(reply)[:max_new_tokens]])], 1)
+    def replies(batches, asked):
+        (row,), written = asked.values(), []
+        assert len(row.prompt) + row.room <= checkpoint.context
+        all(row.takes(written, token) for token in subject.encoder.tokens(reply))
+        yield {0: written}
 
-    monkeypatch.setattr(subject.model, "generate", generate)
-    assert subject.complete([(subject.encoder.prompt(CHAT[:1]), 24)])[0].text.strip() == answer
+    monkeypatch.setattr("diffattn.inference.subject.replies", replies)
+    assert subject.complete([Request(subject.encoder.prompt(CHAT[:1]), 24)])[0].text == answer
 
 
 @pytest.mark.slow
@@ -160,4 +163,4 @@ def test_a_tuned_model_answers_the_users_call_as_it_was_scored(zoo, tmp_path, ou
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     reply = tiny.load(out).generate(**inputs, max_new_tokens=40)[0, inputs.input_ids.shape[1] :]
     assert tokenizer.decode(reply) == f"{HEADER}Ann{END}"
-    assert subject.complete([(subject.encoder.prompt(chat), 24)])[0].text == "Ann"
+    assert subject.complete([Request(subject.encoder.prompt(chat), 24)])[0].text == "Ann"

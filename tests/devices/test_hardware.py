@@ -83,9 +83,7 @@ def test_the_defaults_of_each_device(shaped, monkeypatch, card, precision, with_
     models = {shape: shaped(shape) for shape in SHAPES}
     with posing_as(card) as hardware:
         assert inference.scoring_dtype([models["1B"]]) == Recipe(precision=precision).dtype
-        assert inference.scoring_backend(models["1B"], Recipe(precision=precision).dtype) == (
-            "packed_sdpa" if card == "T4" else None
-        )
+        assert inference.scoring_backend(models["1B"]) == "packed_sdpa"
     recipe = whole_recipe(Recipe(), models["1B"], hardware, generated=False)
     assert (recipe.precision, recipe.attn_implementation, recipe.seq_len) == (precision, "packed_sdpa", 2048)
     assert recipe.gradient_checkpointing and "CPU" not in hardware.name

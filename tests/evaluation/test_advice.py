@@ -13,7 +13,7 @@ import torch
 import diffattn
 from diffattn.evaluation import advice, scoring
 from diffattn.evaluation.advice import advise
-from diffattn.evaluation.subject import Subject
+from diffattn.inference.subject import Subject
 from tests.support import tiny
 from tests.support.processes import cli
 from tests.support.results import made_up
@@ -153,4 +153,4 @@ def test_retrofit_asks_its_held_out_questions_and_the_card_asks_alike(zoo, out, 
         "YOUR QUESTION", questions[0]["question"]
     )
     exec(code.replace('"."', repr(str(out / "model"))).replace(", trust_remote_code=True", ""), names := {})
-    assert tuple(names["inputs"]["input_ids"][0].tolist()) == asked[0][0]
+    assert names["inputs"]["input_ids"][0].tolist() == asked[0].prompt

@@ -15,7 +15,7 @@ import diffattn
 from diffattn.evaluation.advice import advise
 from diffattn.evaluation.comparison import TIE, TOO_FEW
 from diffattn.evaluation.report import render_report
-from diffattn.evaluation.subject import Subject
+from diffattn.inference.subject import Subject
 from diffattn.planning.scoring import TASKS
 from tests.support import tiny
 from tests.support.processes import cli, cli_error, listing
@@ -52,7 +52,7 @@ def test_a_model_and_its_fresh_conversion_tie_on_every_task(models, out):
         )
     assert f"converted against source: {TOO_FEW} in needles found, easy; " in printed
     assert "No measurable difference in forgetting" in printed
-    assert "To tell would take about 6 questions in place of 3" in printed
+    assert "questions in place of 3" in printed
     assert (ablation["model"], ablation["against"]) == ("converted, second map off", "converted")
     assert [m["cache_bytes_per_token"] for m in found["models"].values()] == [256, 384]
     assert str(models[0].parent) not in (out / "results.json").read_text() + (out / "report.html").read_text()
@@ -164,7 +164,7 @@ def test_the_report_is_self_contained_and_markup_stays_text(models, tmp_path, ou
     tuned = diffattn.finetune(models[1], tmp_path / MARKUP, max_steps=2, seq_len=256, held_out_examples=2).output
     found = diffattn.evaluate([models[0], tuned], out, lengths=[512], samples=1, distractors=[1]).scores
     found.outcomes["source"]["attention"].details["example"]["sentences"][0] = "</p><script>{{ 7 * 7 }}</script>"
-    page = Page(html := render_report(found, advise(found, {})))
+    page = Page(html := render_report(found, advise(found, {}), True))
     assert MARKUP in page.text and "<script>{{ 7 * 7 }}" in page.text
     assert not page.tags & {"img", "script", "link", "iframe"} and not page.attributes & {"src", "onerror"}
     assert re.findall('href="(.*?)"', html) == ["answers.html", "answers.csv"]

@@ -40,6 +40,19 @@ def test_the_number_that_is_said_to_do_does(measures):
         assert compare([0.1] * count, [2] * count, LOSS, level)["verdict"] == verdict
 
 
+@pytest.mark.parametrize(("wins", "losses", "ties"), [(1, 0, 11), (3, 1, 8), (1, 1, 10), (0, 0, 12), (2, 0, 2)])
+def test_the_estimate_is_where_the_rule_first_gives_a_verdict(wins, losses, ties):
+    ours, theirs = [1] * wins + [0] * (losses + ties), [0] * wins + [1] * losses + [0] * ties
+    copies = next(n for n in range(1, 999) if compare(ours * n, theirs * n, SHARE, 0.95)["verdict"] != TOO_FEW)
+    assert (copies - 1) * len(ours) < compare(ours, theirs, SHARE, 0.95)["needed"] <= copies * len(ours)
+
+
+def test_a_tie_on_a_users_own_scale_is_relative():
+    own, rng = Measure("own", 1, ".4g", has_own_scale=True), random.Random(0)
+    ours, theirs = ([500 + rng.gauss(0, 9) for _ in range(50)] for _ in "ab")
+    assert (compare(ours, theirs, own, 0.95)["verdict"], compare(ours, theirs, LOSS, 0.95)["verdict"]) == (TIE, TOO_FEW)
+
+
 def test_verdict_interval_and_counts_agree_on_random_scores():
     rng, seen = random.Random(0), set()
     for _ in range(3000):

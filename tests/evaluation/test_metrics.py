@@ -10,18 +10,17 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import diffattn
-from diffattn.core.compat import CACHE_ARGUMENT
 from diffattn.data import generated
 from diffattn.data.encoding import Encoder, Example
 from diffattn.evaluation.maps import probe
 from diffattn.evaluation.settings import Settings
-from diffattn.evaluation.subject import Subject
 from diffattn.evaluation.tasks.attention import Attention, last_query_maps, sentence_of_each_token
 from diffattn.evaluation.tasks.icl import _CLASSES, ICL
 from diffattn.evaluation.tasks.needles import Needles
 from diffattn.evaluation.tasks.numerics import Outliers, quantize, quantized_weights
 from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
 from diffattn.evaluation.tasks.qa import QA
+from diffattn.inference.subject import Scored, Subject
 from diffattn.modeling_diff.diff_mix import VARIANTS
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
@@ -69,21 +68,18 @@ def test_held_out_loss_counts_only_supervised_tokens(zoo, encoder):
     assert outcome.scores["loss"] == pytest.approx([expected], rel=1e-5)
 
 
-class Scripted:
+class Scripted(Subject):
     """A model whose next token is given by a function of the text so far."""
 
-    device = "cpu"
+    batches = SimpleNamespace(can_merge=True, longest_together=10**6)
 
-    def __init__(self, encoder, continuation):
-        self.encoder, self.continuation = encoder, continuation
+    def continued(self, rows):
+        return [[self._scored(row.prompt, option) for option in row.options] for row in rows]
 
-    def __call__(self, ids, logits_to_keep, **options):
-        ids = [*(options.get(CACHE_ARGUMENT) or []), *ids[0].tolist()]
-        texts = [self.encoder.tokenizer.decode(ids[: n + 1]) for n in range(len(ids) - logits_to_keep, len(ids))]
-        chosen = torch.tensor([[self.encoder.tokens(self.continuation(text))[0] for text in texts]])
-        return SimpleNamespace(
-            logits=torch.nn.functional.one_hot(chosen, tiny.VOCABULARY).float(), **{CACHE_ARGUMENT: ids}
-        )
+    def _scored(self, prompt, option):
+        texts = (self.encoder.tokenizer.decode([*prompt, *option[:at]]) for at in range(len(option)))
+        is_greedy = torch.tensor([self.encoder.tokens(self.model(text))[0] for text in texts]) == torch.tensor(option)
+        return Scored(1 - is_greedy.float(), is_greedy)
 
 
 @pytest.mark.slow
@@ -97,7 +93,7 @@ def test_needles_with_a_reader_that_misses_the_middle(encoder):
 
     task = Needles(SETTINGS, encoder)
     assert all(560 < len(example.encode(encoder)[0]) <= 700 for example in task.examples)
-    cells = task.run(Subject(Scripted(encoder, read), encoder)).details["cells"]
+    cells = task.run(Scripted(read, encoder)).details["cells"]
     assert [cell["found"] for cell in cells] == [1, 0, 1] * 2
     keys = re.findall(r"safe (\w+) is", task.examples[-1].context)
     assert len(keys) == len(set(keys)) == 17
@@ -113,7 +109,7 @@ def test_icl_with_a_reader_that_knows_two_classes(encoder):
         label = next((label for shot, label in rows[:-1] if known & set(shot.split())), "?")
         return label if text.endswith(" ") else f" {label}"
 
-    details = ICL(SETTINGS, encoder).run(Subject(Scripted(encoder, classify), encoder)).details
+    details = ICL(SETTINGS, encoder).run(Scripted(classify, encoder)).details
     assert details["by_shots"] == [{"shots": n, "accuracy": 0.5, "spread": 0} for n in (4, 16)]
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.evaluation.answers import answer_rows
-from diffattn.evaluation.subject import Reply, Subject
+from diffattn.inference.replies import Reply
+from diffattn.inference.subject import Subject
 from tests.support import tiny
 from tests.support.browser import SCHEMES, WIDTHS, opened
 from tests.support.processes import cli, cli_error
@@ -96,6 +96,35 @@ def test_who_looks_at_this(browser, zoo, tmp_path, width, scheme):
 
 
 @pytest.mark.slow
+def test_the_viewer_keeps_its_place(browser, zoo, tmp_path):
+    text = "".join(f"{n}\n" for n in range(60))
+    with opened(browser, diffattn.view(zoo.perturbed(), text, tmp_path / "out").page, 1280) as page:
+
+        def shows_the_query():
+            boxes = (page.locator(name).first.bounding_box() for name in (".text", ".text .query"))
+            panel, query = boxes
+            return panel["y"] <= query["y"] <= panel["y"] + panel["height"]
+
+        last, first_address = page.input_value("#query"), page.url
+        assert shows_the_query() and page.locator(".text").first.evaluate("text => text.scrollTop") > 0
+        page.select_option("#query", "9")
+        assert shows_the_query()
+        tokens = page.locator(".text").first.locator("span")
+        tokens.nth(8).click()
+        tokens.nth(3).click(modifiers=["Shift"])
+        assert page.evaluate("String(getSelection())") == "" and page.locator(".ranking li").count() == 10
+        tokens.nth(12).click(modifiers=["Shift"])
+        assert page.locator(".ranking li").count() == 0 and "after the query" in page.locator("#overview").inner_text()
+
+        page.go_back()
+        page.wait_for_selector(".ranking li")
+        assert page.input_value("#target") == "3,4"
+        page.goto(first_address)
+        page.wait_for_function(f"() => document.getElementById('query').value == {last}")
+        assert shows_the_query()
+
+
+@pytest.mark.slow
 def test_the_maps_in_a_notebook(browser, viewed, tmp_path):
     (tmp_path / "cell.html").write_text(viewed._repr_html_())
     with opened(browser, tmp_path / "cell.html", 1000) as page:
@@ -130,8 +159,8 @@ def report(zoo, tmp_path_factory):
     (root / "qa.json").write_text(json.dumps(rows))
 
     def complete(subject, requests):
-        calls.append([subject.encoder.decode(list(prompt)) for prompt, _ in requests])
-        return [Reply(f"=cmd {MARKUP}" if len(calls) == 2 and not n else str(n), True) for n in range(len(requests))]
+        calls.append([subject.encoder.decode(request.prompt) for request in requests])
+        return [Reply(f"=cmd {MARKUP}" if len(calls) == 2 and not n else str(n)) for n in range(len(requests))]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Subject, "complete", complete)
@@ -172,12 +201,6 @@ def test_the_users_rows_are_only_in_the_files_of_answers(report):
     ):
         content = (report / name).read_text(encoding="utf-8")
         assert [part in content for part in ("near 0", "=1+1", "=cmd")] == [holds_rows] * 3, name
-
-
-def test_the_source_has_no_say_in_whether_the_answers_differ():
-    questions = [{"answers": ["a"]}] * 2
-    replies = {"source": ["x", "y"], "retrofit": ["b", "b"], "control": ["B.", "c"]}
-    assert [row["differ"] for row in answer_rows(questions, replies, {"retrofit", "control"})] == [False, True]
 
 
 @pytest.mark.slow

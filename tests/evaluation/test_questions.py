@@ -8,8 +8,8 @@ import pytest
 from diffattn.data.encoding import Encoder
 from diffattn.data.records import Passage, Question
 from diffattn.evaluation.settings import Settings
-from diffattn.evaluation.subject import Reply
 from diffattn.evaluation.tasks.qa import QA, grade
+from diffattn.inference.replies import reply_in
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from tests.support import tiny
 
@@ -23,10 +23,9 @@ class Reader:
         self.encoder, self.reply, self.prompts = Encoder(tiny.tokenizer()), reply, []
 
     def complete(self, requests):
-        self.prompts = [self.encoder.decode(list(prompt)) for prompt, _ in requests]
+        self.prompts = [self.encoder.decode(request.prompt) for request in requests]
         replies = [self.encoder.tokens(self.reply(prompt)) for prompt in self.prompts]
-        pairs = zip(replies, requests, strict=True)
-        return [Reply(self.encoder.decode(reply[:limit]), len(reply) < limit) for reply, (_, limit) in pairs]
+        return [reply_in(ids, True, request, self.encoder) for ids, request in zip(replies, requests, strict=True)]
 
 
 def task_on(tmp_path, answers, **changes):
@@ -55,8 +54,8 @@ def test_a_reader_of_only_the_first_passage():
     task = QA(SETTINGS, Encoder(tiny.tokenizer()))
     replies = iter(e.row.answers[0] + "\nMore." if e.row.passages[0].gold else "Atlantis" for e in task.examples)
     outcome = task.run(Reader(lambda prompt: next(replies)))
-    found = [(c["distractors"], c["position"], c["exact_match"], c["unsupported"]) for c in outcome.details["cells"]]
-    assert found == [(n, p, p == "first", p != "first") for n in (2, 5) for p in ("first", "middle", "last")]
+    found = [(c["distractors"], c["questions"], c["exact_match"], c["unsupported"]) for c in outcome.details["cells"]]
+    assert found == [(n, 6, 1 / 3, 2 / 3) for n in (2, 5)]
     assert all(e.row.passages[-1].gold for e in task.examples if e.position == "last")
     assert not task.notes and "0 were cut" in outcome.note and "4 were read only" in outcome.note
 

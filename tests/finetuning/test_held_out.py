@@ -8,7 +8,7 @@ import torch
 
 import diffattn
 from diffattn.data import preparing
-from diffattn.finetuning import held_out
+from diffattn.inference.subject import Subject
 from tests.support import tiny
 from tests.support.processes import cli
 from tests.support.runs import last_step, log
@@ -61,7 +61,7 @@ def test_a_bf16_model_is_scored_merged_and_rounded(arguments, tmp_path, out, mon
 def test_the_model_is_written_before_it_is_scored(zoo, arguments, tune, out, monkeypatch):
     start = zoo.smallest_converted()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(held_out, "load_for_scoring", lambda *args, **options: 1 / 0)
+        patch.setattr(Subject, "load", lambda *args, **options: 1 / 0)
         cli(*arguments(out, model=start))
     card = (out / "README.md").read_text()
     assert load(out) and last_step(out)["loss_after"] is None
@@ -80,7 +80,7 @@ def test_of_many_held_out_rows_an_even_sample_is_scored(zoo, chats, out, monkeyp
 
 
 def test_a_model_too_large_to_score_is_still_saved(arguments, out, monkeypatch):
-    monkeypatch.setattr(held_out, "load_for_scoring", lambda *args, **options: torch.empty(1 << 50))
+    monkeypatch.setattr(Subject, "load", lambda *args, **options: torch.empty(1 << 50))
     assert "not enough memory to score" in cli(*arguments(out))
     assert last_step(out)["loss_after"] is None and load(out)
 

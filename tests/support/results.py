@@ -2,12 +2,15 @@
 
 from dataclasses import asdict
 
+from diffattn.evaluation import metrics
 from diffattn.evaluation.results import CollapseFacts, Facts, Results, finite_or_null
-from diffattn.evaluation.settings import Outcome, Settings, Suite
+from diffattn.evaluation.settings import Measure, Outcome, Settings, Suite
 from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
 from diffattn.evaluation.tasks.qa import QA
-from diffattn.runs.plan import Arm, Comparison, Plan
+from diffattn.runs.plan import Arm, Comparison, Plan, Scoring
 
+OWN = {f"test.{name}": metrics.MEASURES[name] for name in ("choice", "preference")}
+OWN |= {key: Measure(key, 1, ".4g", has_own_scale=True) for key in ("test.rare", "test.skewed", "lm_eval.acc")}
 MEASURES = ("qa.f1", "held_out.loss", "perplexity.loss")
 
 
@@ -33,10 +36,11 @@ def made_up(scores, tuned_source=False):
     has_control = "control" in scores
     pairs = [Comparison(arm.name, "control", True) for arm in arms if arm.role == "retrofit" and has_control]
     pairs += [Comparison(arm.name, "source", not has_control) for arm in arms if arm.role != "source"]
-    keys = [key for key in MEASURES if key in by_key]
-    plan = Plan(
-        "evaluate", arms, comparisons=pairs, measure=keys[0], own_measures=[k for k in keys if k in MEASURES[:2]]
-    )
+    keys = [key for key in (*OWN, *MEASURES) if key in by_key]
+    scoring = Scoring([64], 1, 0, "", [], None, None, False, "float32", False, [], False, False, {}, "test.csv")
+    own = [key for key in keys if key != MEASURES[2]]
+    plan = Plan("evaluate", arms, [], pairs, scoring, measure=keys[0], reason="it is made up", own_measures=own)
     tasks = [task for task in (HeldOut, Perplexity, QA) if task.name in outcomes["source"]]
     suite = Suite(Settings([64], 1, 0, "", [], None, None), tasks, [], {})
-    return Results(plan, suite.measures, seeds, outcomes, models, collapsed, of_forms)
+    measures = {key: OWN[key] for key in keys if key in OWN} | suite.measures
+    return Results(plan, measures, seeds, outcomes, models, collapsed, of_forms, versions={"diffattn": "0"})

@@ -38,12 +38,13 @@ def _says_none(value: Any) -> bool:
     return isinstance(value, str) and value.strip() == _NO_ANSWER
 
 
-def reply_of(row: Fields) -> str:
+def replies_of(row: Fields) -> list[str]:
+    """The one to teach first."""
     key = row.key(*names.REPLY) or "completion"
-    first, *others = _good(row, key, row.take(key), "") or [""]
-    if others:
+    found = _good(row, key, row.take(key), "") or [""]
+    if len(found) > 1:
         row.account.note(f"only the first good answer in `{key}` is taught", minor=True)
-    return first
+    return found
 
 
 def _good(row: Fields, key: str, value: Any, passages: str) -> list[str]:

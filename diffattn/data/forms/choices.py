@@ -82,6 +82,10 @@ class Choices:
         is_listed = all(line in question for line in self.lines)
         return question if is_listed else "\n".join([question, *self.lines])
 
+    def spelled_as(self, answers: list[str]) -> list[str]:
+        """All the choices, in the form of the answer that is taught. One in the row's own words has none."""
+        return next((own for own in (self.lines, self.texts) if answers and answers[0] in own), [])
+
     def answers(self, row: Fields) -> list[str]:
         """The right choice with its label, and without. A row that gives the choice's own text teaches just that."""
         given = row.take(*_KEY)

@@ -1,7 +1,9 @@
 """Rows of one prompt and one reply: Alpaca's, prompt and completion, and questions without passages."""
 
+from dataclasses import replace
+
 from diffattn.data.forms import names
-from diffattn.data.forms.answers import reply_of
+from diffattn.data.forms.answers import replies_of
 from diffattn.data.forms.cells import decoded
 from diffattn.data.forms.choices import Choices
 from diffattn.data.forms.fields import Faulty, Fields, LeftOut, as_list, as_text
@@ -18,13 +20,18 @@ def exchange(row: Fields) -> Chat:
         raise Faulty("its prompt is empty")
     if not choices and not row.has(*names.REPLY):
         raise ValueError("this row has no reply. If its `label` is the reply, add --columns completion=label")
+    answers = []
     if is_turns(decoded(row.peek(*names.REPLY))):
         completion = read_turns(row, row.take(*names.REPLY), "completion")
     else:
-        completion = [{"role": "assistant", "content": choices.answers(row)[0] if choices else reply_of(row)}]
+        answers = choices.answers(row) if choices else replies_of(row)
+        completion = [{"role": "assistant", "content": answers[0]}]
     if row.peek(*names.REJECTED) == completion[-1]["content"]:
         raise LeftOut("its reply is the rejected one")
-    return as_chat(row, prompt + completion, 0 if before else len(prompt))
+    chat = as_chat(row, prompt + completion, 0 if before else len(prompt))
+    return (
+        replace(chat, answers=answers, choices=choices.spelled_as(answers) if choices else []) if answers[1:] else chat
+    )
 
 
 def history(row: Fields) -> Turns:

@@ -47,7 +47,8 @@ def question(row: Fields, documents: Documents | None) -> Question | Chat:
     if not any(gold):  # an answer in other words may need any of them; an unanswerable question keeps its first
         gold = [bool(answers) or index == 0 for index in range(len(passages))]
     passages = [Passage(passage.text, is_gold, passage.page) for passage, is_gold in zip(passages, gold, strict=True)]
-    return Question(choices.after(asked) if choices else asked, passages, answers, row.text(*names.SYSTEM))
+    asked, options = (choices.after(asked), choices.spelled_as(answers)) if choices else (asked, [])
+    return Question(asked, passages, answers, row.text(*names.SYSTEM), options)
 
 
 def _refuse_page(row: Fields) -> None:

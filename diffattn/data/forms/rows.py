@@ -182,6 +182,7 @@ def _records(where: str, row: Any, reading: Reading, account: Account) -> Iterat
             account.faulty += isinstance(reason, Faulty)
             return
         fields.note_unused()
+        account.row = row
         yield record
 
 

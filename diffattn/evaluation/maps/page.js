@@ -67,6 +67,7 @@ function makePanel(model, kind, title) {
   const spans = tokens.map((token) => add(text, "span", token, token.includes("\n") ? "break" : ""));
   const panel = { model, kind, text, note, spans, colours: [], hovered: 0 };
   Object.assign(text, { tabIndex: 0, role: "group", ariaLabel: model.name + title });
+  text.onmousedown = (event) => event.shiftKey && (event.preventDefault(), text.focus()); // which would select the text
   text.onclick = (event) => {
     const at = spans.indexOf(event.target);
     if (at < 0) return;
@@ -88,7 +89,7 @@ function writeTooltip({ spans, hovered, weights }) {
 }
 
 let drawnFor = "";
-function draw() {
+function draw(remember = "pushState") {
   const at = queries[query.selectedIndex], from = sink.checked && at ? 1 : 0;
   const span = target.value === CANCELLED ? null : target.value.split(",").map(Number);
   const isNew = drawnFor !== (drawnFor = `${at} ${target.value}`);
@@ -113,31 +114,53 @@ function draw() {
     }
     const most = [...weights.keys()].slice(from).sort((a, b) => weights[b] - weights[a]).slice(0, 3);
     const below = weights.reduce((sum, weight) => sum + Math.min(weight, 0), 0);
-    note.textContent = (span ? `On ${shown(...span)}: ${percent(total(weights, span))}. ` : "")
+    note.textContent = (span && span[0] <= at ? `On ${shown(...span)}: ${percent(total(weights, span))}. ` : "")
       + `Most: ${most.map((i) => `${shown(i)} ${percent(weights[i])}`).join(", ")}.`
       + (from ? ` First token: ${percent(weights[0])}.` : "")
       + (lambda === null ? "" : ` Negative in all: ${percent(below)}. λ = ${lambda.toFixed(3)}.`);
   }
-  if (isNew) drawHeads(span);
+  if (isNew) drawHeads(span, at), follow(at);
   for (const cell of cells) cell.element.classList.toggle("query", cell.layer === layer.value && String(cell.head) === head.value);
-  if (location.protocol !== "about:") { // a notebook's frame has no address
-    history.replaceState(null, "", "#" + new URLSearchParams(controls.map(({ id, value }) => [id, id === "sink" ? sink.checked : value])));
+  const address = "#" + new URLSearchParams(controls.map(({ id, value }) => [id, id === "sink" ? sink.checked : value]));
+  if (location.protocol !== "about:" && address !== location.hash) history[remember](null, "", address); // a notebook's frame has none
+}
+
+// Scroll the panels, which move together, if the query is out of sight.
+function follow(at) {
+  const { text, spans } = panels[0], { offsetTop, offsetHeight } = spans[at];
+  if (offsetTop < text.scrollTop || offsetTop + offsetHeight > text.scrollTop + text.clientHeight) text.scrollTop = offsetTop - text.clientHeight / 2;
+}
+
+function showAddress() {
+  const saved = new URLSearchParams(location.hash.slice(1));
+  for (const select of [query, layer, head, target]) {
+    if ([...select.options].some((option) => option.value === saved.get(select.id))) select.value = saved.get(select.id);
   }
+  sink.checked = saved.get("sink") !== "false";
+  draw("replaceState");
+  if (!saved.size && cells.length) choose(cells.reduce((best, cell) => (cell.model === best.model && cell.share > best.share ? cell : best)), "replaceState");
+}
+
+function choose(cell, remember) {
+  layer.value = cell.layer;
+  head.value = cell.head;
+  draw(remember);
 }
 
 // For each model, every head by its attention on `span`, or by what it cancels, and then the totals by passage.
 let cells = [];
-function drawHeads(span) {
+function drawHeads(span, at) {
   const overview = document.getElementById("overview"), table = document.getElementById("passages");
+  const isLater = span && span[0] > at;
   const byModel = models.map((model) => Object.entries(model.layers).flatMap(([layer, found], column) =>
     Array.from({ length: found.heads }, (_, head) => {
       const { weights } = weightsOf(model, "signed", layer, head);
-      return { layer, head, column, weights, share: span ? total(weights, span) : found.cancelled?.[head] };
+      return { model, layer, head, column, weights, share: isLater ? undefined : span ? total(weights, span) : found.cancelled?.[head] };
     })));
   cells = byModel.flat().filter((cell) => cell.share !== undefined);
   const top = cells.reduce((most, cell) => Math.max(most, Math.abs(cell.share)), 1e-9);
-  const choose = (cell) => ((layer.value = cell.layer), (head.value = cell.head), draw());
   overview.replaceChildren();
+  if (isLater) add(overview, "p", `No head can look at ${shown(...span)}, because it comes after the query. Choose a later query.`);
   models.forEach((model, index) => {
     const ranked = byModel[index].filter((cell) => cell.share !== undefined).sort((a, b) => b.share - a.share);
     if (!ranked.length) return;
@@ -181,15 +204,9 @@ if (queries.length < tokens.length) {
 const KINDS = { first: ": first map", second: ": second map", signed: ": difference" };
 const panels = models.flatMap((model) =>
   isDifferential(model) ? Object.entries(KINDS).map(([kind, title]) => makePanel(model, kind, title)) : [makePanel(model, "first", "")]);
-document.querySelector("form").onchange = draw;
+document.querySelector("form").onchange = () => draw();
 for (const { text } of panels) { // the panels scroll together
   text.onscroll = () => panels.forEach((other) => other.text.scrollTop !== text.scrollTop && (other.text.scrollTop = text.scrollTop));
 }
-const saved = new URLSearchParams(location.hash.slice(1));
-for (const select of [query, layer, head, target]) {
-  if ([...select.options].some((option) => option.value === saved.get(select.id))) select.value = saved.get(select.id);
-}
-sink.checked = saved.get("sink") !== "false";
-draw();
-if (!saved.size) document.querySelector(".ranking button").click();
-panels[0].text.scrollTop = panels[0].spans[queries[query.selectedIndex]].offsetTop - panels[0].text.clientHeight / 2;
+onhashchange = showAddress;
+showAddress();

@@ -1,7 +1,9 @@
 """Where the heads look when the model is about to give a needle's value."""
 
 import random
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +11,8 @@ from torch import Tensor
 from diffattn.data.encoding import Encoder
 from diffattn.evaluation.maps.reading import observe
 from diffattn.evaluation.settings import Measure, Outcome, Settings, Task
-from diffattn.evaluation.subject import Subject
 from diffattn.evaluation.tasks.needles import DEPTHS, Haystack, build_haystack
+from diffattn.inference.subject import Subject
 
 
 def last_query_maps(subject: Subject, ids: list[int]) -> Tensor:
@@ -33,7 +35,7 @@ def sentence_of_each_token(example: Haystack, encoder: Encoder) -> tuple[list[in
 
 class Attention(Task):
     name = "attention"
-    measures: ClassVar = {
+    measures: Mapping[str, Measure] = {
         "answer": Measure("attention on the answer, signed", style=".2%"),
         "rest": Measure("attention on the rest of the context, signed", style=".2%"),
         "answer_absolute": Measure("absolute attention on the answer", style=".2%"),
@@ -49,18 +51,25 @@ class Attention(Task):
         return [example.size(encoder) for example in self.examples]
 
     def run(self, subject: Subject) -> Outcome:
-        shares: dict[str, list[Tensor]] = {key: [] for key in self.measures}
-        details: dict[str, Any] = {}
-        for example in self.examples:
-            ids, sentences = sentence_of_each_token(example, subject.encoder)
-            needle, _, _ = example.asked[0]
-            signed = last_query_maps(subject, ids)
-            absolute = signed.abs() / signed.abs().sum(-1, keepdim=True)
-            for part, tokens in (("answer", sentences == needle), ("rest", (sentences >= 0) & (sentences != needle))):
-                shares[part].append(signed[..., tokens].sum(-1))
-                shares[f"{part}_absolute"].append(absolute[..., tokens].sum(-1))
-            if not details:
-                weights = [signed[..., sentences == i].sum(-1).mean().item() for i in range(len(example.sentences))]
-                details["example"] = {"sentences": example.sentences, "answer": needle, "attention": weights}
-        details["by_layer_and_head"] = {key: torch.stack(values).mean(0).tolist() for key, values in shares.items()}
-        return Outcome({key: [value.mean().item() for value in values] for key, values in shares.items()}, details)
+        found = subject.one_by_one(self.examples, partial(_shares, subject))
+        shares = {key: torch.tensor([own[key] for own in found]) for key in self.measures}
+        first = self.examples[0]
+        details = {
+            "example": {"sentences": first.sentences, "answer": first.asked[0][0], "attention": found[0]["sentences"]},
+            "by_layer_and_head": {key: values.mean(0).tolist() for key, values in shares.items()},
+        }
+        return Outcome({key: values.flatten(1).mean(1).tolist() for key, values in shares.items()}, details)
+
+
+def _shares(subject: Subject, example: Haystack) -> dict[str, Any]:
+    """By layer and head for each measure, and as a mean over those for each sentence."""
+    ids, sentences = sentence_of_each_token(example, subject.encoder)
+    needle, _, _ = example.asked[0]
+    signed = last_query_maps(subject, ids)
+    absolute = signed.abs() / signed.abs().sum(-1, keepdim=True)
+    by_token = signed.mean((0, 1))
+    found = {"sentences": [by_token[sentences == i].sum().item() for i in range(len(example.sentences))]}
+    for part, tokens in (("answer", sentences == needle), ("rest", (sentences >= 0) & (sentences != needle))):
+        found[part] = signed[..., tokens].sum(-1).tolist()
+        found[f"{part}_absolute"] = absolute[..., tokens].sum(-1).tolist()
+    return found

@@ -2,17 +2,21 @@
 
 import copy
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product, takewhile
+from functools import partial
+from itertools import product
 from statistics import fmean
-from typing import ClassVar
 
 from diffattn.data.encoding import Encoder
 from diffattn.errors import SettingsError
 from diffattn.evaluation.settings import Measure, Outcome, Settings, Task
-from diffattn.evaluation.subject import Subject
+from diffattn.inference.likelihoods import Continued
+from diffattn.inference.prompts import common_start
+from diffattn.inference.subject import Subject
 
 ORDERS = 3
+_INPUT = "Input:"
 _LABELS = "ABCD"  # they mean nothing, so the classes can only be learned from the shots
 _CLASSES = (
     "dog cat horse sheep goat rabbit tiger wolf mouse deer fox bear lion camel monkey donkey".split(),
@@ -25,17 +29,13 @@ _QUERY_WORDS = 6  # of each class, kept out of the shots
 
 
 def _line(text: str) -> str:
-    return f"Input: {text}\nLabel:"
+    return f"{_INPUT} {text}\nLabel:"
 
 
 def _shot(classes: list[list[str]], label: int, rng: random.Random) -> str:
     frame = rng.choice(_FRAMES)
     word = rng.choice(classes[label][_QUERY_WORDS:])
     return f"{_line(frame.format(word))} {_LABELS[label]}\n\n"
-
-
-def _common_start(rows: list[list[int]]) -> list[int]:
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,28 @@ class Shots:
     text: str
     queries: list[tuple[str, int]]
 
+    def encode(self, encoder: Encoder) -> tuple[list[int], list[Continued]]:
+        """The tokens that all the queries begin with, and the rest of each, with the first token of every label."""
+        shots = self.text + _INPUT
+        rows = []
+        for query, _ in self.queries:
+            texts = (f"{query.removeprefix(_INPUT)} {label}" for label in _LABELS)
+            labelled = [encoder.continuation(shots[-64:], text) for text in texts]
+            stem = common_start(labelled)
+            rows.append(Continued(stem, [[ids[len(stem)]] for ids in labelled]))
+        return encoder.bos + encoder.tokens(shots), rows
+
     def length(self, encoder: Encoder) -> int:
         """The tokens of the shots with the longest query and its label."""
-        return len(encoder.bos) + max(len(encoder.tokens(self.text + query)) for query, _ in self.queries) + 2
+        longest = max((query for query, _ in self.queries), key=lambda query: len(encoder.tokens(query)))
+        return len(encoder.bos) + len(encoder.tokens(self.text + longest)) + 2
 
 
 class ICL(Task):
     name = "icl"
-    measures: ClassVar = {"accuracy": Measure("many-shot accuracy", 1)}
+    measures: Mapping[str, Measure] = {
+        "accuracy": Measure("many-shot accuracy", 1, says="labels {} of the many-shot queries rightly")
+    }
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         rng = random.Random(settings.seed)
@@ -88,19 +102,18 @@ class ICL(Task):
 
     @staticmethod
     def _classify(subject: Subject, example: Shots) -> list[bool]:
-        """The shots are run once. Each query then picks the label whose first token is likeliest."""
-        encoder = subject.encoder
-        options = [
-            [encoder.bos + encoder.tokens(f"{example.text}{query} {label}") for label in _LABELS]
-            for query, _ in example.queries
-        ]
-        stems = [_common_start(labelled) for labelled in options]
-        shared = _common_start(stems)[:-1]
-        _, cache = subject.extend(shared)
-        start = 0 if cache is None else len(shared)  # some architectures keep their state elsewhere
-        right = []
-        for stem, labelled, (_, label) in zip(stems, options, example.queries, strict=True):
-            logits, _ = subject.extend(stem[start:], copy.deepcopy(cache))
-            first_tokens = [ids[len(stem)] for ids in labelled]
-            right.append(logits[first_tokens].argmax().item() == label)
-        return right
+        """Each query picks the label whose first token is likeliest."""
+        shots, rows = example.encode(subject.encoder)
+        if subject.batches.can_merge and example.length(subject.encoder) <= subject.batches.longest_together:
+            losses = subject.losses_of_options([[*shots, *row.prompt] for row in rows], [row.options for row in rows])
+        else:
+            (losses,) = subject.one_by_one([rows], partial(_one_at_a_time, subject, shots))
+        return [own.index(min(own)) == label for own, (_, label) in zip(losses, example.queries, strict=True)]
+
+
+def _one_at_a_time(subject: Subject, shots: list[int], rows: list[Continued]) -> list[list[float]]:
+    """For a model whose cache cannot be shared within a batch. Each query gets a copy of it."""
+    _, cache = subject.extend(shots)
+    before = shots if cache is None else []  # some architectures keep their state elsewhere
+    logits = (subject.extend([*before, *row.prompt], copy.deepcopy(cache))[0] for row in rows)
+    return [(-own[[token for (token,) in row.options]]).tolist() for own, row in zip(logits, rows, strict=True)]

@@ -3,16 +3,16 @@
 import math
 import random
 import re
-from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice, permutations, product
+from functools import cache
+from itertools import accumulate, islice, permutations, product
 from statistics import fmean
-from typing import ClassVar
 
 from diffattn.data.encoding import Encoder
 from diffattn.errors import SettingsError
 from diffattn.evaluation.settings import SAMPLE_TEXT, Measure, Outcome, Settings, Task
-from diffattn.evaluation.subject import Subject
+from diffattn.inference.subject import Subject
 
 DEPTHS = (0.0, 0.5, 1.0)
 _WORDS = "amber birch cobalt dune ember fjord garnet heron iris juniper kestrel lotus".split()
@@ -43,21 +43,23 @@ class Haystack:
         )
         return text + ("" if text[-1].isspace() else " ") + _statement(self.asked[0][1])
 
+    def _answer(self) -> list[str]:
+        """What follows the prompt: a value, the words before the next one, and so on."""
+        parts = [part for _, key, value in self.asked for part in (f". {_statement(key)}", f" {value}")]
+        return parts[1:]
+
     def encode(self, encoder: Encoder) -> tuple[list[int], list[slice]]:
         """The prompt and the whole answer, and where each value stands, counted from the end."""
-        spans = []
-        text = self.prompt(encoder)
-        for number, (_, key, value) in enumerate(self.asked):
-            text += f". {_statement(key)}" if number else ""
-            start = len(encoder.tokens(text))
-            text += f" {value}"
-            spans.append((start, len(encoder.tokens(text))))
-        total = spans[-1][1]
-        return encoder.tokens(text), [slice(start - total, stop - total or None) for start, stop in spans]
+        prompt, answer = self.prompt(encoder), self._answer()
+        # The words before the answer decide how it is cut into tokens, and the long context does not.
+        ends = [len(encoder.tokens(text)) for text in accumulate(answer, initial=prompt[-200:])]
+        spans = [
+            slice(start - ends[-1], stop - ends[-1] or None) for start, stop in zip(ends[::2], ends[1::2], strict=True)
+        ]
+        return encoder.tokens("".join([prompt, *answer])), spans
 
     def size(self, encoder: Encoder) -> int:
-        ids, _ = self.encode(encoder)
-        return len(ids)
+        return len(encoder.tokens("".join([self.prompt(encoder), *self._answer()])))
 
 
 def _anagrams(count: int, rng: random.Random) -> list[str]:
@@ -92,15 +94,27 @@ def build_haystack(setting: str, length: int, depth: float, encoder: Encoder, rn
         asked = [(at + i, keys[i], values[i]) for i in reversed(range(wanted))]
         return Haystack(setting, length, depth, sentences, asked)
 
-    most = bisect_right(range(length // 4), length, key=lambda count: with_filler(count).size(encoder)) - 1
-    if most < 0:
+    @cache
+    def size(count: int) -> int:
+        return with_filler(count).size(encoder)
+
+    if size(0) > length:
         raise SettingsError(f"A length of {length} tokens cannot hold the needles and the question. Raise --lengths.")
+    guess = min(length // 32, len(prose)) + 1
+    most = (length - size(0)) * guess // (size(guess) - size(0))
+    while size(most) > length:
+        most -= 1
+    while size(most + 1) <= length:
+        most += 1
     return with_filler(most)
 
 
 class Needles(Task):
     name = "needles"
-    measures: ClassVar = {"easy": Measure("needles found, easy", 1), "hard": Measure("needles found, hard", 1)}
+    measures: Mapping[str, Measure] = {
+        kind: Measure(f"needles found, {kind}", 1, says=f"finds {{}} of the {kind} needles")
+        for kind in ("easy", "hard")
+    }
     ablated = True
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
@@ -114,7 +128,7 @@ class Needles(Task):
     def run(self, subject: Subject) -> Outcome:
         """A value is found if greedy decoding would write it, given the answer so far."""
         encoded = [example.encode(subject.encoder) for example in self.examples]
-        scored = subject.score([ids for ids, _ in encoded], last=max(-spans[0].start for _, spans in encoded))
+        scored = subject.score([ids for ids, _ in encoded], [len(ids) + spans[0].start for ids, spans in encoded])
         outcome = Outcome({setting: [] for setting in self.measures})
         cells: dict[tuple[str, int, float], list[float]] = {}
         for example, (_, spans), result in zip(self.examples, encoded, scored, strict=True):

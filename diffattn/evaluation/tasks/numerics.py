@@ -1,8 +1,9 @@
 """Outliers in attention logits and activations, and what quantization costs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch import Tensor
 from diffattn.data.encoding import Encoder
 from diffattn.evaluation.maps.probe import NotProbeable, probing
 from diffattn.evaluation.settings import Measure, Outcome, Settings
-from diffattn.evaluation.subject import Subject
 from diffattn.evaluation.tasks.perplexity import OnText, block_losses
+from diffattn.inference.subject import Subject
 from diffattn.modeling_diff.diff_mix import Mix
 
 WINDOW_TOKENS = 256
@@ -51,7 +52,7 @@ class _OnShortWindows(OnText):
 
 class Outliers(_OnShortWindows):
     name = "outliers"
-    measures: ClassVar = {
+    measures: Mapping[str, Measure] = {
         "largest_logit": Measure("largest attention logit", style=".1f"),
         "median_logit": Measure("median attention logit", style=".2f"),
         "largest_activation": Measure("largest hidden activation", style=".1f"),
@@ -59,20 +60,19 @@ class Outliers(_OnShortWindows):
     }
 
     def run(self, subject: Subject) -> Outcome:
-        """Measure each window's magnitudes. The activations are those that pass from layer to layer."""
-        outcome = Outcome({key: [] for key in self.measures})
-        for ids in self.examples:
-            logits = Magnitudes()
-            activations = Magnitudes()
-            inputs = subject.tensor([ids])
-            with probing(subject.model, logits.add_visible):
-                output = subject.model(inputs, use_cache=False, logits_to_keep=1, output_hidden_states=True)
-            for states in output.hidden_states[1:-1] or output.hidden_states:  # the last has been normalised
-                activations.add(states)
-            for name, found in (("logit", logits), ("activation", activations)):
-                outcome.scores[f"largest_{name}"].append(found.largest)
-                outcome.scores[f"median_{name}"].append(found.median)
-        return outcome
+        found = subject.one_by_one(self.examples, partial(_magnitudes, subject))
+        return Outcome({key: [own[key] for own in found] for key in self.measures})
+
+
+def _magnitudes(subject: Subject, ids: list[int]) -> dict[str, float]:
+    """The activations are those that pass from layer to layer."""
+    logits, activations = Magnitudes(), Magnitudes()
+    with probing(subject.model, logits.add_visible):
+        output = subject.model(subject.tensor([ids]), use_cache=False, logits_to_keep=1, output_hidden_states=True)
+    for states in output.hidden_states[1:-1] or output.hidden_states:  # the last has been normalised
+        activations.add(states)
+    kinds = {"logit": logits, "activation": activations}
+    return {f"{what}_{kind}": getattr(kinds[kind], what) for kind in kinds for what in ("largest", "median")}
 
 
 def quantize(values: Tensor, bits: int) -> Tensor:
@@ -115,7 +115,7 @@ def quantized_weights(model: Any, bits: int) -> Iterator[None]:
 
 class Quantization(_OnShortWindows):
     name = "quantization"
-    measures: ClassVar = {
+    measures: Mapping[str, Measure] = {
         **{f"logits_{n}": Measure(f"loss added by {n}-bit attention logits", style=".4f") for n in (16, 8, 6, 4)},
         **{f"weights_{n}": Measure(f"loss added by {n}-bit weights", style=".4f") for n in (8, 4)},
     }

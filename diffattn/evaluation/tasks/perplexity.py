@@ -2,16 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import ClassVar
 
 import torch
 
 from diffattn.data.encoding import Encoder, Example
 from diffattn.data.overlap import text_marks
 from diffattn.evaluation.settings import Measure, Outcome, Settings, Task
-from diffattn.evaluation.subject import Scored, Subject
+from diffattn.inference.subject import Scored, Subject
 
 # Neighbouring tokens are not independent, so intervals count blocks of this many as their units.
 BLOCK_TOKENS = 64
@@ -24,9 +23,12 @@ def unit_means(groups: Sequence[torch.Tensor]) -> list[float]:
     return [group.sum().item() / size for group in groups]
 
 
+def in_blocks(losses: torch.Tensor) -> Sequence[torch.Tensor]:
+    return losses.tensor_split(math.ceil(len(losses) / BLOCK_TOKENS))
+
+
 def block_losses(scored: Sequence[Scored]) -> list[float]:
-    losses = torch.cat([piece.losses for piece in scored])
-    return unit_means(losses.tensor_split(math.ceil(len(losses) / BLOCK_TOKENS)))
+    return unit_means(in_blocks(torch.cat([piece.losses for piece in scored])))
 
 
 class OnText(Task):
@@ -57,7 +59,9 @@ class OnText(Task):
 
 class Perplexity(OnText):
     name = "perplexity"
-    measures: ClassVar = {"loss": Measure("loss on text (log perplexity)", -1, ".4f")}
+    measures: Mapping[str, Measure] = {
+        "loss": Measure("loss on text (log perplexity)", -1, ".4f", "has a loss on the text of {}")
+    }
     ablated = True
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
@@ -82,7 +86,10 @@ class HeldOut(Task):
     """The loss on held-out examples. Only an experiment runs it, since it knows what no model was trained on."""
 
     name = "held_out"
-    measures: ClassVar = {"loss": Measure("loss on held-out data", -1, ".4f"), "right": Measure("top token right")}
+    measures: Mapping[str, Measure] = {
+        "loss": Measure("loss on held-out data", -1, ".4f", "has a held-out loss of {}"),
+        "right": Measure("top token right"),
+    }
     ablated = True
     counts_tokens = True
 
@@ -102,9 +109,7 @@ class HeldOut(Task):
         return [len(example.ids) for example in self.examples]
 
     def run(self, subject: Subject) -> Outcome:
-        scored = subject.score([list(ids) for ids, _ in self._copies])
-        losses, right = [], []
-        for piece, ((_, supervised), copies) in zip(scored, self._copies.items(), strict=True):
-            losses.append(piece.losses[list(supervised[1:])].repeat(copies))
-            right.append(piece.is_greedy[list(supervised[1:])].repeat(copies))
+        scored = subject.supervised([Example(list(ids), list(supervised)) for ids, supervised in self._copies])
+        losses = [piece.losses.repeat(copies) for piece, copies in zip(scored, self._copies.values(), strict=True)]
+        right = [piece.is_greedy.repeat(copies) for piece, copies in zip(scored, self._copies.values(), strict=True)]
         return Outcome({"loss": unit_means(losses), "right": unit_means(right)})

@@ -1,15 +1,12 @@
-"""Questions over several passages, by the number of distractors and the place of the gold passage."""
+"""Questions over several passages, by the number of distractors."""
 
 import heapq
 import random
-import re
-import string
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any
 
 from diffattn.data.account import Account
 from diffattn.data.distractors import DistractorPool
@@ -21,12 +18,13 @@ from diffattn.data.prompts import NO_ANSWER, as_chat
 from diffattn.data.readers import read_records
 from diffattn.data.records import Passage, Question
 from diffattn.errors import DataError
+from diffattn.evaluation.grading import graded, is_within, words
 from diffattn.evaluation.settings import Measure, Outcome, Settings, Task
-from diffattn.evaluation.subject import Subject
+from diffattn.inference.replies import Request, note_on, request_for
+from diffattn.inference.subject import Subject
 
 POSITIONS = {"first": 0.0, "middle": 0.5, "last": 1.0}
 USUAL_DISTRACTORS = (3, 9)
-ANSWER_TOKENS = 24  # the least room for a reply
 
 _SYLLABLES = "bel cor dun fal gar hol kir lam mor nes pol ros tav ven wick zan".split()
 _CARGO = "timber salt wool copper barley glass marble olives paper tea coal silk".split()
@@ -62,48 +60,17 @@ def generated_ships(count: int, rng: random.Random) -> Iterator[Question]:
             yield Question(_ASKED[asked].format(ship=ship), [passage], [facts[asked]])
 
 
-def words(text: str) -> list[str]:
-    """Split an answer into words as SQuAD does, without case, punctuation or articles."""
-    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
-
-
 def grade(prediction: str, row: Question) -> dict[str, float]:
-    said = words(prediction)
-    right = [words(answer) for answer in row.answers or [NO_ANSWER]]
-
-    def f1(answer: list[str]) -> float:
-        shared = sum((Counter(said) & Counter(answer)).values())
-        return 2 * shared / (len(said) + len(answer)) if said or answer else 1.0
-
-    def within(part: list[str], whole: list[str]) -> bool:
-        return f" {' '.join(part)} " in f" {' '.join(whole)} "
-
-    in_context = any(within(said, words(passage.text)) for passage in row.passages)
-    return {
-        "exact_match": float(said in right),
-        "f1": max(map(f1, right)),
-        "contains": float(any(within(answer, said) for answer in right)),
-        "unsupported": float(bool(said) and said != words(NO_ANSWER) and not in_context),
+    right = row.answers or [NO_ANSWER]
+    is_claim = words(prediction) not in ([], words(NO_ANSWER))
+    return graded(prediction, right) | {
+        "contains": float(any(is_within(answer, prediction) for answer in right)),
+        "unsupported": float(is_claim and not any(is_within(prediction, passage.text) for passage in row.passages)),
     }
 
 
-def _request(row: Question, prompt: str, encoder: Encoder) -> tuple[tuple[int, ...], int]:
-    """A question's prompt, and the most tokens of its reply: about one and a half times the longest right answer."""
-    ids = encoder.prompt(as_chat(row, prompt).messages[:-1])
-    longest = max((len(encoder.tokens(answer)) for answer in row.answers), default=0)
-    return tuple(ids), max(ANSWER_TOKENS, longest + longest // 2 + 4)
-
-
-def request_size(row: Question, prompt: str, encoder: Encoder) -> int:
-    """The most tokens that a question and its reply take."""
-    ids, reply_tokens = _request(row, prompt, encoder)
-    opening = encoder.tokens(encoder.template.opening.strip(" "))
-    return len(ids) + len(opening) + reply_tokens
-
-
-def _lines(text: str) -> list[str]:
-    return [line for line in text.strip().split("\n") if line.strip()]
+def request_of(row: Question, prompt: str, encoder: Encoder) -> Request:
+    return request_for(encoder.prompt(as_chat(row, prompt).messages[:-1]), row.answers, encoder)
 
 
 @dataclass(frozen=True)
@@ -115,13 +82,14 @@ class Asked:  # Stored fingerprints hash its repr, with this name.
 
 class QA(Task):
     name = "qa"
-    measures: ClassVar = {
-        "exact_match": Measure("answers, exact match", 1),
-        "f1": Measure("answers, F1", 1),
+    measures: Mapping[str, Measure] = {
+        "exact_match": Measure("answers, exact match", 1, says="answers {} rightly", unit="questions"),
+        "f1": Measure("answers, F1", 1, says="has an F1 of {}", unit="questions"),
         "contains": Measure("answers that contain the right one", 1),
         "unsupported": Measure("answers found nowhere in the context", -1),
     }
     ablated = True
+    revision = 1
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         self.prompt = settings.prompt
@@ -181,12 +149,16 @@ class QA(Task):
             self.examples = [example for example in self.examples if _distractors(example.row) < min(too_many)]
             self.notes.append(f"With {min(too_many)} distractors, some questions do not fit the model's context.")
 
-    def questions(self) -> list[dict[str, Any]]:
-        """For the report, in the order of each model's `answers`."""
-        rows = (example.row for example in self.examples)
+    def listed(self) -> list[dict[str, Any]]:
         return [
-            {"question": row.question, "answers": row.answers, "passages": [[p.text, p.gold] for p in row.passages]}
-            for row in rows
+            {
+                "number": example.number,
+                "question": example.row.question,
+                "answers": example.row.answers or [NO_ANSWER],
+                "passages": [[passage.text, passage.gold] for passage in example.row.passages],
+                "distractors": _distractors(example.row),
+            }
+            for example in self.examples
         ]
 
     def _distinct(self, settings: Settings, wanted: int) -> Iterator[tuple[Question, Question]]:
@@ -228,38 +200,25 @@ class QA(Task):
         return replace(row, passages=others[:at] + gold + others[at:])
 
     def sizes(self, encoder: Encoder) -> list[int]:
-        return [request_size(example.row, self.prompt, encoder) for example in self.examples]
+        return [request_of(example.row, self.prompt, encoder).size(encoder) for example in self.examples]
 
     def run(self, subject: Subject) -> Outcome:
-        requests = [_request(example.row, self.prompt, subject.encoder) for example in self.examples]
+        replies = subject.complete([request_of(example.row, self.prompt, subject.encoder) for example in self.examples])
         by_question: dict[int, list[dict[str, float]]] = {}
-        by_cell: dict[tuple[int, str], list[dict[str, float]]] = {}
+        by_distractors: dict[int, list[dict[str, float]]] = {}
         answers = []
-        cut_by_lines = cut_by_tokens = 0
-        for example, reply in zip(self.examples, subject.complete(requests), strict=True):
-            lines = _lines(reply.text)
-            # A base model writes on after its answer, so only as many lines are read as a right answer has.
-            read = max((len(_lines(answer)) for answer in example.row.answers), default=1)
-            if len(lines) > read:
-                cut_by_lines += 1
-            elif not reply.ended:
-                cut_by_tokens += 1
-            prediction = "\n".join(lines[:read])
-            grades = grade(prediction, example.row)
+        for example, reply in zip(self.examples, replies, strict=True):
+            grades = grade(reply.text, example.row)
             by_question.setdefault(example.number, []).append(grades)
-            by_cell.setdefault((_distractors(example.row), example.position), []).append(grades)
-            answers.append({"question": example.row.question, "answers": example.row.answers, "prediction": prediction})
+            by_distractors.setdefault(_distractors(example.row), []).append(grades)
+            answers.append({"prediction": reply.text, "scores": grades})
         scores = {key: [fmean(g[key] for g in group) for group in by_question.values()] for key in self.measures}
         cells = [
-            {"distractors": count, "position": position, "questions": len(group)}
+            {"distractors": count, "questions": len(group)}
             | {key: fmean(g[key] for g in group) for key in self.measures}
-            for (count, position), group in by_cell.items()
+            for count, group in sorted(by_distractors.items())
         ]
-        note = (
-            f"Of {len(answers)} replies, {cut_by_tokens} were cut at their limit of tokens, and {cut_by_lines} were "
-            "read only for as many lines as the right answer has."
-        )
-        return Outcome(scores, {"cells": cells, "answers": answers}, note if cut_by_tokens or cut_by_lines else None)
+        return Outcome(scores, {"cells": cells, "answers": answers}, note_on(replies))
 
 
 def _place_of_gold(row: Question) -> str:

@@ -133,7 +133,7 @@ class Pretraining:
             raise DataError(
                 "No example is left to compare the models on. Give more data, a lower --seq-len, or --eval-data."
             )
-        return self._with_tasks(Resolved(plan, models, prepared, held_out), situation)
+        return self._with_tasks(Resolved(plan, models, prepared, held_out, sources=self.sources), situation)
 
     def _prefix(self, size: str) -> str:
         return f"{size}-" if len(self.sizes) > 1 else ""
@@ -250,7 +250,7 @@ class Pretraining:
 
 def _fits(task: str, models: list[Checkpoint], options: Evaluating) -> bool:
     try:
-        choose_tasks(models, replace(options, tasks=["perplexity", task], qa=None, as_is=False))
+        choose_tasks(models, replace(options, tasks=["perplexity", task], qa=None, as_is=False, test=None, metric=None))
     except (SettingsError, DataError):
         return False
     return True
