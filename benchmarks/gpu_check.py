@@ -1,4 +1,4 @@
-"""The GPU tests, a whole retrofit and the cost benchmark in one run, offline and within ten minutes: `make gpu-check`.
+"""The GPU tests, a retrofit, and the benchmarks of scoring and cost, offline within ten minutes: `make gpu-check`.
 
 It writes one results file, named after the card. With --rehearse it does the same on a CPU at toy size.
 """
@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 # The most telling come first, in case time runs out.
 BENCHMARKS = [
     "retrofit llama-3.2-1b --precision bf16",
+    "scoring llama-3.2-1b --length 2048 --samples 8",
     "training_speed llama-3.2-1b --rounds 1",
     "cost llama-3-8b:4 --lengths 2048 512 8192 --rounds 5",
     "retrofit llama-3.2-1b --precision fp16",
@@ -35,6 +36,7 @@ BENCHMARKS = [
 ]
 REHEARSAL = [
     "retrofit toy --precision bf16 --seq-len 512 --steps 4",
+    "scoring toy --samples 1",
     "training_speed toy --seq-len 64 --rounds 1",
     "cost toy --lengths 32 --rounds 1 --dtype bfloat16",
     "cost toy --lengths 32 --rounds 1 --workloads compiled-decode --arms split --compiler eager",

@@ -92,15 +92,18 @@ def library() -> Iterator[ModuleType]:
 
 
 @contextmanager
-def signs_of_life() -> Iterator[None]:
+def signs_of_life(command: str) -> Iterator[None]:
     """A log file gets no progress bars, and some stages of a large model take minutes."""
+    from diffattn.core.activity import current_activity
+
     started = _Notes.said_at = time.monotonic()
     ended = threading.Event()
 
     def watch() -> None:
         while not ended.wait(1):
             if time.monotonic() - _Notes.said_at >= _LONGEST_SILENCE:
-                logging.getLogger("diffattn").info("Still working, after %.0f min.", (time.monotonic() - started) / 60)
+                minutes, what = (time.monotonic() - started) / 60, current_activity() or f"running {command}"
+                logging.getLogger("diffattn").info("After %.0f min: %s.", minutes, what)
 
     threading.Thread(target=watch, daemon=True).start()
     try:

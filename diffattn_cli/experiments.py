@@ -4,16 +4,15 @@ from typing import Any
 
 from diffattn_cli.console import say, say_columns, say_pushed
 from diffattn_cli.evaluate import say_verdict
-from diffattn_cli.finetune import show_training
-
-_H100_FLOPS_AN_HOUR = 0.4 * 989e12 * 3600
+from diffattn_cli.finetune import show_estimate, show_examples
 
 
 def show_retrofit(result: Any) -> None:
     if result.evaluation is None:
-        show_training(result.model, dry_run=True)
+        show_examples(result.model)
         _show_plan(result.plan)
         _show_costs(result.results["arms"])
+        show_estimate(result.estimate)
         return
     say_pushed(result.commit_url)
     say_verdict(result.evaluation)
@@ -26,6 +25,7 @@ def show_pretraining(result: Any, dry_run: bool = False) -> None:
     elif dry_run:
         _show_plan(result.plan)
         _show_costs(result.results["arms"])
+        show_estimate(result.estimate)
     else:
         say(f"The data is ready in {result.output}. To train, run the command again without --prepare-only.")
 
@@ -60,5 +60,3 @@ def _show_costs(arms: list[dict[str, Any]]) -> None:
     if tokens := arms[0]["tokens"]:
         flops = tokens * sum(arm["planned_runs"] * arm["flops_per_token"] for arm in arms)
         say(f"Each would train on {short_number(tokens)} tokens, and all together would take {flops:.2g} FLOPs.")
-        if (hours := flops / _H100_FLOPS_AN_HOUR) >= 1.5:
-            say(f"That is about {hours:,.0f} hours of one H100 at 40% of its peak.")

@@ -11,7 +11,8 @@ from diffattn_cli.console import say, say_pushed, say_table
 
 def show_training(result: Any, dry_run: bool = False) -> None:
     if dry_run:
-        _show_examples(result)
+        show_examples(result)
+        show_estimate(result.estimate)
         return
     rows = {"trained parameters": f"{result.trained_parameters:,}", "steps": str(result.recipe["max_steps"])}
     overlap = sum(report.overlap for report in result.data)
@@ -27,7 +28,30 @@ def show_training(result: Any, dry_run: bool = False) -> None:
     say_pushed(result.commit_url)
 
 
-def _show_examples(result: Any) -> None:
+def show_estimate(estimate: Any) -> None:
+    from diffattn.runs.disk import format_bytes
+
+    if estimate is None:
+        say("For the time that it would take on a GPU, add --card, as in --card H100x8.")
+        return
+
+    def time_of(gpu_hours: float | None) -> str:
+        if gpu_hours is None:
+            return "a time that depends on the data"
+        return f"{gpu_hours:,.{0 if gpu_hours >= 10 else 2}f} GPU-hours, or {gpu_hours / estimate.gpus:,.2f} hours"
+
+    memory = f"{format_bytes(estimate.training_memory)} of {format_bytes(estimate.memory)} on each"
+    say(f"\nOn {estimate.card}, by an estimate that no GPU has checked:")
+    rows = {
+        "training": f"{time_of(estimate.training_gpu_hours)}, with {memory}",
+        "scoring": f"{time_of(estimate.scoring_gpu_hours)}, with {format_bytes(estimate.scoring_memory)} of weights",
+        "disk": f"up to {format_bytes(estimate.disk)}",
+    }
+    say_table(rows)
+    say(f"It assumes {'; '.join(estimate.assumptions)}.")
+
+
+def show_examples(result: Any) -> None:
     for report in result.data:
         for number, runs in enumerate(report.previews, 1):
             say(f"\n--- {report.source}, example {number} ---")

@@ -49,7 +49,7 @@ def command(declared: Any, show: Callable[..., None]) -> Callable[..., None]:
         keywords = empty | {name: given[name] for name in typed}
         if trains:
             keywords = _with_settings(keywords, reserved={*names, _SET.name} - {"lr"})
-        with library() as diffattn, signs_of_life():
+        with library() as diffattn, signs_of_life(run.__name__):
             if has_file:
                 from diffattn.commands.command_file import with_file
 

@@ -49,6 +49,14 @@ class WritesModel(Uploads):
 
 
 @declared
+class Rehearses:
+    _: KW_ONLY
+    card: str | None = setting(
+        None, "With `--dry-run`: plan for these GPUs, as in `H100x8`. The model may be a bare config.", "NAME[xCOUNT]"
+    )
+
+
+@declared
 class Converting:
     _: KW_ONLY
     variant: str | None = setting(
@@ -134,7 +142,7 @@ class Evaluating(Measuring):
 
 
 @declared
-class Convert(Converting, ReadsModel, TakesAdapters, WritesModel):
+class Convert(Converting, Rehearses, ReadsModel, TakesAdapters, WritesModel):
     """Give a checkpoint differential attention. The result computes what the source did."""
 
     source: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
@@ -149,7 +157,7 @@ class ConvertModel(Converting):
 
 
 @declared
-class Finetune(Training, ReadsModel, TakesAdapters, WritesModel):
+class Finetune(Training, Rehearses, ReadsModel, TakesAdapters, WritesModel):
     """Fine-tune a converted model, or a plain one as a control. Run it again to go on after an interruption."""
 
     model: PathLike = required("A Hub id or a folder: a model, an adapter or a training checkpoint.")
@@ -189,7 +197,7 @@ class Evaluate(Evaluating, TakesAdapters, WritesFolder):
 
 
 @declared
-class Comparing(Training, Measuring, ReadsModel, WritesModel):
+class Comparing(Training, Measuring, Rehearses, ReadsModel, WritesModel):
     """What `retrofit` and `pretrain` share."""
 
     _: KW_ONLY
@@ -264,8 +272,8 @@ class Collapse(ReadsRows, ReadsModel, TakesAdapters, WritesModel):
     data: PathLike | Rows | None = setting(None, "Data like that which the model will meet. General text by default.")
     max_kl: float = setting(0.01, "The most that the predictions may move, as mean KL in nats a token.")
     all: bool = setting(False, "Collapse every layer, whatever the KL.")
-    tokens: int | None = setting(None, "The tokens to fit, choose and report on: 32,768, or 8,192 on a CPU.")
-    seq_len: int | None = setting(None, "Tokens in a sequence: 2048, or 512 on a CPU, or the model's context.")
+    tokens: int | None = setting(None, "The tokens to fit, choose and report on: 32,768, or 8,192 without CUDA.")
+    seq_len: int | None = setting(None, "Tokens in a sequence: 2048, or 512 without CUDA, or the model's context.")
 
 
 @declared

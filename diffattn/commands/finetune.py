@@ -3,18 +3,20 @@
 from dataclasses import asdict, replace
 from functools import partial
 
+from diffattn.commands.estimate import estimate_of
 from diffattn.core.interface import takes_recipe
 from diffattn.data.sources import Sources
+from diffattn.devices.cards import read_card
 from diffattn.devices.ranks import Ranks
 from diffattn.finetuning.fitting import fit
 from diffattn.finetuning.result import FinetuneResult, read_result
 from diffattn.hub_configs.upload import finish_push, prepare_push
-from diffattn.planning.continuing import begun, planned, rehearsed
+from diffattn.planning.continuing import begun, planned
 from diffattn.planning.finetune import resolve_finetune
 from diffattn.planning.matching import read_match
+from diffattn.planning.rehearsing import open_start, rehearsed
 from diffattn.planning.requests import read_request
 from diffattn.runs.output import Output
-from diffattn.weights.opening import open_model
 from diffattn_settings.commands import Finetune
 
 
@@ -26,14 +28,15 @@ def finetune(options: Finetune) -> FinetuneResult:
     """
     request = read_request(options.recipe, options.settings)
     match = None if options.match is None else read_match(options.match)
-    start = open_model(options.model, options.revision, options.base, download=not options.dry_run)
+    card, start = read_card(options.card, options.dry_run), open_start(options.model, options)
     output = Output.at(options.output, options.overwrite, start.folders, "finetune")
     resolve = partial(resolve_finetune, start, request, match, Sources(options))
     if options.dry_run:
-        with rehearsed(output, resolve) as resolved:
+        with rehearsed(output, resolve, card) as resolved:
             job = resolved.job(resolved.plan.arms[0])
             job.announce()
-        return FinetuneResult(output.path, asdict(job.recipe), job.reports, job.memory.peak)
+            estimate = estimate_of(resolved, card)
+        return FinetuneResult(output.path, asdict(job.recipe), job.reports, job.memory.peak, estimate=estimate)
 
     ranks = Ranks.join()
     with planned(output, ranks, resolve) as (resolved, run):

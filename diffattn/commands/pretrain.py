@@ -1,22 +1,25 @@
 """`pretrain`: trains and compares models from random weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from diffattn.commands.command_file import as_file, output_of
 from diffattn.commands.costs import costs_of
+from diffattn.commands.estimate import estimate_of
 from diffattn.commands.random_start import write_start
 from diffattn.commands.trials import Trials
 from diffattn.core.interface import takes_recipe
+from diffattn.devices.cards import Estimate, read_card
 from diffattn.devices.ranks import Ranks
 from diffattn.errors import SettingsError
 from diffattn.evaluation.results_file import described_arms
 from diffattn.evaluation.tables import HasScores
 from diffattn.finetuning.sizing import disk_needed
 from diffattn.hub_configs.upload import finish_push, prepare_push
-from diffattn.planning.continuing import begun, planned, rehearsed
+from diffattn.planning.continuing import begun, planned
 from diffattn.planning.pretrain.resolving import Pretraining
+from diffattn.planning.rehearsing import rehearsed
 from diffattn.planning.resolved import Resolved
 from diffattn.runs.disk import require_space
 from diffattn.runs.plan import Arm, Plan, Trial
@@ -38,6 +41,7 @@ class PretrainResult(HasScores):
     next_step: str = ""
     model: Path | None = None  # the first arm at the last size, with its best rate and the first seed
     commit_url: str | None = None
+    estimate: Estimate | None = None  # only after a dry run with a card
 
 
 @takes_recipe(Pretrain)
@@ -46,11 +50,11 @@ def pretrain(options: Pretrain) -> PretrainResult:
 
     The same call again goes on where the last one stopped.
     """
-    output = output_of(options)
+    card, output = read_card(options.card, options.dry_run), output_of(options)
     resolve = Pretraining(options).resolve
     if options.dry_run:
-        with rehearsed(output, resolve) as resolved:
-            return _untrained(output.path, resolved)
+        with rehearsed(output, resolve, card) as resolved:
+            return replace(_untrained(output.path, resolved), estimate=estimate_of(resolved, card))
     if options.prepare_only and any(name.partition("-")[0] != "data" for name in precious_work(output.path)):
         raise SettingsError(f"Training has begun in {output.path}. Leave out --prepare-only, or choose another folder.")
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from diffattn.commands.command_file import as_file, output_of
 from diffattn.commands.costs import costs_of
+from diffattn.commands.estimate import estimate_of
 from diffattn.commands.trials import Trials
 from diffattn.conversion.conversion import write_conversion
 from diffattn.core.interface import takes_recipe
 from diffattn.data.sources import Sources
+from diffattn.devices.cards import Estimate, read_card
 from diffattn.devices.ranks import Ranks
 from diffattn.evaluation.publishing import EvaluationResult
 from diffattn.evaluation.results_file import described_arms
@@ -19,7 +21,8 @@ from diffattn.finetuning.result import FinetuneResult, read_result
 from diffattn.hub_configs.model_folder import write_model
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.planning.arms import SOURCE
-from diffattn.planning.continuing import begun, planned, rehearsed
+from diffattn.planning.continuing import begun, planned
+from diffattn.planning.rehearsing import open_start, rehearsed
 from diffattn.planning.resolved import Resolved
 from diffattn.planning.retrofit import resolve_retrofit
 from diffattn.runs.plan import Arm, Plan
@@ -39,6 +42,7 @@ class RetrofitResult(HasScores):
     control: FinetuneResult | None = None  # that of `model`
     evaluation: EvaluationResult | None = None
     commit_url: str | None = None
+    estimate: Estimate | None = None  # only after a dry run with a card
 
 
 @takes_recipe(Retrofit)
@@ -47,14 +51,15 @@ def retrofit(options: Retrofit) -> RetrofitResult:
 
     The same call again goes on where the last one stopped.
     """
-    given = open_model(options.source, options.revision, options.base, download=not options.dry_run)
+    card, given = read_card(options.card, options.dry_run), open_start(options.source, options)
     output = output_of(options, given.folders)
     resolve = partial(resolve_retrofit, options, given, Sources(options))
     if options.dry_run:
-        with rehearsed(output, resolve) as resolved:
+        with rehearsed(output, resolve, card) as resolved:
             job = resolved.job(resolved.plan.trained_arms[0])
             model = FinetuneResult(output.path, asdict(job.recipe), job.reports, job.memory.peak)
-            return RetrofitResult(model, {"arms": described_arms(resolved.plan, costs_of(resolved), {})}, resolved.plan)
+            arms = described_arms(resolved.plan, costs_of(resolved), {})
+            return RetrofitResult(model, {"arms": arms}, resolved.plan, estimate=estimate_of(resolved, card))
 
     ranks = Ranks.join()
     with planned(output, ranks, resolve) as (resolved, run):

@@ -8,6 +8,7 @@ from typing import Any
 
 from diffattn.commands.command_file import COMMAND_FILE
 from diffattn.commands.costs import costs_of
+from diffattn.core.activity import doing
 from diffattn.data.encoding import Example
 from diffattn.errors import DivergedError, TrainingError
 from diffattn.evaluation.advice import advise
@@ -26,6 +27,7 @@ from diffattn.runs.fingerprints import digest_of
 from diffattn.runs.plan import Arm, Plan, Trial
 from diffattn.runs.state import is_finished
 from diffattn.runs.store import Run
+from diffattn.weights.as_trained import as_trained
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.opening import open_model
 
@@ -41,6 +43,7 @@ class Trials:
     start: Callable[[Arm, Trial], Checkpoint]  # which writes that model if need be
     source: Checkpoint | None = None  # with which all starts agree
     chosen: dict[str, list[Trial]] = field(default_factory=dict)  # by arm, those at its best rate
+    _begun: int = 0
     _notes: list[str] = field(default_factory=list)
 
     @property
@@ -78,7 +81,7 @@ class Trials:
         losses = {}
         if len(training.rates) > 1:
             losses = {
-                one.lr: self._scores.loss(self._validation, self._model(one), self._scores.dtype) for one in tried
+                one.lr: self._scores.loss(self._validation, self._model(arm, one), self._scores.dtype) for one in tried
             }
         best = min(tried, key=lambda trial: losses.get(trial.lr, 0))
         repeats = [trial for trial in training.trials if trial.lr == best.lr and trial.seed != first_seed]
@@ -92,11 +95,14 @@ class Trials:
         divergence = f"{trial.folder} diverged with {digest_of(step.inputs)}"
         may_fail = arm.trained.runs > 1
         has_diverged = may_fail and bool(run.noted(divergence))
+        self._begun += 1
+        which = f"run {self._begun} of {sum(other.trained.runs for other in self.plan.trained_arms)}"
         if not has_diverged and (not run.is_done(step) or awaits_scoring(run, step)):
             job = self._job(arm, trial)
             run.keep_progress(self.plan.report_step)  # its held-out losses are kept there
             try:
-                fit(run, step, job, trial.folder)
+                with doing(which):
+                    fit(run, step, job, f"{trial.folder}, {which}")
             except DivergedError:
                 if not may_fail:
                     raise
@@ -116,6 +122,7 @@ class Trials:
             job,
             base_folder=self.run.final_place(start),
             score=partial(self._loss, start),
+            scores_in_4_bits=self.plan.scored.load_in_4bit,
             later_updates=self._later_updates(job),
             tracked=TrackedRun(arm.name + arm.trained.suffix_of(trial), self.run.output.path),
         )
@@ -144,16 +151,17 @@ class Trials:
     def _loss(self, start: Checkpoint, model: Checkpoint, dtype: Any, examples: list[Example]) -> float:
         return self._scores.loss(HeldOut(examples), self.source or start if model is start else model, dtype)
 
-    def _model(self, trial: Trial) -> Checkpoint:
-        return open_model(self.run.root / trial.folder)
+    def _model(self, arm: Arm, trial: Trial) -> Checkpoint:
+        model = open_model(self.run.root / trial.folder)
+        return as_trained(model, self.start(arm, trial)) if self.plan.scored.load_in_4bit else model
 
     def _models(self) -> dict[str, list[Checkpoint]]:
         """The baseline comes first: the source, or else a control."""
-        if self.source:
-            sources = {arm.name: [self.source] for arm in self.plan.arms if arm.role == "source"}
-            return sources | {name: list(map(self._model, trials)) for name, trials in self.chosen.items()}
-        arms = sorted(self.plan.arms, key=lambda arm: arm.role != "control")
-        return {arm.name: list(map(self._model, self.chosen[arm.name])) for arm in arms}
+        arms = self.plan.arms if self.source else sorted(self.plan.arms, key=lambda arm: arm.role != "control")
+        sources = {arm.name: [self.source] for arm in arms if self.source and arm.role == "source"}
+        return sources | {
+            arm.name: [self._model(arm, one) for one in self.chosen[arm.name]] for arm in arms if arm.training
+        }
 
     def _track(self, results: Results) -> None:
         """As one more run of the group, and only once for the same results."""

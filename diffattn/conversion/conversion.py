@@ -10,6 +10,7 @@ from diffattn.conversion.inspection import Summary, summarize
 from diffattn.conversion.verification import probe_inputs, refusing_a_misfit, require_same, require_same_tokens
 from diffattn.core.families import Layout, is_listed, variants_of
 from diffattn.core.interface import read_ranges, takes
+from diffattn.devices.cards import read_card
 from diffattn.errors import CheckpointError, SettingsError
 from diffattn.hub_configs.model_folder import new_record, write_model
 from diffattn.hub_configs.upload import finish_push, prepare_push
@@ -24,6 +25,7 @@ from diffattn.weights.opening import open_model
 from diffattn.weights.projections import new_tensors
 from diffattn.weights.streaming import run_streamed
 from diffattn.weights.tensors import Tensors
+from diffattn.weights.unborn import bare_config
 from diffattn_settings.commands import Convert, Converting
 
 logger = logging.getLogger(__name__)
@@ -62,10 +64,21 @@ class ConversionPlan:
 @takes(Convert)
 def convert(options: Convert) -> ConversionResult:
     """Write a differential copy of `source` that gives the same logits. Tensors are streamed, never all in memory."""
-    source = open_model(options.source, options.revision, options.base, download=not options.dry_run)
+    card = read_card(options.card, options.dry_run)
+    source: Checkpoint | None = bare_config(options.source) if card else None
+    source = source or open_model(options.source, options.revision, options.base, download=not options.dry_run)
     output = Output.at(options.output, options.overwrite, source.folders)
     plan = plan_conversion(source, options)
     summary = summarize(plan.converted)
+    if card:
+        room = card.count * card.hardware.memory - summary.disk_bytes
+        tokens = (
+            f"leave room for {int(room / summary.cache_bytes_per_token):,} tokens of cache"
+            if room > 0
+            else "do not fit"
+        )
+        logger.info("Converting needs no GPU. On %s, the weights %s.", card, tokens)
+        return ConversionResult(output.path, summary, None)
     if options.dry_run:
         require_space(output.path, summary.disk_bytes)
         return ConversionResult(output.path, summary, None)

@@ -1,5 +1,6 @@
 """What the process is doing, for progress bars and for the line that breaks a long silence."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,8 +28,10 @@ class Activity:
 
     def __str__(self) -> str:
         started, before = self._since
-        if not self.total or self.done == before:
+        if self.done == before:
             return self.what
+        if not self.total:
+            return f"{self.what} ({self.done:,} so far)"
         left = (time.monotonic() - started) * (self.total - self.done) / (self.done - before)
         return f"{self.what} ({self.done / self.total:.0%} done, {duration(left)} left)"
 
@@ -37,9 +40,11 @@ _current: list[Activity] = []  # from the whole to its parts
 
 
 @contextmanager
-def doing(what: str, total: int | None = None) -> Iterator[Activity]:
-    """With a `total`, a terminal shows a bar."""
-    with tqdm(total=total, desc=what[:1].upper() + what[1:], disable=None if total else True, leave=False) as bar:
+def doing(what: str, total: int | None = None, unit: str | None = None) -> Iterator[Activity]:
+    """With a `unit`, the first rank's terminal shows a bar."""
+    is_shown = unit and os.environ.get("RANK", "0") == "0"
+    looks = {"desc": what[:1].upper() + what[1:], "unit": unit or "", "unit_scale": unit == "B", "leave": False}
+    with tqdm(total=total, disable=None if is_shown else True, **looks) as bar:
         _current.append(activity := Activity(what, total, bar))
         try:
             yield activity

@@ -7,16 +7,17 @@ override would silently stop being called. The model code cannot import this fil
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial, partialmethod
+from functools import cache, partial, partialmethod
 from importlib import import_module, metadata
 from inspect import signature
 from threading import get_ident
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
+from accelerate.utils import parse_flag_from_env, patch_environment
 from transformers import CONFIG_MAPPING, LlamaModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import is_kernels_available
 
 from diffattn.errors import DiffAttnError
 from diffattn.modeling_diff.diff_attention import BACKEND, View
@@ -290,3 +291,17 @@ class TrainerHooks:
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         """Frozen tensors are missing from a checkpoint on purpose."""
+
+
+@cache
+def hub_flash_attention() -> str | None:
+    """The name of the Hub's FlashAttention kernel, if it is in the cache or can be fetched for this card."""
+    if not (torch.cuda.is_available() and is_kernels_available()) or not parse_flag_from_env("USE_HUB_KERNELS", True):
+        return None
+    module = "transformers.modeling_flash_attention_utils"
+    try:
+        name = private(module, "FLASH_ATTN_KERNEL_FALLBACK")["flash_attention_2"]
+        private(module, "lazy_import_flash_attention")(name)
+    except Exception:  # no network, or no build for this card and this torch
+        return None
+    return name

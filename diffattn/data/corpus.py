@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
+from diffattn.core.activity import doing
 from diffattn.data.account import Account
 from diffattn.data.distractors import DistractorPool
 from diffattn.data.drafts import CorpusSettings, Draft, Drafted, draft_batch
@@ -131,14 +130,16 @@ class _Builder:
             self.workers,
             lambda: _FEW_CHARS_PER_TOKEN * left,
         )
-        for (where, record), drafted in tqdm(all_drafted, desc="Reading data", unit=" rows", disable=None, leave=False):
-            self._note(where, record, drafted)
-            for draft in drafted.drafts:
-                yield draft
-                self._is_final &= bool(draft.tokens)
-                left -= len(draft.tokens) // TOKEN_BYTES
-                if left <= 0:
-                    return
+        with doing("reading the data", unit=" rows") as progress:
+            for (where, record), drafted in all_drafted:
+                self._note(where, record, drafted)
+                progress.advance()
+                for draft in drafted.drafts:
+                    yield draft
+                    self._is_final &= bool(draft.tokens)
+                    left -= len(draft.tokens) // TOKEN_BYTES
+                    if left <= 0:
+                        return
 
     def _note(self, where: str, record: Record, drafted: Drafted) -> None:
         if drafted.fault:

@@ -1,6 +1,9 @@
 """The devices and processes of a command, as the machine and the launcher give them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +30,8 @@ class Hardware:
 
     @classmethod
     def detect(cls) -> "Hardware":
+        if planned := _PLANNED.get():
+            return planned
         ranks = int(os.environ.get("WORLD_SIZE", "1"))
         if _asked("FSDP"):
             return cls(*_device(), ranks, sharding="FSDP", stage=3)
@@ -48,6 +53,19 @@ class Hardware:
         if self.bf16:
             return "bf16"
         return "fp32" if self.on_cpu or overflows_fp16(config) else "fp16"
+
+
+_PLANNED: ContextVar[Hardware | None] = ContextVar("hardware", default=None)
+
+
+@contextmanager
+def planning_for(hardware: Hardware | None) -> Iterator[None]:
+    """Within the block, which must run no model, all decisions are made for this hardware."""
+    token = _PLANNED.set(hardware)
+    try:
+        yield
+    finally:
+        _PLANNED.reset(token)
 
 
 def _asked(name: str) -> bool:

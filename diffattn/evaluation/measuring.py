@@ -21,13 +21,13 @@ from diffattn.conversion.collapsing.calibration import (
     Calibration,
     calibration_corpus,
     default_tokens,
+    fits_on_cpu,
 )
 from diffattn.conversion.collapsing.layers import Fitted
 from diffattn.core.activity import doing
 from diffattn.data.forms import Reading
 from diffattn.data.readers import InMemory
 from diffattn.data.templates import ChatTemplate
-from diffattn.devices.hardware import Hardware
 from diffattn.devices.ranks import Ranks
 from diffattn.evaluation.maps.probe import NotProbeable
 from diffattn.evaluation.maps.reading import observe
@@ -104,7 +104,7 @@ class Scores:
         if task and task.revision:
             inputs["revision"] = task.revision
         if form == COLLAPSED:
-            inputs["fit"] = [length, scoring.samples, Hardware.detect().on_cpu, list(self.suite.training_texts)]
+            inputs["fit"] = [length, scoring.samples, fits_on_cpu(), list(self.suite.training_texts)]
         return self.run.kept(self.step, inputs, compute, ranks)
 
     def loss(self, task: Task, model: Checkpoint, dtype: torch.dtype) -> float:

@@ -85,6 +85,7 @@ class Task:
     revision: ClassVar[int] = 0  # raised when a change of the method makes stored scores wrong
     ablated: ClassVar[bool] = False  # also run with the second map off, and collapsed
     counts_tokens: ClassVar[bool] = False  # its scores are per token, and so need one tokenizer for all models
+    writes: ClassVar[bool] = False  # a reply to each example
     cuts_to_fit: ClassVar[bool] = False  # so an example may be longer than a model's context
 
     examples: Sequence[Any]  # as text or ids; their `repr` identifies them

@@ -19,9 +19,11 @@ from diffattn.inference.sharing import on_ranks_that_fit
 from diffattn.inference.subject import Subject
 from diffattn.runs.disk import replace_object
 from diffattn.runs.store import Run
+from diffattn.weights.as_trained import as_trained
 from diffattn.weights.inference import (
     fits_one_device,
     precision_of,
+    scores_in_4_bits,
     scoring_dtype,
 )
 from diffattn.weights.location import CONFIG_FILE
@@ -37,15 +39,16 @@ def held_out_losses(job: Job, folder: Path, run: Run) -> dict[str, Any]:
     examples = list(job.held_out.examples())
     if not examples:
         return {}
-    loss = partial(job.score or partial(_score, run), examples=examples)
-    saved = open_model(folder)
+    four_bit = scores_in_4_bits(job.start, job.recipe) if job.score is None else job.scores_in_4_bits
+    loss = partial(job.score or partial(_score, run, four_bit), examples=examples)
+    saved = as_trained(open_model(folder), job.start)
     try:
         after = loss(saved, scoring_dtype([saved]))
         if not math.isfinite(after) and saved.dtype.itemsize < 4:
             logger.info("The tuned model overflows in %s, so its config asks for float32.", dtype_name(saved.dtype))
             config = with_dtype(saved.raw_config, torch.float32)
             run.ranks.first(lambda: replace_object(folder / CONFIG_FILE, config, run.scratch))
-            saved = open_model(folder)
+            saved = as_trained(open_model(folder), job.start)
             after = loss(saved, torch.float32)
         dtype = scoring_dtype([saved])
         before = loss(job.start, dtype)
@@ -57,12 +60,12 @@ def held_out_losses(job: Job, folder: Path, run: Run) -> dict[str, Any]:
     if not math.isfinite(before):
         logger.warning("The starting model overflows in %s, so the held-out losses are left out.", dtype_name(dtype))
         return {}
-    return {"loss_before": before, "loss_after": after, "loss_precision": precision_of(saved, dtype)}
+    return {"loss_before": before, "loss_after": after, "loss_precision": precision_of(saved, dtype, four_bit)}
 
 
-def _score(run: Run, model: Checkpoint, dtype: torch.dtype, examples: list[Example]) -> float:
+def _score(run: Run, four_bit: bool, model: Checkpoint, dtype: torch.dtype, examples: list[Example]) -> float:
     def loss(ranks: Ranks) -> float:
-        with Subject.opened(model, dtype, False, None, ranks, run.scratch) as subject:
+        with Subject.opened(model, dtype, four_bit, None, ranks, run.scratch) as subject:
             return subject.mean_loss(examples)
 
-    return on_ranks_that_fit(run.ranks, fits_one_device(model, dtype), loss)
+    return on_ranks_that_fit(run.ranks, fits_one_device(model, dtype, four_bit), loss)

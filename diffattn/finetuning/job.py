@@ -41,6 +41,7 @@ class Job:
     base_folder: str | None = None  # where `start` will stand in the end, if it is yet to be moved
     # An experiment keeps the held-out losses for its report, and has more work afterwards, counted in updates.
     score: Score | None = None
+    scores_in_4_bits: bool = False
     later_updates: float = 0
     tracked: TrackedRun = field(default_factory=TrackedRun)
     callbacks: Sequence[Any] = ()  # the user's

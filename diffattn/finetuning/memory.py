@@ -101,7 +101,7 @@ def _activations(model: Checkpoint, recipe: Recipe, hardware: Hardware) -> float
     if hardware.on_cpu:
         slack = _CPU_LORA_SLACK if recipe.method.is_lora else _CPU_SLACK
     vocabulary, width = layout.model.get_output_embeddings().weight.shape
-    layers = [_saved_by_layer(model, layer, recipe) for layer in range(len(layout.layers))]
+    layers = [_saved_by_layer(model, layer, recipe, hardware) for layer in range(len(layout.layers))]
     kept = len(layers) * width * recipe.dtype.itemsize + max(layers) if recipe.gradient_checkpointing else sum(layers)
     # The logits of one chunk, their log-softmax, the gradient of each, and as many again for a teacher.
     loss = 16 * min(CHUNK_LOGITS, tokens * vocabulary) * (2 if recipe.kl_weight else 1)
@@ -109,7 +109,7 @@ def _activations(model: Checkpoint, recipe: Recipe, hardware: Hardware) -> float
     return slack * tokens * (kept + max(layers)) + loss + head_gradient
 
 
-def _saved_by_layer(model: Checkpoint, layer: int, recipe: Recipe) -> float:
+def _saved_by_layer(model: Checkpoint, layer: int, recipe: Recipe, hardware: Hardware) -> float:
     """The bytes that a layer keeps of each token for the backward pass."""
     layout = model.layout
     size = recipe.dtype.itemsize
@@ -138,7 +138,8 @@ def _saved_by_layer(model: Checkpoint, layer: int, recipe: Recipe) -> float:
     numbers += maps * (2 * queries + 2 * keys)  # Q, K, V and O of each map
     if layer in layout.differential:
         numbers += 3 * queries  # their mix
-    scores = maps * heads.count * recipe.seq_len * (4 + 2 * size) if recipe.attn_implementation == "eager" else 0
+    keeps_scores = recipe.attn_implementation == "eager" or hardware.type == "mps"  # which has no fused backward pass
+    scores = maps * heads.count * recipe.seq_len * (4 + 2 * size) if keeps_scores else 0
     return size * numbers + norms + scores
 
 

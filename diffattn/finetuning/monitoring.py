@@ -14,6 +14,7 @@ import torch
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from diffattn.core.activity import Activity, duration
 from diffattn.weights.training_log import lambda_by_layer
 
 logger = logging.getLogger(__name__)
@@ -24,36 +25,33 @@ _TIMED_STEPS = 4
 class Progress(TrainerCallback):
     """A bar on a terminal, a line for each log entry, and the JSONL log."""
 
-    def __init__(self, log: Path, later_updates: float) -> None:
+    def __init__(self, log: Path, later_updates: float, activity: Activity) -> None:
         self.log = log
         self.later_updates = later_updates
         self._ends: list[float] = []  # of the first few steps
-        self.bar = tqdm(disable=True)  # only the first rank shows one
+        self.activity = activity
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         if state.is_world_process_zero:
             # From the checkpoint's history, which drops whatever a killed run logged after it.
             self.log.write_text("".join(json.dumps(entry) + "\n" for entry in state.log_history), encoding="utf-8")
-            self.bar = tqdm(
-                total=state.max_steps, initial=state.global_step, desc="Training", disable=None, leave=False
-            )
+        self.activity.skip(state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         if state.global_step == state.max_steps:
             control.should_log = control.should_save = True
             control.should_evaluate = args.eval_strategy != "no"
-        self.bar.update()
+        self.activity.advance()
         if len(self._ends) < _TIMED_STEPS:
             self._ends.append(time.perf_counter())
             if len(self._ends) == _TIMED_STEPS:
                 self._say_time_left(state.max_steps - state.global_step)
 
     def _say_time_left(self, steps: int) -> None:
-        minutes = (steps + self.later_updates) * (self._ends[-1] - self._ends[0]) / (_TIMED_STEPS - 1) / 60
-        if minutes >= 1.5:
-            left = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
+        seconds = (steps + self.later_updates) * (self._ends[-1] - self._ends[0]) / (_TIMED_STEPS - 1)
+        if seconds >= 90:
             with tqdm.external_write_mode():
-                logger.info("At this pace, the whole command takes about %s more.", left)
+                logger.info("At this pace, the whole command takes %s more.", duration(seconds))
 
     def on_log(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         entry = state.log_history[-1]
@@ -69,9 +67,6 @@ class Progress(TrainerCallback):
             text += f"  λ {min(lambdas):.2f} to {max(lambdas):.2f}"
         with tqdm.external_write_mode():
             logger.info("step %d/%d  %s", state.global_step, state.max_steps, text)
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
-        self.bar.close()
 
 
 class SaveOnSignal(TrainerCallback):

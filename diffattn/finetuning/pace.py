@@ -8,6 +8,7 @@ from itertools import product
 import torch
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
+from diffattn.core.compat import hub_flash_attention
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning.memory import estimate_memory
 from diffattn.runs.plan import Match
@@ -72,4 +73,6 @@ def _backend(model: Checkpoint, hardware: Hardware, precision: str) -> str:
             return "flash_attention_3"
         if is_flash_attn_2_available():
             return "flash_attention_2"
+        if kernel := hub_flash_attention():
+            return kernel
     return default_attention(model.config) or sdpa_for(model)

@@ -9,6 +9,7 @@ from typing import Any
 
 from diffattn.data.overlap import TrainedOn, has_all_hashes
 from diffattn.data.report import DataReport
+from diffattn.devices.cards import Estimate
 from diffattn.errors import DivergedError
 from diffattn.finetuning.held_out import held_out_losses
 from diffattn.finetuning.job import Job
@@ -40,6 +41,7 @@ class FinetuneResult:
     lambda_by_layer: dict[int, float] = field(default_factory=dict)
     loss_precision: str | None = None  # in which both losses were measured
     commit_url: str | None = None
+    estimate: Estimate | None = None  # only after a dry run with a card
 
 
 def write_result(job: Job, saved: Path, run: Run, step: Step) -> None:

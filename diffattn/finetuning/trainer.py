@@ -29,6 +29,9 @@ from diffattn.weights.trained import is_small, trained_file
 from diffattn.weights.training_log import LAMBDA_PREFIX
 
 _MOST_OVERFLOWS = 20  # by then the loss scale has fallen below one
+# fp16 skips each step whose gradient overflows. PyTorch's scale begins at 65,536 and halves, which would cost a short
+# run its first steps, and a retrofit other ones than its control. So it begins low, and rises sooner.
+_LOSS_SCALING = {"scale": 1024.0, "growth_interval": 200}
 
 
 class DiffTrainer(TrainerHooks, Trainer):
@@ -64,6 +67,8 @@ class DiffTrainer(TrainerHooks, Trainer):
         self._step_loss: Any = 0.0
         self._overflows = 0  # in a row
         self._clock: tuple[int, float] | None = None
+        if (scaler := self.accelerator.scaler) is not None:  # A checkpoint brings its own scale.
+            scaler.load_state_dict(scaler.state_dict() | _LOSS_SCALING)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:
@@ -122,8 +127,12 @@ class DiffTrainer(TrainerHooks, Trainer):
         overflowed = norm is not None and not torch.isfinite(torch.as_tensor(_whole(norm)))
         self._overflows = self._overflows + 1 if overflowed else 0
         in_fp16 = self.recipe.precision == "fp16"  # whose loss scaling skips such an update, and lowers its scale
-        most_overflows = min(_MOST_OVERFLOWS, self.recipe.max_steps) if in_fp16 else 1
-        if torch.isfinite(loss) and self._overflows < most_overflows:
+        if torch.isfinite(loss) and self._overflows < (_MOST_OVERFLOWS if in_fp16 else 1):
+            if self._overflows >= self.recipe.max_steps:
+                raise TrainingError(
+                    "All the steps were skipped, since the scale of the loss was still too high for fp16. "
+                    "Start again with --overwrite and more --max-steps, or with --set precision=fp32."
+                )
             return
         if self.state.global_step and not self.is_deepspeed_enabled:  # DeepSpeed has updated already
             self.write_checkpoint(save, rotate=False)

@@ -8,6 +8,7 @@ from functools import partial
 from torch.utils.data import ConcatDataset
 from transformers import PrinterCallback, TrainingArguments, set_seed
 
+from diffattn.core.activity import doing
 from diffattn.core.compat import attention_backend, enable_checkpointing, scattering_shards, use_one_gpu
 from diffattn.data.packing import collate
 from diffattn.devices.hardware import Hardware
@@ -84,11 +85,13 @@ def train(job: Job, checkpoints: Checkpoints) -> None:
         arguments.eval_strategy = type(arguments.eval_strategy)("no")
     try:
         with job.tracked.apart(recipe.report_to), warnings.catch_warnings():
-            trainer = _build_trainer(job, arguments, checkpoints)
+            with doing("loading the model"):
+                trainer = _build_trainer(job, arguments, checkpoints)
             signals = SaveOnSignal(trainer.accelerator)
             trainer.add_callback(signals)
             warnings.filterwarnings("ignore", "Found unexpected adapter keys.*trainable_tokens")  # `TokenRows` has them
-            with signals.listening(), scattering_shards():
+            with signals.listening(), scattering_shards(), doing("training", recipe.max_steps, " steps") as activity:
+                trainer.add_callback(Progress(checkpoints.log, job.later_updates, activity))
                 trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
         trainer.accelerator.free_memory()  # DeepSpeed would hold on to the model
     except RuntimeError as error:
@@ -135,7 +138,6 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
         data_collator=partial(collate, flatten="flash" in attention_backend(model) and checkpoint.layout.family.packs),
     )
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(Progress(checkpoints.log, job.later_updates))
     if recipe.equal_steps:
         trainer.add_callback(EqualSteps(model, checkpoint))
     if checkpoint.ramps_norm:

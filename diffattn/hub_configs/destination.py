@@ -13,6 +13,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import get_session, hf_raise_for_status
 
+from diffattn.core.activity import doing
 from diffattn.errors import CheckpointError, DiffAttnError, HubError
 from diffattn.hub_configs.licences import terms_of
 from diffattn.hub_configs.remote_code import modeling_files
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # Seconds before each further try. The client retries the transfer of a file, but not the commit or the checks.
-RETRY_WAITS = (5, 30, 120)
+RETRY_WAITS = (5, 30, 120, 180)  # which together outlast the five minutes over which the Hub counts requests
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,8 @@ class Destination:
                 parent_commit=head.sha,
             ).commit_url
 
-        return _with_retries(self.repo_id, attempt)
+        with doing(f"uploading to {self.repo_id}"):
+            return _with_retries(self.repo_id, attempt)
 
 
 def _names(head: ModelInfo) -> set[str]:

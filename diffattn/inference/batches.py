@@ -38,6 +38,7 @@ class Limits:
 
 ON_CPU = Limits(rows=64, tokens=1024, free_padding=32)
 ON_GPU = Limits(rows=256, tokens=32_768, free_padding=1024)
+USABLE = 0.6  # of the free memory
 _MOST_PADDING = 0.1
 _MOST_ON_CPU = 3_000_000_000  # bytes. The system kills a process that takes too many, so there is no second try.
 
@@ -80,7 +81,7 @@ class Batches:
 
     @cached_property
     def _budget(self) -> float:
-        return 0.6 * free_bytes(self.model)
+        return USABLE * free_bytes(self.model)
 
     @cached_property
     def context(self) -> int:

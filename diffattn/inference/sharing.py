@@ -51,7 +51,7 @@ class Sharing:
 
         def own_part() -> dict[int, Any]:
             results: dict[int, Any] = {}
-            with doing("running the examples", len(own)) as activity:
+            with doing("running the examples", len(own), " examples") as activity:
                 for batch in work(own) if own else ():
                     self._keep(batch)
                     results |= batch

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from diffattn.core.activity import doing
 from diffattn.core.typed_json import from_json, to_json
 from diffattn.devices.ranks import Ranks
 from diffattn.errors import OutputError
 from diffattn.planning.migration.plans import adopt_steps, migrated_plan
 from diffattn.planning.resolved import Resolved, Situation
-from diffattn.runs.disk import system_scratch
 from diffattn.runs.output import Output
 from diffattn.runs.plan import Plan
 from diffattn.runs.state import RUN_FILE, has_work, precious_work, read_state, steps_of
@@ -23,19 +23,11 @@ Resolve = Callable[[Situation], Resolved]
 
 
 @contextmanager
-def rehearsed(output: Output, resolve: Resolve) -> Iterator[Resolved]:
-    """A dry run, which changes nothing in the output."""
-    with system_scratch() as scratch:
-        resolved = resolve(Situation(output, scratch, _stored_plan(output, output.path)))
-        resolved.announce()
-        yield resolved
-
-
-@contextmanager
 def planned(output: Output, ranks: Ranks, resolve: Resolve) -> Iterator[tuple[Resolved, Run]]:
     """Lock the output, and refuse to lose work unless `--overwrite` permits it."""
     with Run.locked(output, ranks) as run:
-        resolved, run = _choose(run, resolve)
+        with doing("planning"):
+            resolved, run = _choose(run, resolve)
         resolved.announce()
         yield resolved, run
 
@@ -66,22 +58,22 @@ def _resolve_in(run: Run, resolve: Resolve) -> tuple[Resolved, dict[str, list[st
     """With the work there that the plan makes obsolete. Such work must not decide the defaults of what replaces it."""
     output, ranks = run.output, run.ranks
 
-    def stored_plan() -> Plan:
-        return ranks.first(lambda: migrated_plan(run) or _stored_plan(output, run.root))
+    def earlier_plan() -> Plan:
+        return ranks.first(lambda: migrated_plan(run) or stored_plan(output, run.root))
 
     def obsolete() -> dict[str, list[str]]:
         return ranks.first(lambda: run.obsolete(resolved.plan.steps()))
 
-    stored = stored_plan()
+    stored = earlier_plan()
     resolved = resolve(Situation(output, run.scratch, stored, run))
     ranks.first(lambda: adopt_steps(run, resolved))
-    still_right = _with_the_inputs_of(resolved.plan, stored_plan())
+    still_right = _with_the_inputs_of(resolved.plan, earlier_plan())
     if still_right != stored and (output.overwrite or not obsolete()):
         resolved = resolve(Situation(output, run.scratch, still_right, run))
     return resolved, obsolete()
 
 
-def _stored_plan(output: Output, root: Path) -> Plan:
+def stored_plan(output: Output, root: Path) -> Plan:
     """Without what no work depends on, so that a run which never began does not bind another machine."""
     state = read_state(root)
     if "plan" not in state or state.get("command") != output.command:

@@ -25,14 +25,14 @@ from diffattn.evaluation.tasks.own_test import TEST
 from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
 from diffattn.evaluation.tasks.qa import POSITIONS, QA, USUAL_DISTRACTORS, request_of
 from diffattn.planning.deciding import own_measures, own_tasks, with_measure
-from diffattn.planning.pretrain.models import Unborn
 from diffattn.runs.fingerprints import tokenizer_digest
 from diffattn.runs.plan import Plan, Scoring
-from diffattn.weights.inference import scoring_dtype
+from diffattn.weights.inference import scores_in_4_bits, scoring_dtype
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import require_bitsandbytes
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import dtype_name
+from diffattn.weights.unborn import Unborn
 from diffattn_settings.commands import Evaluating
 from diffattn_settings.recipe import DEFAULT_PROMPT
 from diffattn_settings.values import Distractors, Length, check_prompt
@@ -53,6 +53,8 @@ def with_scoring(plan: Plan, suite: Suite, models: Sequence[Checkpoint], options
     if metric and not suite.measure:
         raise SettingsError(f"There are no rows for the metric {metric.name}. Give some as --test.")
     dtype = stored_defaults(plan, stored).get("dtype") or dtype_name(scoring_dtype(models))
+    must_quantize = any(scores_in_4_bits(models[0], arm.trained.recipe) for arm in plan.trained_arms)
+    four_bit = stored_defaults(plan, stored).get("load_in_4bit", must_quantize)
     held_out_questions = HELD_OUT_ROWS if settings.questions else None
     scoring = Scoring(
         lengths=settings.lengths,
@@ -64,7 +66,7 @@ def with_scoring(plan: Plan, suite: Suite, models: Sequence[Checkpoint], options
         qa=Path(settings.qa).name if settings.qa else held_out_questions,
         as_is=settings.as_is,
         dtype=dtype,
-        load_in_4bit=options.load_in_4bit,
+        load_in_4bit=options.load_in_4bit or four_bit,
         tasks=[task.name for task in suite.tasks],
         ablation=options.ablation,
         collapse=options.collapse,
@@ -74,7 +76,10 @@ def with_scoring(plan: Plan, suite: Suite, models: Sequence[Checkpoint], options
     )
     defaults = {name: getattr(scoring, name) for name in ("lengths", "samples") if getattr(options, name) is None}
     plan = replace(
-        plan, scoring=scoring, scoring_defaults=defaults | {"dtype": dtype}, own_measures=own_measures(suite)
+        plan,
+        scoring=scoring,
+        scoring_defaults=defaults | {"dtype": dtype, "load_in_4bit": four_bit},
+        own_measures=own_measures(suite),
     )
     return replace(plan, measure=suite.measure, reason=suite.reason) if plan.deciding else plan
 

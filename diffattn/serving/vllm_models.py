@@ -9,8 +9,6 @@ from vllm.model_executor.models import transformers as backend
 from vllm.model_executor.models.transformers.fusers import AttentionFuser
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.model_executor.utils import set_weight_attrs
-from vllm.platforms import current_platform
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from diffattn.modeling_diff.diff_attention import DiffAttention
 from diffattn.serving.vllm_attention import PROJECTIONS, Paged, paged_class
@@ -44,14 +42,12 @@ class _Differential(backend.CausalMixin):
         return build
 
     def _backend_for_wide_keys(self, modules: list[Any]) -> Any:
-        """Pages of 1.5× cannot share a pool with plain ones, so all layers must have two keys."""
+        """If the user names one. Pages of 1.5× cannot share a pool with plain ones, so all layers need two keys."""
         if not all(
             getattr(module, "splits_keys", False) and 2 * module.heads.size <= _WIDEST_KEYS for module in modules
         ):
             return None
         chosen = self.vllm_config.attention_config.backend
-        if chosen is None and current_platform.is_cuda() and self.cache_config.cache_dtype == "auto":
-            chosen = AttentionBackendEnum.TRITON_ATTN_DIFFKV  # FlashAttention takes only a few pairs of sizes
         if chosen is None or not chosen.name.endswith("_DIFFKV"):
             return None
         chosen.get_class().set_head_size_v(modules[0].heads.size)

@@ -5,8 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from tqdm.auto import tqdm
-
+from diffattn.core.activity import doing
 from diffattn.weights.tensors import LazyTensor, StoredTensor, Tensors, total_bytes
 
 _CHUNK_BYTES = 1 << 24
@@ -22,10 +21,10 @@ def weights_digest(raw_config: dict[str, Any], tensors: Tensors) -> str:
     pool = ThreadPoolExecutor(readers)
     try:
         size = total_bytes(tensors)
-        with tqdm(total=size, desc="Reading", unit="B", unit_scale=True, disable=None, leave=False) as progress:
+        with doing("reading the weights", size, "B") as progress:
             for (name, tensor), values in zip(tensors.items(), pool.map(_digest, tensors.values()), strict=True):
                 digest.update(f"{name} {tensor.dtype} {tensor.shape} {values}".encode())
-                progress.update(tensor.nbytes)
+                progress.advance(tensor.nbytes)
     finally:
         pool.shutdown(cancel_futures=True)
     return digest.hexdigest()

@@ -17,6 +17,7 @@ from diffattn.modeling_diff.diff_mix import MIX_NAME
 from diffattn.weights.loaded import Loaded
 from diffattn.weights.loading import default_attention, watched
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.recipe import Recipe
 from diffattn.weights.skeleton import build_skeleton
 from diffattn.weights.tensors import dtype_name
 
@@ -74,8 +75,17 @@ def sdpa_for(model: Checkpoint) -> str:
 def fits_one_device(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) -> bool:
     if isinstance(model, Loaded):
         return True
+    return weight_bytes(model, dtype, four_bit) < 0.75 * Hardware.detect().memory
+
+
+def weight_bytes(model: Checkpoint, dtype: torch.dtype, four_bit: bool = False) -> float:
     weights = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in model.stored_tensors().values())
-    return weights * (0.6 if four_bit else dtype.itemsize) < 0.75 * Hardware.detect().memory
+    return weights * (0.6 if four_bit else dtype.itemsize)
+
+
+def scores_in_4_bits(model: Checkpoint, recipe: Recipe) -> bool:
+    """What was trained in 4 bits because it did not fit would be offloaded in 16."""
+    return recipe.load_in_4bit and not fits_one_device(model, scoring_dtype([model]))
 
 
 def on_own_device(sharing_memory: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from huggingface_hub import HfFileSystem, errors, hf_hub_download, list_repo_files, snapshot_download
 from huggingface_hub.utils import validate_repo_id
 
+from diffattn.core.activity import doing
 from diffattn.core.stamps import stamp_of
 from diffattn.errors import CheckpointError
 from diffattn.weights.tensors import WeightFile, reading
@@ -50,7 +51,7 @@ class Location:
         """Download those of the files that the repo has, unless they are in the cache."""
         absent = [escape(name) for name in names if name in self.files and not os.path.exists(self.folder / name)]
         if self.commit and absent:
-            with _hub_errors(self.name):
+            with _hub_errors(self.name), doing(f"downloading {self.name}"):
                 snapshot_download(self.name, revision=self.commit, allow_patterns=absent)
 
     def weight_file(self, name: str) -> WeightFile:
@@ -118,11 +119,27 @@ def _locate_on_hub(name: str, revision: str | None) -> Location:
             if not others:
                 require_config(name, files)
             folder = Path(hf_hub_download(name, others[0], revision=revision)).parent
+    with _hub_errors(name, revision):
+        return Location(name, folder, _files_at(name, folder), commit=folder.name)
+
+
+def _files_at(name: str, snapshot: Path) -> frozenset[str]:
+    """If the Hub cannot list them, go on with what the cache has, as Transformers does."""
     try:
-        files = frozenset(list_repo_files(name, revision=folder.name))
-    except Exception:  # offline, by choice or not: go on with what the cache has, as Transformers does
-        files = _files_in(folder)
-    return Location(name, folder, files, commit=folder.name)
+        return frozenset(list_repo_files(name, revision=snapshot.name))
+    except Exception as error:
+        cached = _files_in(snapshot)
+        if _status_of(error) and not any(file.endswith((".safetensors", ".bin")) for file in cached):
+            raise  # The model would seem to have no weights.
+        return cached
+
+
+def _status_of(error: BaseException) -> int | None:
+    return getattr(getattr(_response_error(error), "response", None), "status_code", None)
+
+
+def _response_error(error: BaseException) -> BaseException:
+    return error if getattr(error, "response", None) is not None else error.__cause__ or error
 
 
 @contextmanager
@@ -138,8 +155,15 @@ def _hub_errors(name: str, revision: str | None = None) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:  # the client's transport errors share no base class across its versions
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if getattr(response, "status_code", None) in (401, 403, 404):
+        status, said = _status_of(error), getattr(_response_error(error), "server_message", None)
+        if status == 429:
+            raise CheckpointError(
+                f"The Hub's rate limit was reached while reading {name}. Wait five minutes, and run the command again. "
+                "The limit is higher after `hf auth login`."
+            ) from error
+        if status == 403 and said:
+            raise CheckpointError(f"The Hub does not let you read {name}: {' '.join(said.split())}") from error
+        if status in (401, 403, 404):
             at = f" at revision {revision!r}" if revision else ""
             raise CheckpointError(
                 f"There is no folder {name}, and the Hub has no such model{at} that you may read. "

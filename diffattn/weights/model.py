@@ -62,14 +62,17 @@ class Checkpoint:
         return {name: self.location.folder / name for name in side_files(self.location)}
 
     def from_pretrained(self, four_bit: bool = False, **options: Any) -> Any:
-        """Load the whole model, to score or to train it. `options` are those of Transformers' `from_pretrained`."""
+        """Load the whole model, to score or to train it. `options` are those of Transformers' `from_pretrained`.
+
+        That would by default fetch kernels for some layers from the Hub, and fail without a network.
+        """
         self.stored_tensors()  # this names a damaged file, which Transformers would not
         options["attn_implementation"] = for_text_alone(self.config, options.get("attn_implementation"))
         if four_bit:
             options |= four_bit_options(options["dtype"])
         try:
             with no_progress_bars():
-                model, report = self._load(output_loading_info=True, **options)
+                model, report = self._load(output_loading_info=True, use_kernels=False, **options)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # from offloading, which writes
                 raise

@@ -1,7 +1,6 @@
 """Finds weights that are not numbers, as a run that diverged leaves them."""
 
-from tqdm.auto import tqdm
-
+from diffattn.core.activity import doing
 from diffattn.errors import CheckpointError
 from diffattn.weights.model import Checkpoint
 from diffattn.weights.tensors import LazyTensor
@@ -12,9 +11,11 @@ _NUMBERS_AT_ONCE = 1 << 24
 def require_finite(model: Checkpoint) -> None:
     """Read all the weights. A lone number does not count, since old files store a mask's −∞ as one."""
     weights = {name: t for name, t in model.stored_tensors().items() if t.dtype.is_floating_point and t.shape}
-    for name, tensor in tqdm(weights.items(), desc="Checking", unit="tensor", disable=None, leave=False):
-        if not _is_finite(tensor):
-            raise not_finite(model, name)
+    with doing("checking the weights", len(weights), " tensors") as progress:
+        for name, tensor in weights.items():
+            if not _is_finite(tensor):
+                raise not_finite(model, name)
+            progress.advance()
 
 
 def _is_finite(tensor: LazyTensor) -> bool:

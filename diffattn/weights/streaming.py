@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
+from diffattn.core.activity import doing
 from diffattn.core.families import Layout
 from diffattn.weights.mxfp4 import unpacked
 from diffattn.weights.skeleton import build_skeleton, load_into
@@ -39,7 +39,6 @@ def streamed(
     tensors = layout.with_tied_head(unpacked(tensors))
     layers = layout.layers
     embedding = layout.embedding.removesuffix(".weight")
-    progress = tqdm(total=len(layers), desc=activity, unit="layer", disable=None, leave=False)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
 
@@ -50,7 +49,7 @@ def streamed(
 
     def drop(part: str, *_: Any) -> None:
         if part in layers:
-            progress.update()
+            progress.advance()
         model.get_submodule(part).to("meta")
         _return_freed_memory()
 
@@ -64,7 +63,7 @@ def streamed(
     # Some families read the embedding outside its call, so it is there from the start until the first layer.
     load(embedding)
     model.get_submodule(layers[0]).register_forward_pre_hook(partial(drop, embedding), prepend=True)
-    with progress:
+    with doing(activity.lower(), len(layers), " layers") as progress:
         yield layout
 
 

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from huggingface_hub import split_state_dict_into_shards_factory
-from tqdm.auto import tqdm
 
+from diffattn.core.activity import doing
 from diffattn.weights.json_files import write_object
 from diffattn.weights.tensors import DTYPES, Tensors, total_bytes
 
@@ -23,7 +23,7 @@ def write_tensors(tensors: Tensors, folder: Path) -> None:
         max_shard_size=MAX_SHARD_BYTES,
     )
     size = total_bytes(tensors)
-    with tqdm(total=size, desc="Writing", unit="B", unit_scale=True, disable=None, leave=False) as progress:
+    with doing("writing the model", size, "B") as progress:
         for file, names in split.filename_to_tensors.items():
             # Wide dtypes go first, which keeps every tensor aligned.
             shard = {name: tensors[name] for name in sorted(names, key=lambda name: -tensors[name].dtype.itemsize)}
@@ -31,7 +31,7 @@ def write_tensors(tensors: Tensors, folder: Path) -> None:
                 stream.write(_header(shard))
                 for tensor in shard.values():
                     stream.writelines(tensor.chunks(_CHUNK_BYTES))
-                    progress.update(tensor.nbytes)
+                    progress.advance(tensor.nbytes)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_object(folder / "model.safetensors.index.json", index)

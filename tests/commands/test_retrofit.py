@@ -129,7 +129,7 @@ def test_a_changed_input_redoes_only_the_steps_after_it(zoo, unbroken, out):
 def test_a_control_can_be_added_but_not_dropped_unasked(zoo, unbroken, out):
     cli("retrofit", zoo.smallest(), out, *FLAGS[1:])
     printed = cli("retrofit", zoo.smallest(), out, *FLAGS)
-    assert "Training model." not in printed and "retrofit: perplexity took" not in printed
+    assert "Training model," not in printed and "retrofit: perplexity took" not in printed
     assert outcome(out) == outcome(unbroken[0])
     assert "would not make control" in cli_error("retrofit", zoo.smallest(), out, *FLAGS[1:])
 

@@ -219,6 +219,7 @@ def test_a_failing_function_on_held_out_rows_loses_no_training(zoo, out, tmp_pat
     assert not (out / "converted").exists()
     with pytest.raises(diffattn.SettingsError, match=r"sums.json, line 1, item \d+: .* raised ZeroDivisionError"):
         diffattn.retrofit(zoo.smallest(), out, metric=lambda reply, row: 1 / (reply == row["answer"]), **options)
+    assert (out / "model/config.json").exists()
     caplog.set_level("INFO")
     caplog.clear()
     result = diffattn.retrofit(zoo.smallest(), out, metric=lambda reply, row: row["own"], **options)

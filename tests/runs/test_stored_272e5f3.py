@@ -130,7 +130,7 @@ def test_another_model_is_refused_and_the_run_still_goes_on_with_its_own(runs):
 def test_a_control_of_another_recipe_is_set_aside_and_trained_again(runs):
     before = listing(Path("attention/control"))
     printed = cli("retrofit", "source", "attention", *RETROFIT, "--recipe", "attention")
-    assert "trained again" in printed and "Training model." not in printed
+    assert "trained again" in printed and "Training model," not in printed
     assert last_step(Path("attention/control"))["recipe"]["trains"] == "attention"
     assert listing(Path("attention/control-lora")) == before
 

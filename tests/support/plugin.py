@@ -43,6 +43,8 @@ def pytest_runtest_logfinish():
 
 
 def pytest_runtest_setup(item):
+    if (wanted := item.get_closest_marker("card")) and item.config.getoption("--card") not in wanted.args:
+        pytest.skip("test_cards.py runs it on a simulated card")
     rehearsed = item.config.getoption("--rehearse-gpu") and "device" in item.fixturenames
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or rehearsed):
         pytest.skip("needs a CUDA device")

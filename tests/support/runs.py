@@ -18,7 +18,7 @@ def whole_recipe(recipe, model, hardware, generated):
 
 def trained(printed):
     """The folders of the trainings that an experiment has worked on."""
-    return re.findall(r"^Training (\S+)\.$", printed, re.MULTILINE)
+    return re.findall(r"^Training (\S+), run \d+ of \d+\.$", printed, re.MULTILINE)
 
 
 def weights(folder):

@@ -100,8 +100,13 @@ def calibration_corpus(
     return build_corpus(str(source), records, encoder, settings, scratch / "data", 0, account=account)
 
 
+def fits_on_cpu() -> bool:
+    """Only CUDA takes the fit, since it needs float64."""
+    return Hardware.detect().type != "cuda"
+
+
 def default_tokens() -> int:
-    return 8192 if Hardware.detect().on_cpu else 32768
+    return 8192 if fits_on_cpu() else 32768
 
 
 def _general(encoder: Encoder, seq_len: int) -> Iterator[Example]:

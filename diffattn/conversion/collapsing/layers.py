@@ -10,10 +10,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from diffattn.conversion.collapsing.calibration import Calibration, Rows
+from diffattn.conversion.collapsing.calibration import Calibration, Rows, fits_on_cpu
 from diffattn.conversion.collapsing.fitting import Call, fit
 from diffattn.core.families import Layout
-from diffattn.devices.hardware import Hardware
 from diffattn.modeling_diff.diff_mix import is_added
 from diffattn.modeling_diff.modeling_diff import stock_names
 from diffattn.weights.logits import finish_logits
@@ -47,7 +46,7 @@ class Fitted:
         self.model = model
         self.errors: dict[int, float] = {}
         self._tensors: dict[int, Tensors] = {}
-        self._device = torch.device(Hardware.detect().type if torch.cuda.is_available() else "cpu")
+        self._device = torch.device("cpu" if fits_on_cpu() else "cuda")
         self._plain = Layout(build_skeleton(config_from_dict(config_without(model, model.layout.differential))))
         rows = calibration.fitting
         weights: dict[int, Tensor] = {}

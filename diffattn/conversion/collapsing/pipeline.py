@@ -12,6 +12,7 @@ from diffattn.conversion.collapsing.calibration import (
     Rows,
     calibration_corpus,
     default_tokens,
+    fits_on_cpu,
 )
 from diffattn.conversion.collapsing.layers import Fitted
 from diffattn.conversion.inspection import Summary, summarize
@@ -19,7 +20,6 @@ from diffattn.core.interface import takes
 from diffattn.data.encoding import Example
 from diffattn.data.forms import Reading
 from diffattn.data.readers import as_source
-from diffattn.devices.hardware import Hardware
 from diffattn.errors import CheckpointError, SettingsError, VerificationError
 from diffattn.hub_configs.model_folder import new_record, write_model
 from diffattn.hub_configs.upload import finish_push, prepare_push
@@ -82,7 +82,7 @@ def _check(model: Checkpoint, options: Collapse) -> None:
 
 
 def _collapse(model: Checkpoint, options: Collapse, output: Output) -> CollapseResult:
-    seq_len = options.seq_len or min(512 if Hardware.detect().on_cpu else 2048, model.context)
+    seq_len = options.seq_len or min(512 if fits_on_cpu() else 2048, model.context)
     in_attention = {name: tensor for name, tensor in model.tensors.items() if model.layout.in_attention(name)}
     require_space(output.path, total_bytes(model.tensors) + total_bytes(in_attention))
     examples = _examples(model, options, seq_len, output.scratch)

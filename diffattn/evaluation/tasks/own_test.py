@@ -233,6 +233,7 @@ def _without_thought(chat: Chat) -> Chat:
 
 class ByReply(OwnTest):
     needs = "an answer in words"
+    writes = True
 
     def __init__(self, own: OwnRows, metric: Metric, settings: Settings, encoder: Encoder, context: int) -> None:
         super().__init__(own, metric, settings, encoder, context)

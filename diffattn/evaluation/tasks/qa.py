@@ -89,6 +89,7 @@ class QA(Task):
         "unsupported": Measure("answers found nowhere in the context", -1),
     }
     ablated = True
+    writes = True
     revision = 1
 
     def __init__(self, settings: Settings, encoder: Encoder) -> None:

@@ -1,11 +1,8 @@
 """The shapes of the models that a pretraining compares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 from diffattn.conversion.conversion import differential_config
 from diffattn.core.families import DIFFLLAMA, MLP_WIDTHS
@@ -15,29 +12,11 @@ from diffattn.planning.arms import CONTROL
 from diffattn.planning.pretrain.configs import Size
 from diffattn.weights.location import Location
 from diffattn.weights.model import Checkpoint, require_supported
-from diffattn.weights.tensors import ComputedTensor, Tensors
+from diffattn.weights.unborn import Unborn
 from diffattn_settings.commands import Converting
 
 _TOLERANCE = 0.01
 _ROUNDING = 0.002  # a rounder width suits a GPU's kernels, and may cost this share of the match
-
-
-@dataclass(kw_only=True)
-class Unborn(Checkpoint):
-    """A model with shapes, and no weights."""
-
-    lineage: str = ""  # a hash of what it is to be made from, by which its records name their source
-
-    @cached_property
-    def tensors(self) -> Tensors:
-        state = self.layout.model.state_dict()
-        return {
-            name: ComputedTensor(t.dtype, tuple(t.shape), partial(torch.ones, t.shape)) for name, t in state.items()
-        }
-
-    @cached_property
-    def source(self) -> dict[str, Any]:
-        return {"repo_id": None, "revision": None, "hash": self.lineage}
 
 
 def equal_models(size: Size, arms: Mapping[str, Converting], changes: dict[str, Any]) -> dict[str, Unborn]:
