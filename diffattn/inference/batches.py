@@ -11,6 +11,9 @@ import psutil
 import torch
 from torch import Tensor
 
+from diffattn.core.compat import attention_backend
+from diffattn.devices.packed_attention import PACKED
+from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.modeling_diff.diff_families import family_of
 from diffattn.weights.loading import is_out_of_memory
 
@@ -43,21 +46,20 @@ _MOST_PADDING = 0.1
 _MOST_ON_CPU = 3_000_000_000  # bytes. The system kills a process that takes too many, so there is no second try.
 
 
-def bytes_for(shape: Shape, config: Any, itemsize: int) -> float:
+def bytes_for(shape: Shape, config: Any, itemsize: int, keeps_scores: bool = False) -> float:
     """A generous guess at what one row needs beside the weights."""
     text = config.get_text_config()
 
     def largest(name: str, default: int) -> int:
-        value = getattr(text, name, None) or default
+        value = vars(text).get(text.attribute_map.get(name, name)) or default  # `getattr` refuses what varies by layer
         return max(value) if isinstance(value, list | tuple) else value
 
     width, heads = largest("hidden_size", 1024), largest("num_attention_heads", 1)
     size, groups = largest("head_dim", width // heads), largest("num_key_value_heads", heads)
-    maps = 2 if hasattr(config, "variant") or hasattr(text, "variant") else 1
+    maps = 2 if isinstance(config, DiffConfig) else 1
     activations = 3 * largest("intermediate_size", 4 * width) + 8 * width + 6 * maps * heads * size
     cache = (1 + maps) * groups * size * largest("num_hidden_layers", 1)
-    is_quadratic = text._attn_implementation not in ("sdpa", "packed_sdpa") or torch.backends.mps.is_available()
-    scores = 3 * maps * heads * max(shape.run, shape.cached) if is_quadratic else shape.cached
+    scores = 3 * maps * heads * max(shape.run, shape.cached) if keeps_scores else shape.cached
     logits = 2 * shape.logits * largest("vocab_size", 1)
     return itemsize * (shape.run * (activations + scores) + 2 * shape.cached * cache + logits)
 
@@ -129,11 +131,13 @@ class Batches:
 
     def _fitting(self, shapes: list[Shape]) -> tuple[int, float]:
         """How many of the first make a batch, and its bytes."""
+        keeps_scores = attention_backend(self.model) not in ("sdpa", PACKED) or self.model.device.type == "mps"
+        itemsize = self.model.dtype.itemsize
         largest, real, needed = shapes[0], 0, 0.0
         for count, shape in enumerate(shapes, 1):
             largest, real = Shape(*map(max, largest, shape)), real + shape.run
             tokens = count * largest.run
-            more = count * bytes_for(largest, self.model.config, self.model.dtype.itemsize)
+            more = count * bytes_for(largest, self.model.config, itemsize, keeps_scores)
             is_loose = tokens > (1 + _MOST_PADDING) * real + self.limits.free_padding
             is_loose |= largest.cached > 3 * shape.cached + 512
             is_large = more > self._budget or tokens > self.limits.tokens or max(largest) > self.longest_together

@@ -56,7 +56,7 @@ def test_the_control_is_matched_and_held_out_data_leads(unbroken):
     assert next(iter(results["comparisons"][0]["measures"])) == "held_out.loss"
     held_out = [results["means"][name]["held_out.loss"] for name in ("source", "retrofit", "control")]
     assert held_out == pytest.approx([model["loss_before"], model["loss_after"], control["loss_after"]], rel=1e-4)
-    assert "retrofit minus control" in printed
+    assert "The retrofit has a held-out loss of" in printed
 
 
 KILLS = [
@@ -240,6 +240,7 @@ def test_too_few_held_out_rows_are_announced_with_the_number_that_would_do(zoo, 
         path = tmp_path / f"{rows}.jsonl"
         path.write_text("".join(f'{{"prompt": "{n}?", "completion": "Yes."}}\n' for n in range(rows)))
         flags = ["--data", path, "--max-steps", 8, "--lr", 0.03, "--tasks", "outliers", "--samples", 1]
+        flags += ["--metric", "loss"]
         return cli("retrofit", zoo.smallest(), tmp_path / str(rows), *flags, "--no-ablation")
 
     printed = run(80)
@@ -247,7 +248,7 @@ def test_too_few_held_out_rows_are_announced_with_the_number_that_would_do(zoo, 
         printed.index("4 distinct held-out examples") < printed.index("takes 101 examples") < printed.index("Training")
     )
     assert TOO_FEW in printed and "would take about 6 samples" in printed
-    assert "Yes. In loss on held-out data, retrofit minus source is -" in (printed := run(101))
+    assert "Yes. The retrofit has a held-out loss of" in (printed := run(101))
     assert "Warning" not in printed
 
 

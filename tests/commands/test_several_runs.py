@@ -20,6 +20,7 @@ from tests.support.runs import last_step, trained, update_distance
 pytestmark = pytest.mark.slow
 
 BRIEF = ["--max-steps", 2, "--seq-len", 200, "--tasks", "outliers", "--samples", 1, "--lengths", 32, "--no-ablation"]
+BRIEF += ["--metric", "loss"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def whole(zoo, rows, tmp_path_factory):
     options |= {"prompt": "{context}{question}", "seq_len": 64, "tasks": "qa", "samples": 2, "ablation": False}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(HeldOut, "run", run)
-        patch.setattr("diffattn.evaluation.tasks.qa.ANSWER_TOKENS", 2)
+        patch.setattr("diffattn.inference.replies.ANSWER_TOKENS", 2)
         return diffattn.retrofit(zoo.smallest(), tmp_path_factory.mktemp("whole") / "out", data=rows, **options), scored
 
 
@@ -108,8 +109,8 @@ def test_from_one_of_each_it_grows_by_what_is_new(zoo, rows, out):
     assert [last_step(out / name)["recipe"]["lambda_lr"] for name in ("model", "v2-seed0")] == [1e-2, 3e-4]
     printed = cli(*command, "--variant", "v2,grouped", "--lr", "1e-6,0.01", "--seeds", 2)
     assert trained(printed) == [f"{arm}-lr1e-06-seed0" for arm in ("v2", "grouped", "control")]
-    verdict, table, path = printed.split("\n\n")
-    assert "minus control" in verdict and len(table.splitlines()) == 5 and path.startswith("Wrote")
+    verdict, table, _, path = printed.split("\n\n")[:4]
+    assert " and the control " in verdict and len(table.splitlines()) == 5 and path.startswith("Wrote")
 
 
 def test_the_written_file_repeats_a_run_and_flags_win_over_it(zoo, rows, tmp_path, monkeypatch):

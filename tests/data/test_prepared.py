@@ -45,7 +45,7 @@ def prepare(source, rows, out, monkeypatch):
 
     def stop(run, step, job):
         examples = [*job.data.train[0].examples()], [*job.held_out.examples()]
-        raise Prepared(examples, [asdict(report) for report in job.reports], job.held_out.questions)
+        raise Prepared(examples, [asdict(report) for report in job.reports], job.held_out.records)
 
     def run(**changes):
         with pytest.raises(Prepared) as stopped:

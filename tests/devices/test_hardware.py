@@ -12,6 +12,8 @@ from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig
 
 import diffattn
+from diffattn.conversion.collapsing.calibration import default_tokens
+from diffattn.core import compat
 from diffattn.devices import packed_attention
 from diffattn.devices.hardware import Hardware
 from diffattn.finetuning import pace, training
@@ -110,6 +112,32 @@ def test_the_micro_batch_and_checkpointing_go_by_the_memory(shaped, card, shape,
     chosen = pace.quickest(recipe, model, hardware, pace.FOR_SPEED)
     assert (chosen.micro_batch_size, chosen.gradient_checkpointing) == (at_once, recomputes)
     assert pace.quickest(recipe, model, hardware, free=()) == recipe
+
+
+def test_the_hubs_flash_kernel_is_taken_where_it_is_to_be_had(shaped, monkeypatch):
+    def backend(fetch):
+        compat.hub_flash_attention.cache_clear()
+        with posing_as("H100") as hardware, mock.patch("torch.cuda.is_available", return_value=True):
+            monkeypatch.setattr("transformers.modeling_flash_attention_utils.lazy_import_flash_attention", fetch)
+            found = whole_recipe(Recipe(), model, hardware, generated=True).attn_implementation
+        compat.hub_flash_attention.cache_clear()
+        return found
+
+    model = shaped("1B")
+    monkeypatch.setattr(compat, "is_kernels_available", lambda: True)
+    assert backend(mock.Mock()) == "kernels-community/flash-attn2"
+    assert backend(mock.Mock(side_effect=OSError("offline"))) == "packed_sdpa"
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")
+    assert backend(mock.Mock()) == "packed_sdpa"
+
+
+def test_apple_silicon_keeps_the_attention_scores_and_collapses_as_a_cpu(shaped):
+    model = shaped("1B")
+    with posing_as("MPS") as apple:
+        recipe = replace(whole_recipe(Recipe(), model, apple, generated=False), gradient_checkpointing=False)
+        assert default_tokens() == 8192
+    with_scores, without = (estimate_memory(model, recipe, own).peak for own in (apple, replace(apple, type="cuda")))
+    assert with_scores - without > 30e9
 
 
 def test_a_family_that_overflows_fp16_gets_fp32_on_a_t4(zoo, shaped):

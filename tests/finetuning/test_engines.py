@@ -180,12 +180,13 @@ def test_after_one_rank_ran_out_of_memory_all_step_down(zoo, arguments, tune, tm
     assert_same_update(out, tune("single", *flags, model=start), start)
 
 
-def test_the_evaluate_command_divides_its_tasks_and_shares_an_error(zoo, tmp_path, out):
+def test_the_evaluate_command_divides_its_examples_and_shares_an_error(zoo, tmp_path, out):
     command = ["evaluate", zoo.source("llama"), zoo.perturbed(), *MEASURING, "--out"]
     ended, printed = on_two_ranks("ddp", tmp_path, [*command, out], [*command, out, "--seed", 1])
     assert not ended and "`seed` was 0" in printed and "Traceback" not in printed
-    alone = cli(*command, tmp_path / "alone")
-    assert means(out) == means(tmp_path / "alone") and 0 < printed.count(" took ") < alone.count(" took ")
+    cli(*command, tmp_path / "alone")
+    for name, own in means(tmp_path / "alone").items():
+        assert means(out)[name] == pytest.approx(own, rel=1e-5)
 
 
 @presets("fsdp2")

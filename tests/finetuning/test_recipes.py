@@ -290,7 +290,7 @@ def test_a_bad_recipe_is_refused(tmp_path, content, message):
 )
 def test_settings_that_do_not_fit_are_refused(zoo, arguments, out, family, flags, message):
     assert message in cli_error(*arguments(out, *flags, model=family and zoo.source(family)))
-    shows_on_loading = message in ("magic", "nowhere")  # by then the data is prepared, and is kept
+    shows_on_loading = message == "magic"  # by then the data is prepared, and is kept
     assert [path.name for path in out.parent.glob("*/*")] == ["checkpoints"] * shows_on_loading
 
 

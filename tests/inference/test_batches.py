@@ -2,6 +2,7 @@
 
 import random
 from itertools import count
+from unittest import mock
 
 import pytest
 import torch
@@ -134,6 +135,16 @@ def test_the_free_memory_sizes_the_batch_and_a_lack_of_it_halves_that(zoo, monke
     assert (run(1e12, 99), run(1, 99), run(1e12, 5)) == (16, 1, 4)
     with pytest.raises(OutOfMemory, match="even with one sequence"):
         run(1e12, 0)
+
+
+def test_the_examples_are_divided_among_the_ranks():
+    def on(index):
+        ranks = mock.Mock(count=3, index=index, first=lambda work: work(), each=lambda work: [every, work()])
+        Sharing(ranks).map(range(7), lambda own: seen.append(list(own)) or [own])
+
+    seen, every = [], dict.fromkeys(range(7))
+    list(map(on, range(3)))
+    assert seen == [[0, 3, 6], [1, 4], [2, 5]]
 
 
 def test_an_interrupted_task_goes_on_after_its_finished_batches(zoo, tmp_path):

@@ -90,7 +90,9 @@ def test_a_run_whose_data_is_now_read_differently_keeps_its_training_and_says_so
 @pytest.mark.slow
 def test_an_evaluation_goes_on():
     printed = cli(*command("evaluate", "evaluate-unfinished"))
-    assert "source: qa took" not in printed and "finetune: qa took" in printed
+    assert "source: qa took" in printed  # Its one stored score was graded wrongly.
+    then, now = (json.loads(Path(name, "results.json").read_text()) for name in ("evaluate", "evaluate-unfinished"))
+    assert now["means"]["finetune"] == pytest.approx(then["means"]["finetune"], rel=1e-4)
 
 
 @pytest.mark.parametrize(("name", "report"), [("evaluate", "evaluate"), ("retrofit", "retrofit/report")])
@@ -99,7 +101,7 @@ def test_results_open_and_a_rerun_takes_the_rows_out_of_them(name, report):
     old = json.loads(Path(report, "results.json").read_text())
     question = old["questions"][0]["question"]
     measured = re.findall(r"(.+): (\w+) took", cli(*command(name, name)))
-    asked_again = "qa" if name == "retrofit" else "-"  # with other numbers of distractors
+    asked_again = "qa"  # since its grading was wrong
     assert all(arm.endswith("collapsed") or task == asked_again for arm, task in measured)
     kept = {key: mean for key, mean in old["means"]["source"].items() if not key.startswith(asked_again)}
     assert kept and kept.items() <= json.loads(Path(report, "results.json").read_text())["means"]["source"].items()

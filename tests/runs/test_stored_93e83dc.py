@@ -1,6 +1,7 @@
 """What users stored with 93e83dc opens, and its runs go on. See tests/fixtures/README.md."""
 
 import json
+import re
 import shutil
 from contextlib import suppress
 from itertools import count
@@ -76,13 +77,14 @@ def test_an_unfinished_run_ends_where_it_would_have(name):
 def test_a_finished_run_trains_nothing_again_and_its_results_keep_their_keys(name):
     before, file = weights_in(name), Path(name, "" if name == "evaluate" else "report", "results.json")
     old = json.loads(file.read_text()) if name != "finetune" else {}
-    printed = cli(*command(name), "--overwrite")
+    by_loss = (old.get("headline") or {}).get("measure") == "held_out.loss"  # as the changelog says to keep that
+    printed = cli(*command(name), "--overwrite", *["--metric", "loss"] * by_loss)
     assert "tokens/s" not in printed and "Converted" not in printed and weights_in(name) == before
     if old and name != "blanks":
         new = json.loads(file.read_text())
-        assert keys_of(old) <= keys_of(new) and old["headline"] == new["headline"]
+        assert keys_of(old) <= keys_of(new) and old["headline"].items() <= new["headline"].items()
     if name in ("evaluate", "sweep", "pretrain-sweep"):
-        assert " took " not in printed and old["means"] == new["means"]
+        assert set(re.findall(r"(\w+) took ", printed)) <= {"qa"} and old["means"] == new["means"]
 
 
 @pytest.mark.parametrize("name", ["finetune", "sweep", "pretrain"])
@@ -93,7 +95,9 @@ def test_a_changed_setting_is_still_named(name):
 
 def test_an_evaluation_goes_on():
     printed = cli(*command("evaluate", "evaluate-unfinished"))
-    assert "source: qa took" not in printed and "finetune: qa took" in printed
+    assert "source: qa took" in printed  # Its one stored score was graded wrongly.
+    then, now = (json.loads(Path(name, "results.json").read_text()) for name in ("evaluate", "evaluate-unfinished"))
+    assert now["means"]["finetune"] == pytest.approx(then["means"]["finetune"], rel=1e-4)
 
 
 def test_a_replacement_goes_on():

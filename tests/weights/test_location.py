@@ -67,3 +67,13 @@ def test_a_repo_that_cannot_be_used_says_what_to_do(zoo, hub, out, arguments, me
     hub.add("acme/gguf", {"model.gguf": b"GGUF"})
     assert message in cli_error("convert", arguments[0], out, *arguments[1:])
     assert not list(out.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(429, "rate limit"), (403, "does not let you read acme/tiny: refused")]
+)
+def test_a_refusal_by_the_hub_is_not_taken_for_a_lack_of_weights(zoo, hub, out, monkeypatch, status, message):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.add("acme/tiny", listing(zoo.source("llama")))
+    hub.faults.append(("/api/models/", status, 99))
+    assert message in cli_error("convert", "acme/tiny", out)
