@@ -101,7 +101,7 @@ def timed(name: str, task: Any, subject: Subject, plain: Any, rounds: int) -> di
     sample = examples[:: max(len(examples) // 48, 1)]  # `icl` has hundreds
     runs: dict[str, Any] = {"ours": partial(task.run, subject), "alone": partial(read_alone, plain, sample)}
     if name == "questions" and find_spec("lm_eval"):
-        runs |= {size: by_lm_eval(plain, task, subject, size) for size in LM_EVAL_BATCHES}
+        runs |= {str(size): by_lm_eval(plain, task, subject, size) for size in LM_EVAL_BATCHES}
     seconds = {key: median(times) for key, times in interleaved(runs, rounds, plain.device).items()}
     ours, alone = seconds.pop("ours"), seconds.pop("alone") * sum(map(len, examples)) / sum(map(len, sample))
     over_lm_eval = ours / min(seconds.values()) if seconds else None

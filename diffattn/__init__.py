@@ -1,7 +1,7 @@
 """Differential attention for existing Hugging Face language models.
 
 Importing this package registers its models with Transformers' Auto classes. The names in `__all__` are the public
-interface; the modules are not.
+interface, and so are each family's classes, such as `DiffLlamaForCausalLM`. The modules are not.
 """
 
 from typing import Any
@@ -30,11 +30,13 @@ from diffattn.errors import (
 from diffattn.evaluation.maps.reading import attention_maps
 from diffattn.evaluation.maps.second_map import second_map
 from diffattn.evaluation.maps.viewing import view
+from diffattn.finetuning.equal_steps import EqualSteps, equal_steps
 from diffattn.hub_configs.pushing import push
 from diffattn.hub_configs.stale_weights import commit_without_stale_weights as _commit
 from diffattn.modeling_diff import modeling_diff as _modeling
 from diffattn.modeling_diff.diff_config import architecture_alias as _alias
 from diffattn.modeling_diff.diff_model import DiffPreTrained as _DiffPreTrained
+from diffattn.planning.matching import matched_lora
 from diffattn.version import __version__
 
 _families.register()
@@ -46,6 +48,7 @@ __all__ = [
     "CheckpointError",
     "DataError",
     "DiffAttnError",
+    "EqualSteps",
     "HubError",
     "OutputError",
     "SettingsError",
@@ -56,24 +59,21 @@ __all__ = [
     "collapse",
     "convert",
     "convert_model",
+    "equal_steps",
     "evaluate",
     "export",
     "finetune",
     "inspect",
+    "matched_lora",
     "pretrain",
     "push",
     "retrofit",
     "second_map",
     "view",
 ]
-__all__.extend(_modeling.CLASSES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _CLASSES:
         raise AttributeError(f"module 'diffattn' has no attribute {name!r}")
     return getattr(_modeling, _CLASSES[name])
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

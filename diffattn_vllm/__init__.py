@@ -4,6 +4,7 @@ vLLM runs it for every model and in each of its processes. So it only enters nam
 imported when one of them is asked for.
 """
 
+import logging
 from importlib import import_module
 from typing import Any
 
@@ -21,6 +22,14 @@ class _Configs(dict):
 
 
 def register() -> None:
+    """A change in vLLM or in Transformers must not keep other models from starting."""
+    try:
+        _register()
+    except (AttributeError, ImportError, TypeError) as error:
+        logging.getLogger(__name__).warning("Converted models cannot be served until diffattn is upgraded: %s", error)
+
+
+def _register() -> None:
     from transformers import CONFIG_MAPPING
     from transformers.models.auto import modeling_auto as auto
     from vllm import ModelRegistry

@@ -1,11 +1,12 @@
 """A program written against a release keeps working. See tests/fixtures/README.md."""
 
 import json
+import re
 
 import pytest
 
 from tests.support.interface import describe
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, cli
 
 RELEASES = sorted(ROOT.glob("tests/fixtures/interface-*.json"))
 
@@ -55,3 +56,11 @@ def test_no_name_signature_or_flag_has_changed(release):
 def test_a_break_would_be_noticed(change):
     change(now := describe())
     assert len(breaks(released_in(RELEASES[0]), now)) == 1
+
+
+def test_the_help_of_retrofit_begins_with_the_few_flags_of_a_first_run():
+    first, *others = re.split(
+        r"─ (?:Conversion|Data|Evaluation|Training|Uploading|Other options) ─", cli("retrofit", "--help")
+    )
+    flags = set(re.findall(r"^│ (--[\w-]+)", first, re.MULTILINE))
+    assert {"--data", "--control", "--test"} <= flags and len(flags) < 9 and len(others) == 6

@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest]
-        command: [bash .ci/run, make test-oldest, make test-sweeps, make test-engines]
+        command: [bash .ci/run, make test-oldest, make test-sweeps, make test-families, make test-distributed, make test-engines]
         include:
           - os: macos-latest
             command: make test-quick

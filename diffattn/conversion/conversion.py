@@ -8,7 +8,7 @@ from typing import Any
 
 from diffattn.conversion.inspection import Summary, summarize
 from diffattn.conversion.verification import probe_inputs, refusing_a_misfit, require_same, require_same_tokens
-from diffattn.core.families import Layout, is_listed, variants_of
+from diffattn.core.families import Layout, is_listed, stock_class_name, variants_of
 from diffattn.core.interface import read_ranges, takes
 from diffattn.devices.cards import read_card
 from diffattn.errors import CheckpointError, SettingsError
@@ -16,7 +16,6 @@ from diffattn.hub_configs.model_folder import new_record, write_model
 from diffattn.hub_configs.upload import finish_push, prepare_push
 from diffattn.modeling_diff.diff_config import FORMAT_VERSION, architecture_alias
 from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
-from diffattn.modeling_diff.modeling_diff import stock_names
 from diffattn.runs.disk import require_space
 from diffattn.runs.output import Output
 from diffattn.weights.computed import Computed
@@ -129,7 +128,7 @@ def differential_config(raw: dict[str, Any], layout: Layout, options: Converting
         layers = read_ranges(text, "--layers", len(layout.layers))
     raw = raw | {
         "model_type": MODEL_TYPE_PREFIX + family,
-        "architectures": [architecture_alias("Diff" + stock_names(family)["AutoModelForCausalLM"])],
+        "architectures": [architecture_alias("Diff" + stock_class_name(layout.model.config))],
         "diff_format_version": FORMAT_VERSION,
         "diff_variant": variant,
         "diff_layers": None if layers is None else sorted(set(layers)),

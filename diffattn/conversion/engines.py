@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from diffattn.conversion.folding import Fold
+from diffattn.core.families import stock_class_name
 from diffattn.modeling_diff.diff_families import source_type
 from diffattn.weights.model import Checkpoint, with_text_setting
 from diffattn.weights.tensors import ComputedTensor, LazyTensor
@@ -59,7 +60,8 @@ def _qwen2_as_llama(fold: Fold, model: Checkpoint) -> Fold:
     raw = {key: value for key, value in fold.raw_config.items() if key not in _QWEN2_ONLY}
     differing_defaults = ("vocab_size", "intermediate_size", "max_position_embeddings", "bos_token_id", "eos_token_id")
     raw |= {key: getattr(config, key) for key in differing_defaults}
-    raw |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "attention_bias": True, "mlp_bias": False}
+    raw |= {"model_type": "llama", "architectures": [stock_class_name(config, "llama")]}
+    raw |= {"attention_bias": True, "mlp_bias": False}
     zeros = ComputedTensor.holding(torch.zeros(config.hidden_size))
     biases = {f"{model.layout.output(layer)}.bias": zeros for layer in range(config.num_hidden_layers)}
     return replace(fold, raw_config=raw, scaled=fold.scaled | biases)

@@ -189,5 +189,7 @@ def _measure_rounding(plan: ExportPlan) -> Rounding | None:
 
 
 def _divergence(exact: Trace, found: Trace) -> float:
-    p, q = exact.logits.log_softmax(-1), found.logits.log_softmax(-1)
+    """A reward model's one score is taken as the log-odds against another answer."""
+    sides = (torch.atleast_2d(trace.logits) for trace in (exact, found))
+    p, q = (torch.nn.functional.pad(logits, (0, int(logits.shape[-1] == 1))).log_softmax(-1) for logits in sides)
     return torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean").item()

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
+from diffattn.core.families import stock_class_name
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_config import paper_lambda_init
 from diffattn.modeling_diff.diff_mix import PaperMix, is_added
-from diffattn.modeling_diff.modeling_diff import stock_names
 from diffattn.weights.model import Checkpoint, config_from_dict
 from diffattn.weights.projections import first_group, load_mix, second_group
 from diffattn.weights.tensors import ComputedTensor, LazyTensor, Tensors
@@ -47,7 +47,7 @@ def fold_to_stock(checkpoint: Checkpoint) -> Fold:
             f"{checkpoint.family} cannot be folded, because {reason}. Serve it with Transformers. "
             "`diffattn families` lists the families that can be exported."
         )
-    architecture = stock_names(checkpoint.family)["AutoModelForCausalLM"]
+    architecture = stock_class_name(checkpoint.config)
     served = _heads_per_added_head(checkpoint)
     raw_config = _widened_config(checkpoint, checkpoint.family, architecture, served)
     tensors = _outside_projections(checkpoint)
@@ -131,7 +131,7 @@ def fold_to_diffllama(checkpoint: Checkpoint) -> Fold:
         raise CheckpointError("diffllama has no plain layers, and this model was converted with --layers.")
     if config.mlp_bias:
         raise CheckpointError("diffllama has no biases in its MLP, and this model has `mlp_bias`.")
-    raw_config = _widened_config(checkpoint, "diffllama", "DiffLlamaForCausalLM")
+    raw_config = _widened_config(checkpoint, "diffllama", stock_class_name(checkpoint.config, "diffllama"))
     raw_config |= {"attention_dropout": 0.0}  # diffllama refuses any, and it acts only in training
     raw_config |= {"rms_norm_eps": config.rms_norm_eps}  # the default differs between the classes
     tensors = _outside_projections(checkpoint)

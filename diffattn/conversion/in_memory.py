@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from diffattn.conversion.conversion import differential_config
 from diffattn.conversion.verification import LOGIT_TOLERANCE, is_close, refusing_a_misfit
 from diffattn.core.compat import become
-from diffattn.core.families import Layout, is_listed
+from diffattn.core.families import Layout, head_of, is_listed
 from diffattn.core.interface import takes
 from diffattn.errors import CheckpointError, VerificationError
 from diffattn.modeling_diff.diff_config import DiffConfig
@@ -35,6 +35,8 @@ def convert_model(options: ConvertModel) -> Any:
     """
     model = options.model
     _check(model)
+    if model.get_output_embeddings() is None:  # It may have been loaded from a language model's files.
+        model.config.architectures = [type(model).__name__]
     config = config_from_dict(differential_config(model.config.to_dict(), Layout(model), options))
     skeleton = build_skeleton(config, model.dtype)
     if not issubclass(type(skeleton), type(model)):
@@ -43,7 +45,8 @@ def convert_model(options: ConvertModel) -> Any:
 
     layout = Layout(skeleton)
     for layer in layout.differential:
-        _add_second_group(model.get_submodule(layout.attention(layer)), layout, layer)
+        with refusing_a_misfit(model.config, "it holds its queries in a form of its own"):
+            _add_second_group(model.get_submodule(layout.attention(layer)), layout, layer)
     _adopt_config(model, config)
     for ours, theirs in ((skeleton, model), (skeleton.base_model, model.base_model)):
         become(theirs, ours)
@@ -71,8 +74,8 @@ def _check(model: Any) -> None:
     if isinstance(model.config, DiffConfig):
         raise CheckpointError("This model is already converted.")
     require_supported(model.config.to_dict(), "This model")
-    if model.get_output_embeddings() is None:
-        raise CheckpointError(f"This is a {type(model).__name__}. Give a causal language model.")
+    if head_of(model) is None:
+        raise CheckpointError(f"This is a {type(model).__name__}. Give a causal language model, or its classifier.")
     if getattr(model, "is_quantized", False):
         raise CheckpointError("This model is quantized. Run `convert` on its checkpoint, and quantize the result.")
     if any(".lora_" in name or isinstance(p, DTensor) or not p.numel() for name, p in model.named_parameters()):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, partialmethod
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from inspect import signature
 from threading import get_ident
 from typing import Any
@@ -53,24 +54,17 @@ def _replaced(owner: Any, **changes: Any) -> Iterator[None]:
 
 
 def register_configs_on_demand(find: Callable[[str], Any]) -> None:
-    """`AutoConfig` asks `find` for a `model_type` that it lacks. To register all would import hundreds of files."""
+    """`AutoConfig` asks `find` for a `model_type` that it lacks. To register all would import hundreds of files.
+
+    If Transformers drops its table, only the families that are not listed are lost.
+    """
 
     class OnDemand(dict):
         def __contains__(self, key: object) -> bool:
             return super().__contains__(key) or (isinstance(key, str) and find(key) is not None)
 
-    CONFIG_MAPPING._extra_content = OnDemand(private(CONFIG_MAPPING, "_extra_content"))
-
-
-def register_with_peft(model_type: str, source_type: str, lora_targets: list[str]) -> None:
-    """Give `model_type` its source's entries in PEFT's tables. `lora_targets` serve if the source has none."""
-    lora = private("peft.utils.constants", "TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING")
-    for name, table in vars(import_module("peft.utils.constants")).items():
-        if name.startswith("TRANSFORMERS_MODELS_TO_") and source_type in table:
-            table[model_type] = table[source_type]
-    lora.setdefault(model_type, lora_targets)
-    patterns = private(_PEFT_CONVERSION, "_MODEL_TO_CONVERSION_PATTERN")  # by which `all-linear` finds fused experts
-    patterns[model_type] = patterns.get(source_type, source_type)
+    if hasattr(CONFIG_MAPPING, "_extra_content"):
+        CONFIG_MAPPING._extra_content = OnDemand(CONFIG_MAPPING._extra_content)
 
 
 def keep_default_lora_targets(config_class: type) -> None:
@@ -81,7 +75,7 @@ def keep_default_lora_targets(config_class: type) -> None:
         if not (uses_defaults and isinstance(model.config, config_class)):
             usual(peft_config, model)
 
-    module = vars(import_module(_PEFT_CONVERSION))
+    module = vars(import_module(_PEFT_CONVERSION)) if find_spec(_PEFT_CONVERSION) else {}
     if "_convert_peft_config_moe" in module:  # the fault goes away with the function
         module["_convert_peft_config_moe"] = partial(convert, module["_convert_peft_config_moe"])
 
@@ -249,6 +243,14 @@ def route_uploads(model_class: Any, upload: Any) -> None:
     model_class._upload_modified_files = commit
 
 
+@cache
+def route_vllm_adapters(load: Callable[[Any, Any], Any]) -> None:
+    """Let vLLM read each adapter through `load(usual, request)`. A process of vLLM serves only one model."""
+    manager = private("vllm.lora.worker_manager", "WorkerLoRAManager")
+    usual = private(manager, "_load_adapter")
+    manager._load_adapter = lambda self, request: load(partial(usual, self), request)
+
+
 def redirect_server(folder: str) -> None:
     """Make Transformers' server load from `folder`, while its clients go on using the name that it was given."""
     module = import_module("transformers.cli.serving.model_manager")
@@ -305,3 +307,12 @@ def hub_flash_attention() -> str | None:
     except Exception:  # no network, or no build for this card and this torch
         return None
     return name
+
+
+def response_template_of(source_type: str) -> dict[str, Any] | None:
+    """The one by which Transformers' server finds the thoughts and tool calls of a family, if it has one."""
+    try:
+        fallbacks = private("transformers.cli.serving.utils", "_RESPONSE_TEMPLATE_FALLBACKS")
+    except DiffAttnError:
+        return None
+    return next((template for types, template in fallbacks.items() if source_type in types), None)

@@ -13,9 +13,9 @@ from diffattn.core import compat
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.modeling_diff.diff_families import FAMILIES, MODEL_TYPE_PREFIX, Family, family_of, source_type
-from diffattn.modeling_diff.diff_heads import OUTPUTS, QUERIES, Heads, attention_modules
+from diffattn.modeling_diff.diff_heads import OUTPUTS, QUERIES, Heads, attention_modules, features
 from diffattn.modeling_diff.diff_mix import VARIANTS
-from diffattn.modeling_diff.modeling_diff import EVERY_CLASS, INSTALLED, UNLISTED, classes_of, config_class
+from diffattn.modeling_diff.modeling_diff import EVERY_CLASS, INSTALLED, UNLISTED, classes_of, config_class, stock_names
 
 DIFFLLAMA = "diffllama"
 # The families' names for the width of an MLP. An expert's comes first, since a model with experts may have both.
@@ -24,7 +24,7 @@ _QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
 
 
 def register() -> None:
-    """Make the configs known to Transformers and to PEFT. A family's model classes follow with its first config."""
+    """Make the configs known to Transformers. A family's model classes follow with its first config."""
     unregistered = {MODEL_TYPE_PREFIX + name: name for name in UNLISTED}
     compat.register_configs_on_demand(lambda key: _register(unregistered.pop(key)) if key in unregistered else None)
     for name in INSTALLED:
@@ -34,9 +34,6 @@ def register() -> None:
 
 def _register(name: str) -> Any:
     transformers.AutoConfig.register(MODEL_TYPE_PREFIX + name, config_class(name), exist_ok=True)
-    family = FAMILIES.get(name, Family())
-    first = [family.queries, "k_proj"] if family.fused in ("blocks", "heads") else [family.queries, "v_proj"]
-    compat.register_with_peft(MODEL_TYPE_PREFIX + name, name, sorted({"q_proj", *first}))
     return config_class(name)
 
 
@@ -63,10 +60,22 @@ def misfit(model: Any) -> str | None:
                 return f"{what} one projection such as {_one_of(names)}"
     if len({getattr(module, "layer_idx", None) for module in modules} - {None}) < len(modules):
         return "its attention modules do not each belong to a layer of their own"
+    if not all(map(_has_known_fusion, modules)):
+        return "it keeps its queries, keys and values in one projection, in an order of its own"
     family = source_type(model.config)
     if owners := {EVERY_CLASS[name][0] for name in classes_of([family])} - {family}:
         return f"it has no classes of its own, but those of {min(owners)}"
     return None
+
+
+def _has_known_fusion(attention: Any) -> bool:
+    try:
+        heads = Heads.of(attention, family_of(attention.config))
+    except AttributeError:
+        return False
+    widths = {"blocks": heads.count + 2 * heads.groups, "heads": 3 * heads.count}
+    outputs = features(getattr(attention, heads.queries))[1]
+    return heads.family.fused not in widths or outputs == widths[heads.family.fused] * heads.size
 
 
 def _one_of(names: Iterable[str]) -> str:
@@ -97,11 +106,32 @@ def variants_of(family: Family) -> list[str]:
     return [name for name, variant in VARIANTS.items() if family.splits_keys or not variant.splits_keys]
 
 
+def is_classifier(config: Any) -> bool:
+    """A reward model is one with a single label."""
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def stock_class_name(config: Any, family: str | None = None) -> str:
+    """That of a plain model of the family with the same kind of head."""
+    kind = "AutoModelForSequenceClassification" if is_classifier(config) else "AutoModelForCausalLM"
+    names = stock_names(family or source_type(config))
+    if kind not in names:
+        raise CheckpointError(f"Classifiers of the family {source_type(config)} are not supported.")
+    return names[kind]
+
+
 def auto_class(config: Any) -> Any:
     """The Auto class that loads the whole model. For some wrappers, `AutoModelForCausalLM` drops the vision tower."""
+    if is_classifier(config):
+        return transformers.AutoModelForSequenceClassification
     is_causal = config.get_text_config() is config and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     wraps = not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return transformers.AutoModelForImageTextToText if wraps else transformers.AutoModelForCausalLM
+
+
+def head_of(model: Any) -> Any:
+    """The projection onto the vocabulary, or onto a classifier's labels."""
+    return model.get_output_embeddings() or getattr(model, "score", None)
 
 
 def overflows_fp16(config: Any) -> bool:
@@ -125,7 +155,7 @@ class Layout:
         self.family = self.heads(self.attending[0]).family
         names = {module: name for name, module in model.named_modules()}
         self.embedding = names[model.get_input_embeddings()] + ".weight"
-        self.head = names[model.get_output_embeddings()] + ".weight"
+        self.head = names[head_of(model)] + ".weight"
 
     @property
     def tied(self) -> bool:

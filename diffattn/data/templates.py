@@ -68,6 +68,9 @@ class ChatTemplate:
         """The text from which a user's model generates the next answer."""
         return self._render(Chat(messages), to_generate=True)
 
+    def whole(self, chat: Chat) -> str:
+        return self._render(chat)
+
     @cached_property
     def opening(self) -> str:
         """What the model generates between the prompt and its answer, such as an empty thought."""

@@ -48,6 +48,7 @@ def evaluate_plan(plan: Plan, models: Mapping[str, Sequence[Checkpoint]], scores
 
     shipped = to_ship(found.results)[0] if plan.scored.ablation and found.results.headline else None
     can_collapse = [one for one in ablated if one.model.is_differential and not isinstance(one.model, Loaded)]
+    can_collapse = [one for one in can_collapse if not one.model.is_classifier]
     collapsed = {
         one.name: one.in_form(COLLAPSED) for one in can_collapse if plan.scored.collapse or one.name == shipped
     }

@@ -7,64 +7,115 @@ opposite gradients.
 An optimizer's groups cannot give a rate to just some rows of a fused projection. So each step is shortened after it.
 """
 
+import re
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TrainerCallback
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel, TrainerCallback
 
+from diffattn.core.families import Layout
 from diffattn.core.sharding import own_part
+from diffattn.errors import CheckpointError
+from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.modeling_diff.diff_heads import features
-from diffattn.weights.adapters import ADAPTER_PREFIX
 from diffattn.weights.clones import clones
 from diffattn.weights.model import Checkpoint
+from diffattn.weights.opening import open_model
+from diffattn.weights.skeleton import build_skeleton
+from diffattn.weights.tensors import ComputedTensor, Tensors
 
-_LORA_B = "lora_B.default.weight"
+# What PEFT and activation checkpointing put into the names of the modules that they wrap.
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|_checkpoint_wrapped_module)(?=\.)")
+_LORA_B = re.compile(r"\.lora_B\.[^.]+\.weight$")
 
 
-def step_factors(model: Any, start: Checkpoint) -> dict[str, Tensor]:
+def _within(model: Any) -> Any:
+    """The Transformers model in whatever has wrapped it."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise CheckpointError(f"Equal steps need a Transformers model, not a {type(model).__name__}.")
+
+
+def _start_of(model: Any) -> tuple[Tensors, Layout]:
+    """The weights as they were loaded. Those that are quantized or sharded are read from the model's files."""
+    if getattr(model, "is_quantized", False) or any(
+        isinstance(p, DTensor) or not p.numel() for p in model.parameters()
+    ):
+        start = open_model(model.name_or_path)
+        return start.tensors, start.layout
+    held = {_WRAPPERS.sub("", name): parameter for name, parameter in model.state_dict(keep_vars=True).items()}
+    tensors = {name: ComputedTensor(t.dtype, tuple(t.shape), t.detach().cpu) for name, t in held.items()}
+    return dict(tensors), Layout(build_skeleton(model.config))
+
+
+def step_factors(model: Any, start: Checkpoint | None = None) -> dict[str, Tensor]:
     """By the name of a trained parameter, the share of Adam's step that it takes. That broadcasts to its shape."""
-    prefix = ADAPTER_PREFIX if hasattr(model, "peft_config") else ""
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if not isinstance(model.config, DiffConfig):
+        return {}
+    tensors, layout = (start.tensors, start.layout) if start else _start_of(model)
+    trained: dict[str, list[str]] = {}  # by module
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            trained.setdefault(_WRAPPERS.sub("", _LORA_B.sub(".B", name)).rpartition(".")[0], []).append(name)
     factors: dict[str, Tensor] = {}
-
-    def trained_kinds(module: str) -> list[str]:
-        return [kind for kind in ("weight", "bias", _LORA_B) if f"{prefix}{module}.{kind}" in trained]
-
-    for clone in clones(start.tensors, start.layout):
-        speed = clone.g.abs()
-        if trained_kinds(clone.first):
-            speed += (1 + clone.g).abs()
+    for clone in clones(tensors, layout):
+        speed = clone.g.abs() * (clone.twin in trained) + (1 + clone.g).abs() * (clone.first in trained)
         for module, outputs in ((clone.first, clone.outputs), (clone.twin, slice(None))):
-            _, count = features(start.layout.model.get_submodule(module))
-            for kind in trained_kinds(module):
-                is_by_row = kind == _LORA_B or (kind == "weight" and not clone.is_transposed)
+            _, count = features(layout.model.get_submodule(module))
+            for name in trained.get(module, ()):
+                is_by_row = _LORA_B.search(name) or (name.endswith("weight") and not clone.is_transposed)
                 ones = torch.ones((count, 1) if is_by_row else (count,))
-                factors.setdefault(f"{prefix}{module}.{kind}", ones).view(-1)[outputs] = 1 / speed.clamp(min=1)
+                factors.setdefault(name, ones).view(-1)[outputs] = 1 / speed.clamp(min=1)
     return {name: factor for name, factor in factors.items() if (factor < 1).any()}
 
 
-class EqualSteps(TrainerCallback):
-    """Its hooks run within the optimizer's own step, so before an engine copies the result into 16 bits."""
+def equal_steps(model: Any, optimizer: Any) -> ExitStack:
+    """Make a converted model's queries and keys learn as fast as a plain model's, under Adam and its kin.
 
-    def __init__(self, model: Any, start: Checkpoint) -> None:
-        self._model = model
-        self._factors = step_factors(model, start)
-        self._before: dict[str, Tensor] = {}
+    Call it once, after the optimizer is made. It does nothing for a plain model, so a control can run the same code.
+    Closing the result takes the hooks off.
+    """
+    return _hooked(_within(model), optimizer, step_factors(_within(model)))
+
+
+def _hooked(model: Any, optimizer: Any, factors: dict[str, Tensor]) -> ExitStack:
+    """The hooks run within the optimizer's own step, so before an engine copies the result into 16 bits."""
+    before: dict[str, Tensor] = {}
+
+    def remember(*_: Any) -> None:
+        before.update({name: own_part(model.get_parameter(name)).values.clone() for name in factors})
+
+    def shorten(*_: Any) -> None:
+        for name in factors:
+            values, offset, shape = own_part(model.get_parameter(name))
+            factors[name] = factors[name].to(values)
+            shares = factors[name].expand(shape).flatten()[offset : offset + len(values)]
+            torch.lerp(before.pop(name), values, shares, out=values)
+
+    while hasattr(optimizer, "optimizer"):  # an engine wraps it, and may have replaced the one that was made
+        optimizer = optimizer.optimizer
+    hooks = ExitStack()
+    hooks.enter_context(optimizer.register_step_pre_hook(remember))
+    hooks.enter_context(optimizer.register_step_post_hook(shorten))
+    return hooks
+
+
+class EqualSteps(TrainerCallback):
+    """`equal_steps` for any `Trainer`."""
+
+    def __init__(self, start: Checkpoint | None = None) -> None:
+        """`finetune` gives the `start`, so that a run that goes on takes the steps of an unbroken one."""
+        self._start = start
+        self._hooks = ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        optimizer = parts["optimizer"]
-        while hasattr(optimizer, "optimizer"):  # an engine wraps it, and may have replaced the one that we made
-            optimizer = optimizer.optimizer
-        optimizer.register_step_pre_hook(self._remember)
-        optimizer.register_step_post_hook(self._shorten)
+        self._hooks.close()
+        model = _within(parts["model"])
+        self._hooks = _hooked(model, parts["optimizer"], step_factors(model, self._start))
 
-    def _remember(self, *_: Any) -> None:
-        self._before = {name: own_part(self._model.get_parameter(name)).values.clone() for name in self._factors}
-
-    def _shorten(self, *_: Any) -> None:
-        for name in self._factors:
-            values, offset, shape = own_part(self._model.get_parameter(name))
-            self._factors[name] = self._factors[name].to(values)
-            shares = self._factors[name].expand(shape).flatten()[offset : offset + len(values)]
-            torch.lerp(self._before.pop(name), values, shares, out=values)
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._hooks.close()

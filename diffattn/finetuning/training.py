@@ -139,7 +139,7 @@ def _build_trainer(job: Job, arguments: TrainingArguments, checkpoints: Checkpoi
     )
     trainer.remove_callback(PrinterCallback)
     if recipe.equal_steps:
-        trainer.add_callback(EqualSteps(model, checkpoint))
+        trainer.add_callback(EqualSteps(checkpoint))
     if checkpoint.ramps_norm:
         trainer.add_callback(NormRamp(trainer, trainer.mixes, recipe.norm_ramp * recipe.max_steps))
     for callback in job.callbacks:

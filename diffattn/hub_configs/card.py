@@ -14,7 +14,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
-from diffattn.core.families import auto_class
+from diffattn.core.families import auto_class, is_classifier
 from diffattn.core.limits import check_yaml
 from diffattn.hub_configs.licences import Terms, terms_of
 from diffattn.weights.location import is_repo_id
@@ -41,6 +41,7 @@ def model_card(parent_folder: Path, config: Any, record: dict[str, Any]) -> str:
         f"model = {auto}.from_pretrained(name{trust})",
     ]
     task = "image-text-to-text" if "Image" in auto else "text-generation"
+    task = "text-classification" if is_classifier(config) else task
     data = {"base_model": _source(record), "library_name": "transformers", "pipeline_tag": task}
     return _card(parent_folder, variant, record, data, "This model", snippet)
 

@@ -12,13 +12,13 @@ from diffattn.hub_configs.remote_code import remote_code
 from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.runs.disk import replace_object, sync
 from diffattn.weights.json_files import write_object
-from diffattn.weights.licence_files import may_be_licence
+from diffattn.weights.licence_files import is_licence, may_be_licence
 from diffattn.weights.loading import library_versions
 from diffattn.weights.location import CONFIG_FILE
 from diffattn.weights.model import Checkpoint, config_from_dict
 from diffattn.weights.opening import open_model
 from diffattn.weights.record import CARD_FILE, RECORD_FILE, card_digest
-from diffattn.weights.side_files import TRAINED_ON_FILE, copy_side_files
+from diffattn.weights.side_files import TRAINED_ON_FILE, copy_side_files, pin_response_template
 from diffattn.weights.tensors import Tensors
 from diffattn.weights.writing import write_tensors
 
@@ -86,8 +86,17 @@ def write_model(
     copy_side_files(parent.side_paths, parent.tokenizer, folder)
     for name in sorted(filter(may_be_licence, parent.location.files - parent.side_paths.keys())):
         logger.warning("%s is not copied. If it is the model's licence, name it LICENSE.", name)
+    if parent.location.is_partial and not (
+        CARD_FILE in parent.location.files and any(map(is_licence, parent.side_paths))
+    ):
+        logger.warning(
+            "The Hub cannot be reached, and its cache may lack the licence of %s. Check that the result has it before "
+            "you share it, or run this again online.",
+            parent.location.name,
+        )
     if isinstance(config, DiffConfig):
         raw_config["auto_map"] = config.remote_auto_map()
+        pin_response_template(parent.tokenizer, parent.family, folder)
     for path in remote_code(config):
         shutil.copyfile(path, folder / path.name)
     write_card(folder, parent, config, record)

@@ -10,7 +10,9 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from diffattn.modeling_diff.diff_config import DiffConfig
 
-_MODELING_FILE = r"diff_(attention|cache|config|families|heads|hub|mix|model)\.py|modeling_diff(_\w+)?\.py"
+_MODELING_FILE = (
+    r"diff_(adapters|attention|cache|config|families|heads|hub|mix|model|tools)\.py|modeling_diff(_\w+)?\.py"
+)
 
 
 def remote_code(config: Any) -> list[Path]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
+from diffattn.core.compat import CACHE_ARGUMENT
 from diffattn.inference.batches import Batches, Shape
 
 _LEAST_SHARED = 0.1  # of the tokens. A cache needs a mask, which rules out the quickest kernels.
@@ -74,7 +75,7 @@ class Prompts:
         cache: Any = DynamicCache()  # Without a config, layers that slide keep all their tokens too.
         for number, (keys, values) in enumerate(start):
             cache.update(keys.expand(len(rows), -1, -1, -1), values.expand(len(rows), -1, -1, -1), number)
-        self.batches.model(self.batches.padded(rows), past_key_values=cache, use_cache=True, logits_to_keep=1)
+        self.batches.model(self.batches.padded(rows), use_cache=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
         return [(layer.keys, layer.values) for layer in cache.layers]
 
     def _place(self, rows: list[int], layers: list[tuple[Tensor, Tensor]]) -> None:
@@ -106,8 +107,8 @@ class Prompts:
             ids,
             attention_mask=self._mask[:, : start + ids.shape[1]],
             position_ids=self.batches.padded([row or [0] for row in positions]),
-            past_key_values=cache,
             use_cache=True,
+            **{CACHE_ARGUMENT: cache},
         ).logits
 
     def keep(self, rows: list[int]) -> None:

@@ -14,8 +14,10 @@ from transformers import GenerationConfig
 from diffattn.core.activity import doing
 from diffattn.core.compat import CACHE_ARGUMENT
 from diffattn.data.encoding import Encoder, Example
+from diffattn.data.records import Chat
 from diffattn.devices.ranks import Ranks
 from diffattn.inference.batches import Batches
+from diffattn.inference.classifying import as_rewarded, class_logits
 from diffattn.inference.decoding import Prompted, replies
 from diffattn.inference.likelihoods import Continued, likelihoods
 from diffattn.inference.replies import Reply, Request, is_read_whole, reply_in
@@ -86,7 +88,8 @@ class Subject:
 
     def extend(self, tokens: list[int], cache: Any = None) -> tuple[Tensor, Any]:
         """The logits after `tokens`, and the cache with them in it."""
-        output = self.model(self.tensor([tokens]), use_cache=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
+        only_last = {} if self.is_classifier else {"logits_to_keep": 1}
+        output = self.model(self.tensor([tokens]), use_cache=True, **only_last, **{CACHE_ARGUMENT: cache})
         return output.logits[0, -1], getattr(output, CACHE_ARGUMENT, None)
 
     def one_by_one(self, examples: Sequence[T], measure: Callable[[T], Any]) -> list[Any]:
@@ -118,6 +121,18 @@ class Subject:
     ) -> list[list[float]]:
         found = self.continued(list(map(Continued, prompts, options)))
         return [[option.losses.sum().item() for option in own] for own in found]
+
+    # Classifiers
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.model.get_output_embeddings() is None
+
+    def classify(self, sequences: Sequence[list[int]]) -> list[list[float]]:
+        return self.sharing.map(sequences, partial(class_logits, self.batches))
+
+    def rewards(self, chats: Sequence[Chat]) -> list[float]:
+        return [reward for (reward,) in self.classify([as_rewarded(chat, self.encoder) for chat in chats])]
 
     # Replies
 

@@ -18,7 +18,7 @@ from transformers import AttentionInterface, Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
-from .diff_cache import appended
+from .diff_cache import appended, widen_keys
 from .diff_heads import Heads, features
 
 # Every copy of this file in a process registers the same function, so it must never change.
@@ -169,6 +169,8 @@ class DiffAttention(nn.Module):
 
     def _update_cache(self, cache: Any, k: Tensor, v: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         k, v = self._join(k, v)
+        if self.splits_keys:
+            widen_keys(cache, layer_idx, k.shape[-1])
         return appended(cache, layer_idx, k, v) or cache.update(k, v, layer_idx, *args, **kwargs)
 
     def attend(

@@ -1,4 +1,4 @@
-"""Adds one token to a dynamic cache without copying the cache.
+"""Fits other tools' caches to two sets of keys, and adds one token to a dynamic cache without copying it.
 
 Transformers' `DynamicLayer` joins its tensors anew at every token, which costs more than reading them. Here they are
 the start of larger ones, which have room for the next tokens.
@@ -11,6 +11,17 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 _SPARE_TOKENS = 256
+
+
+def widen_keys(cache: Any, layer_idx: int, width: int) -> None:
+    """A cache that was sized from the config, or filled with a learned prefix, has one key for each token.
+
+    Both groups get that key.
+    """
+    layers = getattr(cache, "layers", ())
+    keys = getattr(layers[layer_idx], "keys", None) if layer_idx < len(layers) else None
+    if keys is not None and keys.ndim == 4 and 2 * keys.shape[-1] == width:
+        layers[layer_idx].keys = torch.cat((keys, keys), dim=-1)
 
 
 def appended(cache: Any, layer_idx: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -22,6 +22,7 @@ class Family:
     folds: bool = True  # its own class can hold twice the heads, at their present size
     always_maps: bool = False  # its attention is not told of `output_attentions`
     reads_mask: bool = False  # it computes with its mask, which must therefore be a tensor
+    multiplies_logits: bool = False  # by `logits_scaling`, by which other families divide them
     images: bool = False  # it wraps a language model, and may take that model's line
 
 
@@ -78,7 +79,7 @@ FAMILIES = {
     "hunyuan_v1_dense": _LLAMA,
     "hunyuan_v1_moe": _LLAMA,
     "hy_v3": _LLAMA,
-    "hyperclovax": _LLAMA,
+    "hyperclovax": Family(multiplies_logits=True),
     "jais2": _LLAMA,
     "jamba": _HYBRID,
     "lfm2": replace(_HYBRID, output="out_proj"),

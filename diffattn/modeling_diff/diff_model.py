@@ -1,8 +1,10 @@
 """What a differential model class changes in its family's."""
 
+import os
 import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from .diff_adapters import for_twins
 from .diff_attention import DiffAttention, differential_class
 from .diff_families import family_of
 from .diff_heads import Heads, attention_modules
@@ -65,6 +67,32 @@ class DiffPreTrained(ModelBase):
         super()._init_weights(module)
         if isinstance(module, Mix):
             module.reset(retrofit=False)  # leaves alone every tensor that was loaded
+
+    def train(self, mode: bool = True) -> Any:
+        """Beside quantized weights, TRL casts all that it trains to bf16, in which λ and the gain would never move.
+
+        An engine that shards the model keeps fp32 copies of its own, and needs one dtype for all.
+        """
+        engines = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+        if mode and getattr(self, "is_quantized", False) and not any(engines):
+            for name, parameter in self.named_parameters():
+                is_rounded = MIX_NAME in name and parameter.requires_grad and parameter.element_size() < 4
+                if is_rounded and parameter.nbytes == parameter.untyped_storage().nbytes():  # and in no engine's buffer
+                    parameter.data = parameter.data.float()
+        return super().train(mode)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if hasattr(self, "peft_config"):
+            state.update(for_twins(self, state, prefix))  # The modules within are loaded from it afterwards.
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
+        """Transformers' own way to load one does not go through `load_state_dict`."""
+        report = super().load_adapter(*args, **kwargs)
+        missing = getattr(report, "missing_keys", ())
+        loaded = {name: tensor for name, tensor in self.state_dict().items() if name not in missing}
+        self.load_state_dict(for_twins(self, loaded), strict=False)
+        return report
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:

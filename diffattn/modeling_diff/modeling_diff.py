@@ -18,6 +18,7 @@ from transformers import conversion_mapping, modeling_layers
 from transformers.models.auto import modeling_auto as auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from .diff_adapters import for_twins
 from .diff_attention import DiffAttention
 from .diff_cache import appended
 from .diff_config import DiffConfig, architecture_alias
@@ -25,6 +26,7 @@ from .diff_families import FAMILIES, MODEL_TYPE_PREFIX
 from .diff_heads import Heads
 from .diff_mix import Mix
 from .diff_model import DiffPreTrained
+from .diff_tools import introduce
 
 
 def stock_names(source_type: str) -> dict[str, str]:
@@ -72,6 +74,9 @@ def config_class(source_type: str) -> Any:
     if source_type not in FAMILIES or not FAMILIES[source_type].splits_keys:
         # Transformers 5.17 would try the default variant, which may be refused here.
         attributes["has_no_defaults_at_init"] = True
+    if FAMILIES.get(source_type, FAMILIES["llama"]).multiplies_logits:  # TRL and vLLM read this first
+        attributes["logit_scale"] = property(lambda config: config.logits_scaling)
+    introduce(source_type)
     return type(_our_name(stock.__name__), (DiffConfig, stock), {"__module__": __name__, **attributes})
 
 
@@ -82,11 +87,15 @@ def model_classes(source_type: str) -> dict[str, Any]:
     names = stock_names(source_type)
     del names["AutoConfig"]
     backbone = getattr(transformers, names["AutoModel"])
+    attributes = {"__module__": __name__, "stock_backbone": backbone}
+    # A head of the user's own subclasses the backbone's base, as it would in the family.
+    base: Any = type(_our_name(_base_of(backbone).__name__), (DiffPreTrained, _base_of(backbone)), attributes)
+    base.config_class = config
     by_name: dict[str, Any] = {}  # one class can serve two Auto classes
     for kind, name in names.items():
         if name not in by_name:
-            attributes = {"__module__": __name__, "stock_backbone": backbone}
-            by_name[name] = type(_our_name(name), (DiffPreTrained, *_stock_bases(kind, name, backbone)), attributes)
+            first = base if kind == "AutoModel" else DiffPreTrained
+            by_name[name] = type(_our_name(name), (first, *_stock_bases(kind, name, backbone)), attributes)
             by_name[name].config_class = config
             for ours in (_our_name(name), architecture_alias(_our_name(name))):  # vLLM goes by the config's name
                 _copy_weight_rules(name, ours)
@@ -105,8 +114,11 @@ def _stock_bases(kind: str, name: str, backbone: type) -> tuple[type, ...]:
     """A classifier that the family lacks is made from Transformers' generic one."""
     if hasattr(transformers, name):
         return (getattr(transformers, name),)
-    base = next(cls for cls in backbone.__mro__ if cls.__name__.endswith("PreTrainedModel"))
-    return getattr(modeling_layers, kind.replace("AutoModel", "Generic")), base
+    return getattr(modeling_layers, kind.replace("AutoModel", "Generic")), _base_of(backbone)
+
+
+def _base_of(backbone: type) -> type:
+    return next(cls for cls in backbone.__mro__ if cls.__name__.endswith("PreTrainedModel"))
 
 
 def _copy_weight_rules(source: str, ours: str) -> bool:

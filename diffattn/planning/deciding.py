@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from diffattn.data.answer_forms import label_of
 from diffattn.data.encoding import Encoder
 from diffattn.data.readers import as_source
 from diffattn.errors import SettingsError
@@ -10,7 +11,9 @@ from diffattn.evaluation.metrics import LM_EVAL, Metric, metric_for
 from diffattn.evaluation.own_rows import OwnRows, read_test
 from diffattn.evaluation.settings import HELD_OUT, TEXT, Settings, Suite, Task
 from diffattn.evaluation.tasks.harness import Harness
-from diffattn.evaluation.tasks.own_test import TEST, OwnTest, own_test
+from diffattn.evaluation.tasks.own_test import TEST, ByChoice, ByPreference, OwnTest, own_test
+from diffattn.inference.classifying import class_numbers
+from diffattn.weights.model import Checkpoint
 from diffattn_settings.commands import Evaluating
 
 _STAND_INS = ("qa.f1", "needles.hard", "icl.accuracy", TEXT)
@@ -45,6 +48,23 @@ def own_tasks(
     if options.qa:
         raise SettingsError(f"The metric {chosen.name} does not go with --qa. Give those rows as --test.")
     return [own_test(held_out, chosen, settings, encoder, context)]
+
+
+def check_classifier(model: Checkpoint, tasks: list[Task]) -> None:
+    """It writes no reply and has no likelihoods."""
+    test = tasks[0] if len(tasks) == 1 else None
+    if not isinstance(test, ByChoice | ByPreference):
+        raise SettingsError(
+            f"{model.name} is a classifier, so it is scored only on --test, by `choice` or `preference`. Give labels "
+            "or pairs there, and leave out --tasks."
+        )
+    names = model.config.id2label
+    if len(names) > 1 and isinstance(test, ByPreference):
+        raise SettingsError(f"{model.name} has {len(names)} labels, and only a model with one score can rank pairs.")
+    if len(names) > 1 and isinstance(test, ByChoice):
+        for option in sorted(test.options):
+            if label_of(option) not in class_numbers(names):
+                raise SettingsError(f"{model.name} has no label {option!r}. It has {', '.join(names.values()):.300}.")
 
 
 def own_measures(suite: Suite) -> list[str]:

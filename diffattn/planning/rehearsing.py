@@ -62,7 +62,9 @@ def open_start(given: Any, options: Finetune | Retrofit) -> Checkpoint:
     """With `--card`, a config will do. If it has no tokenizer, one that is made from the data counts the tokens."""
     model = bare_config(given) if options.card else None
     if model is None:
-        return open_model(given, options.revision, options.base, download=not options.dry_run)
+        opened = open_model(given, options.revision, options.base, download=not options.dry_run)
+        opened.require_language_model()
+        return opened
     if model.tokenizer is not None:
         return model
     logger.info("%s has no tokenizer, so tokens are counted with one that is made from the data.", model.name)

@@ -24,7 +24,7 @@ from diffattn.evaluation.tasks.numerics import Outliers, Quantization
 from diffattn.evaluation.tasks.own_test import TEST
 from diffattn.evaluation.tasks.perplexity import HeldOut, Perplexity
 from diffattn.evaluation.tasks.qa import POSITIONS, QA, USUAL_DISTRACTORS, request_of
-from diffattn.planning.deciding import own_measures, own_tasks, with_measure
+from diffattn.planning.deciding import check_classifier, own_measures, own_tasks, with_measure
 from diffattn.runs.fingerprints import tokenizer_digest
 from diffattn.runs.plan import Plan, Scoring
 from diffattn.weights.inference import scores_in_4_bits, scoring_dtype
@@ -98,7 +98,9 @@ def choose_tasks(
     `trained_on`, `held_out` and the `held_rows` behind it come from an experiment that is yet to make some of the
     models. It has no flag for the distractors, so they rise to four times the passages of its training.
     """
-    names, metric = task_names(options) - set(left_out), read_metric(options.metric)
+    classifiers = [model for model in models if model.is_classifier]
+    names = set() if classifiers and options.tasks is None else task_names(options) - set(left_out)
+    metric = read_metric(options.metric)
     questions = [row.record for row in held_rows.rows if isinstance(row.record, Question)] if held_rows else []
     for flag, value in (("--samples", options.samples), ("--batch-size", options.batch_size)):
         if value is not None and not 1 <= value <= MAX_SAMPLES:
@@ -123,6 +125,8 @@ def choose_tasks(
         if isinstance(task, QA) and is_rising and not options.as_is:
             task.keep_within(context, encoder)
     usable = [task for task in built if task.examples]
+    for model in classifiers:
+        check_classifier(model, usable)
     tokens = max(_tokens_if_they_fit(model, models[0], usable, settings) for model in _unlike(models))
     notes = [note for task in built for note in task.notes]
     notes += [f"The {task.name} task has no examples left." for task in built if task.overlap and not task.examples]

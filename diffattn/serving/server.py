@@ -83,6 +83,7 @@ def serve(force_model: str | None, base: str | None, **options: Any) -> None:
     if force_model is None:
         raise SettingsError("Name the model to serve, as in `diffattn serve run/model`.")
     model = _open(force_model, base)
+    model.require_language_model()
     model.stored_tensors()  # the server would end in a traceback on a damaged file
     splits_keys = model.is_diffllama or (model.is_differential and model.config.variant.splits_keys)
     if options["continuous_batching"] and splits_keys:

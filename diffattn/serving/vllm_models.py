@@ -1,16 +1,23 @@
 """vLLM's Transformers backend, taught to give a converted layer its paged attention. Only vLLM imports this file."""
 
+import copy
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.model_executor.layers.linear import ColumnParallelLinear, MergedColumnParallelLinear
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.models import transformers as backend
 from vllm.model_executor.models.transformers.fusers import AttentionFuser
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.model_executor.utils import set_weight_attrs
 
+from diffattn.core.compat import route_vllm_adapters
 from diffattn.modeling_diff.diff_attention import DiffAttention
+from diffattn.modeling_diff.diff_mix import MIX_NAME, GainMix
+from diffattn.serving.vllm_adapters import INPUTS, OUTPUTS, PROJECTION, MixByRequest, as_plain_lora
 from diffattn.serving.vllm_attention import PROJECTIONS, Paged, paged_class
 
 _WIDEST_KEYS = 256
@@ -25,7 +32,21 @@ class _Differential(backend.CausalMixin):
             self.attention_fusers[module.layer_idx] = name, AttentionFuser.match(None, object.__new__(module.stock))
             self._divide(module.diff_mix)
             self._merge_projections(name, module)
+            if self.vllm_config.lora_config and isinstance(module.diff_mix, GainMix):
+                self._mix_by_request(name, module)
+        if self.vllm_config.lora_config:
+            route_vllm_adapters(_load_adapter)
         super()._create_attention_instances(*args, **kwargs)
+
+    def _mix_by_request(self, prefix: str, module: Any) -> None:
+        name, outputs = f"{prefix}.{MIX_NAME}.{PROJECTION}", OUTPUTS * module.heads.count
+        module.diff_mix.__class__ = MixByRequest
+        module.diff_mix.of_request = ColumnParallelLinear(INPUTS, outputs, bias=False, prefix=name, return_bias=False)
+        module.diff_mix.of_request.weight.data.zero_()
+
+    def load_weights(self, weights: Any) -> set[str]:
+        """vLLM asks for every weight, and no file holds those zeros."""
+        return super().load_weights(weights) | {name for name, _ in self.named_parameters() if PROJECTION in name}
 
     def _get_attn_cls(self) -> Any:
         usual = super()._get_attn_cls()
@@ -78,6 +99,13 @@ class _Differential(backend.CausalMixin):
             own = torch.nn.Parameter(torch.empty(shape, dtype=torch.float32, device=self.device_config.device), False)
             set_weight_attrs(own, {"weight_loader": sharded_weight_loader(0)})
             setattr(mix, name, own)
+
+
+def _load_adapter(usual: Any, request: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        plain = copy.copy(request)
+        plain.lora_path = str(as_plain_lora(Path(get_adapter_absolute_path(request.lora_path)), Path(folder)))
+        return usual(plain)
 
 
 class DiffAttnForCausalLM(_Differential):

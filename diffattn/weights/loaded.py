@@ -14,6 +14,7 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel
 
+from diffattn.core.families import head_of
 from diffattn.errors import CheckpointError
 from diffattn.weights.digests import weights_digest
 from diffattn.weights.location import Location, is_repo_id, locate
@@ -25,7 +26,7 @@ def causal_model(model: Any) -> Any:
     """The Transformers model that `model` is, or that PEFT has wrapped in it."""
     if isinstance(model, PeftModel) and not model.active_peft_config.is_prompt_learning:
         model = model.get_base_model()  # which has the adapter's layers in it
-    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+    if not isinstance(model, PreTrainedModel) or head_of(model) is None:
         raise CheckpointError(f"Give a folder, a Hub id or a causal language model, not a {type(model).__name__}.")
     return model
 
@@ -54,6 +55,10 @@ class Loaded(Checkpoint):
     @property
     def name(self) -> str:
         return f"the loaded {type(self.model).__name__}"
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.model.get_output_embeddings() is None
 
     def require_unchanged(self) -> None:
         """Its weights are in memory, so its folder may change."""

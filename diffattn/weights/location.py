@@ -31,6 +31,7 @@ class Location:
     files: frozenset[str]
     commit: str | None = None
     stamps: dict[str, str | None] | None = None  # of a folder's files when it was located
+    is_partial: bool = False  # The Hub could not list its files, so they are only those in the cache.
 
     @classmethod
     def nowhere(cls, name: str) -> "Location":
@@ -120,18 +121,18 @@ def _locate_on_hub(name: str, revision: str | None) -> Location:
                 require_config(name, files)
             folder = Path(hf_hub_download(name, others[0], revision=revision)).parent
     with _hub_errors(name, revision):
-        return Location(name, folder, _files_at(name, folder), commit=folder.name)
+        return _at_commit(name, folder)
 
 
-def _files_at(name: str, snapshot: Path) -> frozenset[str]:
-    """If the Hub cannot list them, go on with what the cache has, as Transformers does."""
+def _at_commit(name: str, snapshot: Path) -> Location:
+    """If the Hub cannot list its files, go on with what the cache has, as Transformers does."""
     try:
-        return frozenset(list_repo_files(name, revision=snapshot.name))
+        return Location(name, snapshot, frozenset(list_repo_files(name, revision=snapshot.name)), snapshot.name)
     except Exception as error:
         cached = _files_in(snapshot)
         if _status_of(error) and not any(file.endswith((".safetensors", ".bin")) for file in cached):
             raise  # The model would seem to have no weights.
-        return cached
+        return Location(name, snapshot, cached, snapshot.name, is_partial=True)
 
 
 def _status_of(error: BaseException) -> int | None:

@@ -12,7 +12,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, Mxfp4Config
 
 from diffattn.core.compat import dtypes_on_loading
-from diffattn.core.families import DIFFLLAMA, Layout, auto_class, is_listed
+from diffattn.core.families import DIFFLLAMA, Layout, auto_class, is_classifier, is_listed
 from diffattn.errors import CheckpointError
 from diffattn.modeling_diff.diff_config import DiffConfig
 from diffattn.modeling_diff.diff_families import MODEL_TYPE_PREFIX, source_type
@@ -106,6 +106,17 @@ class Checkpoint:
     def is_diffllama(self) -> bool:
         """Whether it is Transformers' own differential architecture."""
         return self.config.model_type == DIFFLLAMA
+
+    @property
+    def is_classifier(self) -> bool:
+        return is_classifier(self.config)
+
+    def require_language_model(self) -> None:
+        if self.is_classifier:
+            raise CheckpointError(
+                f"{self.name} is a classifier, and this needs a causal language model. A classifier can be converted, "
+                "inspected, evaluated, exported and pushed, and trained with your own tools."
+            )
 
     @property
     def variant(self) -> str | None:

@@ -38,6 +38,7 @@ from diffattn.weights.recipe import Recipe
 from diffattn.weights.record import read_record
 from diffattn.weights.side_files import (
     GENERATION_FILE,
+    bare_vocabularies,
     has_vocabulary,
     load_tokenizer,
     vocabulary_files,
@@ -46,6 +47,8 @@ from diffattn.weights.side_files import (
 from diffattn.weights.trained import merge_checkpoint
 
 logger = logging.getLogger(__name__)
+
+_HEADS = ("ForCausalLM", "Model", "ForConditionalGeneration", "ForImageTextToText", "ForSequenceClassification")
 
 
 @dataclass(kw_only=True)
@@ -88,6 +91,9 @@ class Merged(Computed):
             paths[GENERATION_FILE] = self._scratch / GENERATION_FILE
             write_object(paths[GENERATION_FILE], settings)
         kept = {name: paths[name] for name in paths.keys() - vocabulary_files(paths)}
+        before, after = self.base.tokenizer, self.tokenizer
+        if before and after and before.get_vocab().items() <= after.get_vocab().items():
+            kept |= {name: paths[name] for name in bare_vocabularies(paths)}  # Transformers no longer saves these
         return kept | {name: self.trained.folder / name for name in vocabulary_files(self.trained.files)}
 
     @cached_property
@@ -222,8 +228,8 @@ def _open_whole(location: Location, download: bool, any_family: bool) -> Checkpo
 
     config = require_supported(raw, location.name, any_family)
     for name in config.architectures or []:
-        if not name.endswith(("ForCausalLM", "Model", "ForConditionalGeneration", "ForImageTextToText")):
-            raise CheckpointError(f"{location.name} is a {name}. Give a causal language model.")
+        if not name.endswith(_HEADS):
+            raise CheckpointError(f"{location.name} is a {name}. Give a causal language model, or its classifier.")
     model = Checkpoint(location, raw, config, download)
     if dequantizes:
         raw = without_quantization(raw)
@@ -268,6 +274,7 @@ def _open_merged(location: Location, above: list[Path], given_base: Any) -> Merg
     except CheckpointError as error:
         cure = "" if given_base else " To name another base, give --base."
         raise CheckpointError(f"Cannot open the base of {location.name}. {error}{cure}") from error
+    base.require_language_model()
     if note.get("start") and note["start"] != base.fingerprint:
         raise CheckpointError(f"{base.name} is not the model that {location.name} was trained on. Give that as --base.")
 

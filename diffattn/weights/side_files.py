@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig
 
+from diffattn.core.compat import response_template_of
 from diffattn.errors import CheckpointError
 from diffattn.weights.json_files import read_object, refuse_deep_nesting, write_object
 from diffattn.weights.licence_files import is_licence
@@ -47,6 +48,11 @@ def tokenizer_files(names: Iterable[str]) -> set[str]:
 def vocabulary_files(names: Iterable[str]) -> set[str]:
     """Those that a tokenizer's `save_pretrained` writes."""
     return {name for name in names if _matches(name, _OWN)}
+
+
+def bare_vocabularies(names: Iterable[str]) -> set[str]:
+    """Those that other tools read, and that added tokens and a new template leave as they are."""
+    return {name for name in names if _matches(name, _VOCABULARIES | {"merges.txt"}) and name != "tokenizer.json"}
 
 
 def has_vocabulary(location: Location) -> bool:
@@ -98,6 +104,15 @@ def _pin_tokenizer_class(resolved: str, path: Path) -> None:
     # An `auto_map` points to code that was not used and is not copied.
     if settings.pop("auto_map", None) or declared.removesuffix("Fast") != resolved.removesuffix("Fast"):
         write_object(path, settings | {"tokenizer_class": resolved})
+
+
+def pin_response_template(tokenizer: Any | None, source_type: str, folder: Path) -> None:
+    """Without one, Transformers' server chooses the parser of tool calls by `model_type`, which conversion changes."""
+    if tokenizer is None or getattr(tokenizer, "response_template", None):
+        return
+    if template := response_template_of(source_type):
+        path = folder / "tokenizer_config.json"
+        write_object(path, (read_object(path) if path.exists() else {}) | {"response_template": template})
 
 
 def with_stop_token(paths: dict[str, Path], config: Any, token: int) -> dict[str, Any] | None:

@@ -49,6 +49,21 @@ def test_each_family(tmp_path, family, variant):
     assert_agrees(served(folder := converted(tmp_path, family, variant=variant))[0], folder)
 
 
+@pytest.mark.parametrize("variant", ["split", "grouped"])
+def test_each_request_gets_its_own_adapter_of_finetune(tmp_path, variant):
+    base, rows = converted(tmp_path, variant=variant), [{"text": f"Row {n} of a few."} for n in range(40)]
+    options = {"data": rows, "max_steps": 4, "seq_len": 32, "lr": 0.01, "lambda_lr": 0.1, "token_rows": []}
+    first, second = (diffattn.finetune(base, tmp_path / str(seed), seed=seed, **options).output for seed in (0, 1))
+    adapters = [first / "adapter", None, second / "adapter", first / "adapter"]
+    # On a CPU, vLLM gives a request without an adapter that of the last slot, for any model. So that stays empty.
+    replies, _ = served(base, adapters=adapters, enable_lora=True, max_loras=3)
+    for number, folder in enumerate((first, base, second, first)):
+        assert_agrees(replies[number::4], folder)
+    without_mixes = load(first, "eager")
+    without_mixes.load_state_dict({k: t for k, t in load(base).state_dict().items() if "diff_mix" in k}, strict=False)
+    assert distance(replies[::4], without_mixes) > 10 * TOLERANCE
+
+
 def test_a_layer_that_is_not_converted_costs_nothing(tmp_path):
     replies, cache = served(folder := converted(tmp_path, "qwen3", layers=[1]))
     assert_agrees(replies, folder)

@@ -8,6 +8,7 @@ import typing
 import typer
 
 import diffattn
+from diffattn.modeling_diff.modeling_diff import CLASSES
 from diffattn.planning.requests import RECIPES
 from diffattn.weights.recipe import Recipe
 from diffattn_cli.app import app, convert_app
@@ -46,7 +47,7 @@ def _flags(command):
 
 
 def describe():
-    public = {name: getattr(diffattn, name) for name in diffattn.__all__}
+    public = {name: getattr(diffattn, name) for name in (*diffattn.__all__, *CLASSES)}
     functions = {name: value for name, value in public.items() if inspect.isfunction(value)}
     results = {}
     for function in functions.values():

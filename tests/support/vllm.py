@@ -22,23 +22,26 @@ def prompts():
     return [start + ends[0][:3], start + ends[1], ends[2][:9], start + ends[2][:21]]
 
 
-def _serve(folder, requests, options):
+def _serve(folder, requests, adapters, options):
     from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
 
     usual = {"dtype": "float32", "enforce_eager": True, "max_model_len": 128, "block_size": BLOCK}
     usual |= {"enable_prefix_caching": True, "enable_chunked_prefill": True, "max_num_batched_tokens": 48}
     usual |= {"max_num_seqs": 4, "num_gpu_blocks_override": 64, "generation_config": "vllm"}
     llm = LLM(str(folder), gpu_memory_utilization=0.2, **usual | options)
     greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=5, ignore_eos=True)
-    found = [reply for _ in range(2) for reply in llm.generate(requests, greedy, use_tqdm=False)]
+    numbers = {path: number for number, path in enumerate(dict.fromkeys(adapters or ()), 1)}
+    loras = adapters and [path and LoRARequest(str(numbers[path]), numbers[path], str(path)) for path in adapters]
+    found = [reply for _ in range(2) for reply in llm.generate(requests, greedy, lora_request=loras, use_tqdm=False)]
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     width = sum(a.num_kv_heads * (a.head_size + a.head_size_v) for a in layers if hasattr(a, "num_kv_heads"))
     llm.llm_engine.engine_core.shutdown()
     return found, width
 
 
-def served(folder, requests=None, **options):
-    """The replies, and the numbers in the cache for each token.
+def served(folder, requests=None, adapters=None, **options):
+    """The replies, and the numbers in the cache for each token. `adapters` has a folder, or `None`, for each request.
 
     A step takes fewer tokens than a prompt has, so prompts are read in chunks. All are asked twice, and the second time
     their starts come from the cache. vLLM gets a process of its own, because it changes Transformers' classes.
@@ -48,7 +51,7 @@ def served(folder, requests=None, **options):
         import_module(module)  # once, and not in each process
     requests = requests or [{"prompt_token_ids": prompt} for prompt in prompts()]
     with ProcessPoolExecutor(1, get_context("spawn" if torch.cuda.is_available() else "fork")) as pool:
-        return pool.submit(_serve, folder, requests, options).result()
+        return pool.submit(_serve, folder, requests, adapters, options).result()
 
 
 def distance(found, model, **inputs):

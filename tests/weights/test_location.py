@@ -44,10 +44,10 @@ def test_dry_run_and_inspect_leave_the_weights_on_the_hub(zoo, hub, out):
 
 def test_a_cached_model_converts_offline(zoo, hub, out, monkeypatch):
     hub.add("acme/tiny", listing(zoo.source("llama")))
-    cli("convert", "acme/tiny", out)
+    assert "licence" not in cli("convert", "acme/tiny", out)
     before = listing(out)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    cli("convert", "acme/tiny", out, "--overwrite")
+    assert "may lack the licence" in cli("convert", "acme/tiny", out, "--overwrite")
     assert listing(out) == before
     assert "could not be downloaded" in cli_error("convert", "acme/other", out, "--overwrite")
 

@@ -4,10 +4,12 @@ import json
 
 import pytest
 from huggingface_hub import ModelCard
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 import diffattn
 from diffattn.weights import side_files
+from tests.support import tiny
 from tests.support.configs import FIRST
 from tests.support.processes import listing
 from tests.support.tiny import edit_json
@@ -73,3 +75,11 @@ def test_only_real_licences_are_copied(source, out, caplog):
     diffattn.convert(source, out, verify=False)
     assert {path.name for path in out.iterdir()} & {*licences, *private} == set(licences)
     assert "license_48213.pdf is not copied" in caplog.text and "driver_licenses.csv" not in caplog.text
+
+
+def test_a_converted_adapter_keeps_its_bases_vocabulary_for_other_tools(source, tmp_path, out):
+    (source / "vocab.txt").write_text("as the base has it")
+    model = get_peft_model(tiny.load(source), LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "adapter"), tiny.tokenizer().save_pretrained(tmp_path / "adapter")
+    diffattn.convert(tmp_path / "adapter", out)
+    assert (out / "vocab.txt").read_text() == "as the base has it"

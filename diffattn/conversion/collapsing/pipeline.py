@@ -53,6 +53,7 @@ class CollapseResult:
 def collapse(options: Collapse) -> CollapseResult:
     """Replace differential layers by plain ones that are fitted to them. Unlike `export`, this is an approximation."""
     model = open_model(options.model, options.revision, options.base)
+    model.require_language_model()
     _check(model, options)
     output = Output.at(options.output, options.overwrite, model.folders)
     destination = prepare_push(options, model)

@@ -85,8 +85,9 @@ def observe(model: Any, ids: Tensor, layers: Sequence[int] | None, queries: Sequ
             module.training = False
             if isinstance(module, DiffAttention):
                 changes.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))
-        with model.get_output_embeddings().register_forward_pre_hook(last_token_only):
-            model(ids, use_cache=False)
+        if head := model.get_output_embeddings():  # A classifier has none.
+            changes.enter_context(head.register_forward_pre_hook(last_token_only))
+        model(ids, use_cache=False)
         found = {module.layer_idx: _maps(module, rows, inputs.get(module)) for module, rows in probe.rows.items()}
     if not found and layers is None:
         raise NotProbeable("it does not use Transformers' attention interface")

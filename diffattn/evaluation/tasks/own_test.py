@@ -21,6 +21,7 @@ from diffattn.evaluation.metrics import MEASURES, Metric
 from diffattn.evaluation.own_rows import OwnRows, Row
 from diffattn.evaluation.settings import Measure, Outcome, Settings, Task
 from diffattn.evaluation.tasks.perplexity import in_blocks, unit_means
+from diffattn.inference.classifying import as_classified, class_numbers
 from diffattn.inference.replies import Request, note_on, request_for
 from diffattn.inference.subject import Subject
 
@@ -176,8 +177,16 @@ class ByPreference(OwnTest):
         return max(len(example.ids) for side in self._sides(case, encoder) for example in side)
 
     def run(self, subject: Subject) -> Outcome:
-        sides = [side for case in self.examples for side in self._sides(case, subject.encoder)]
-        totals = [own.sum().item() for own in _losses(subject, sides)]
+        if subject.is_classifier:
+            chats = [
+                replace(case.chat, messages=own)
+                for case in self.examples
+                for own in (case.chat.messages, case.chat.rejected)
+            ]
+            totals = [-reward for reward in subject.rewards(chats)]
+        else:
+            sides = [side for case in self.examples for side in self._sides(case, subject.encoder)]
+            totals = [own.sum().item() for own in _losses(subject, sides)]
         leads = [rejected - chosen for chosen, rejected in zip(totals[::2], totals[1::2], strict=True)]
         preferred = [
             (case.chat.messages if lead > 0 else case.chat.rejected)[-1]["content"]
@@ -204,14 +213,33 @@ class ByChoice(OwnTest):
         return super()._suits(case) and label_of(case.answers[0]) in map(label_of, self._options(case))
 
     def _size(self, case: Case, encoder: Encoder) -> int:
-        return len(encoder.asking(_without_thought(case.asked))) + max(
-            map(len, map(encoder.answer, self._options(case)))
-        )
+        prompt = encoder.asking(_answered(case.asked, case.answers[0]))
+        return len(prompt) + max(map(len, map(encoder.answer, self._options(case))))
+
+    @staticmethod
+    def _losses(subject: Subject, chats: list[Chat], options: list[list[str]]) -> list[list[float]]:
+        """A classifier scores its labels, and a reward model the chat with each option."""
+        encoder = subject.encoder
+        if not subject.is_classifier:
+            answers = [list(map(encoder.answer, own)) for own in options]
+            return subject.losses_of_options(list(map(encoder.asking, chats)), answers)
+        if subject.model.config.num_labels == 1:
+            answered = [_answered(chat, option) for chat, own in zip(chats, options, strict=True) for option in own]
+            rewards = iter(subject.rewards(answered))
+            return [[-next(rewards) for _ in own] for own in options]
+        numbers = class_numbers(subject.model.config.id2label)
+        logits = subject.classify([as_classified(chat, encoder) for chat in chats])
+        return [
+            [-found[numbers[label_of(option)]] for option in own] for found, own in zip(logits, options, strict=True)
+        ]
+
+    @property
+    def options(self) -> set[str]:
+        return {option for case in self.examples for option in self._options(case)}
 
     def run(self, subject: Subject) -> Outcome:
-        encoder, options = subject.encoder, list(map(self._options, self.examples))
-        prompts = [encoder.asking(_without_thought(case.asked)) for case in self.examples]
-        losses = subject.losses_of_options(prompts, [list(map(encoder.answer, own)) for own in options])
+        options = list(map(self._options, self.examples))
+        losses = self._losses(subject, [_answered(case.asked, case.answers[0]) for case in self.examples], options)
         picked = [own[found.index(min(found))] for own, found in zip(options, losses, strict=True)]
         scores = [
             math.nan if math.isnan(sum(found)) else float(label_of(choice) in map(label_of, case.answers))
@@ -226,9 +254,9 @@ class ByChoice(OwnTest):
         return self._outcome(picked, scores, confused=confused)
 
 
-def _without_thought(chat: Chat) -> Chat:
-    *before, answer = chat.messages
-    return replace(chat, messages=[*before, {"role": "assistant", "content": split_thought(answer)[1]}])
+def _answered(chat: Chat, answer: str) -> Chat:
+    """With a plain last answer, and so without a thought."""
+    return replace(chat, messages=[*chat.messages[:-1], {"role": "assistant", "content": answer}])
 
 
 class ByReply(OwnTest):
