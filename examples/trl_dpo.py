@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer
 
 import diffattn
@@ -34,7 +35,9 @@ pairs = list(map(pair, numbers[::2], numbers[1::2]))
 
 on_gpu = torch.cuda.is_available()
 command = ["diffattn", "evaluate", "--arm", f"source={source}"]
-for arm, start, mixes in (("retrofit", converted, ["diff_mix"]), ("control", source, None)):
+lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", modules_to_save=["diff_mix"])
+matched = diffattn.matched_lora(source, get_peft_model(AutoModelForCausalLM.from_pretrained(converted), lora))
+for arm, start, adapter in (("retrofit", converted, lora), ("control", source, matched)):
     folders = [str(out / f"{arm}-{seed}") for seed in (0, 1)]
     for seed, folder in enumerate(folders):
         torch.manual_seed(seed)
@@ -43,7 +46,8 @@ for arm, start, mixes in (("retrofit", converted, ["diff_mix"]), ("control", sou
             model=str(start),
             args=DPOConfig(str(out / "checkpoints"), seed=seed, save_strategy="no", **settings),
             train_dataset=Dataset.from_list(pairs[:64]),
-            peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", modules_to_save=mixes),
+            peft_config=adapter,
+            callbacks=[diffattn.EqualSteps()],
         )
         trainer.train()
         trainer.model.merge_and_unload().save_pretrained(folder)

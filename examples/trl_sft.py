@@ -7,7 +7,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
-import diffattn  # noqa: F401 (registers the model classes)
+import diffattn
 
 converted, out = sys.argv[1:]
 rows = [{"prompt": f"{n} plus one is", "completion": f" {n + 1}"} for n in range(64)]
@@ -18,6 +18,7 @@ trainer = SFTTrainer(
     train_dataset=Dataset.from_list(rows),
     # `all-linear` reaches both groups. Without `diff_mix`, λ and gain would stay at their starting values.
     peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", modules_to_save=["diff_mix"]),
+    callbacks=[diffattn.EqualSteps()],
 )
 trainer.train()
 trainer.model.merge_and_unload().save_pretrained(out)

@@ -9,6 +9,7 @@ logger = logging.getLogger(__name__)
 _MOST_NOTES = 200
 _MOST_NAMED = 50
 _OTHERS = "still other fields are not used"
+REJECTED = "the rejected answer is not taught. For preference training, see TRL"
 
 
 @dataclass

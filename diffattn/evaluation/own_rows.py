@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from diffattn.data.account import Account
+from diffattn.data.account import REJECTED, Account
 from diffattn.data.answer_forms import AnswerForms
 from diffattn.data.encoding import Encoder, Example
 from diffattn.data.excerpts import shortened
@@ -64,6 +64,7 @@ def read_test(source: Source, settings: Settings, encoder: Encoder, uses_all_fie
     sample = heapq.nsmallest(MOST_ROWS, enumerate(unseen()), key=lambda _: rng.random())
     if uses_all_fields:
         account.forget_unused()
+    account.notes.pop(REJECTED, None)  # A test teaches nothing.
     account.log(str(source))
     if not sample:
         fault = "has only rows that overlap the training data" if overlap else "has no rows to score"

@@ -16,7 +16,8 @@ from .diff_families import MODEL_TYPE_PREFIX
 from .diff_mix import TWIN_NAME
 
 # These share or draw their tensors by the set of all the adapted modules, to which the twins add.
-_LAID_OUT_OVER_ALL = ("ADAMSS", "FROD", "TINYLORA", "UNILORA")
+# SHADOW builds a small model of its own, which would have twins too.
+_LAID_OUT_OVER_ALL = ("ADAMSS", "FROD", "SHADOW", "TINYLORA", "UNILORA")
 
 
 def for_twins(model: Any, state: Mapping[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
@@ -62,7 +63,7 @@ def refuse_if_for_the_source(base: str | None) -> None:
     """For an adapter that the twins cannot share. That is no fault if it was trained on the converted model."""
     cure = (
         "With two maps it would not compute what it did with one. Run `convert-to-diff` on the adapter's folder, "
-        "which merges it into its source first."
+        "which merges it into its source first, or train it on the converted model."
     )
     model_type = None
     with suppress(OSError, ValueError):

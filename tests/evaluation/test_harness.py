@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import diffattn
 from diffattn.data.encoding import Encoder
@@ -113,7 +113,10 @@ def test_a_task_of_lm_eval_gives_its_own_mean_and_so_does_choice(zoo, tmp_path, 
 @pytest.mark.sweep
 def test_the_same_on_real_models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    name = "HuggingFaceTB/SmolLM2-135M"
+    # lm-eval adds up the likelihoods in the model's dtype, where bf16 rounds close options to a tie.
+    name = "fp32"
+    AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype="float32").save_pretrained(name)
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M").save_pretrained(name)
     diffattn.convert(name, "converted")
     kinds = {
         "animal": "dog cat horse wolf fox goat",

@@ -10,8 +10,9 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer, StaticCache
 
+import diffattn
 from tests.support.processes import run_python
-from tests.support.tiny import load, logits, token_ids
+from tests.support.tiny import load, logits, perturb, random_model, save, token_ids
 from tests.support.tolerances import assert_differs, assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -28,8 +29,8 @@ def assert_contract(zoo, family, result, variant="split"):
     source, converted, perturbed = map(
         result, (zoo.source(family), zoo.converted(family, variant), zoo.perturbed(family, variant))
     )
-    assert_same(converted, source, 1e-4)
-    assert_differs(perturbed, source, 1e-3)
+    assert_same(converted, source, 2e-5)
+    assert_differs(perturbed, source, 2e-4)
 
 
 def trl_result(trainer, out, folder):
@@ -86,7 +87,8 @@ def peft_config(method):
     wanted |= {"target_modules": None if method == "ADAPTION_PROMPT" else ["q_proj", "k_proj", "v_proj", "down_proj"]}
     wanted |= {"feedforward_modules": ["down_proj"], "n_frequency": 16, "vector_length": 4, "block_size": 4}
     wanted |= {"group_size": 4, "token_indices": token_ids()[0, :3].tolist(), "r": 4}
-    wanted |= {"target_modules": ["embed_tokens"]} if method == "TRAINABLE_TOKENS" else {}
+    own = {"TRAINABLE_TOKENS": {"target_modules": ["embed_tokens"]}, "SHADOW": {"target_modules": None}}
+    wanted |= (own | {"OFT": {"r": 0, "oft_block_size": 4}}).get(method, {})
     return kind(
         task_type="CAUSAL_LM", **{key: value for key, value in wanted.items() if key in kind.__dataclass_fields__}
     )
@@ -110,7 +112,9 @@ def trained(model):
     "family",
     ["llama", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("hyperclovax", "gemma2", "qwen3_moe"))],
 )
-@pytest.mark.parametrize("method", sorted(kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING))
+@pytest.mark.parametrize(
+    "method", sorted({kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING} - {"ADAPTION_PROMPT", "XLORA"})
+)
 def test_an_adapter_of_the_source_by_any_method(zoo, out, family, method):
     def loaded_on(folder):
         torch.manual_seed(0)
@@ -122,7 +126,7 @@ def test_an_adapter_of_the_source_by_any_method(zoo, out, family, method):
         assert_differs(loaded_on(zoo.source(family))[:, -4:], logits(load(zoo.source(family)))[:, -4:], 1e-4)
     except Exception as error:
         pytest.skip(f"the source does not take it with these settings: {error!r:.80}")
-    if method not in ("ADAMSS", "FROD", "TINYLORA", "UNILORA"):
+    if method not in ("ADAMSS", "FROD", "SHADOW", "TINYLORA", "UNILORA"):
         return assert_contract(zoo, family, loaded_on)
     with pytest.raises(ValueError, match="Run `convert-to-diff` on the adapter"):
         loaded_on(zoo.converted(family))
@@ -149,6 +153,36 @@ def test_an_adapter_that_cannot_reach_the_twin_is_refused_only_if_it_is_the_sour
     assert_same(logits(peft.PeftModel.from_pretrained(load(folder), out / "converted")), logits(model))
     with pytest.raises(ValueError, match="Run `convert-to-diff` on the adapter"):
         peft.PeftModel.from_pretrained(load(folder), out / "source")
+
+
+def test_adaption_prompts(zoo, out):
+    """They take only a Llama whose heads add up to its width."""
+
+    def result(folder):
+        torch.manual_seed(0)
+        return peft_logits(trained(peft.get_peft_model(load(folder), peft_config("ADAPTION_PROMPT"))))
+
+    source = save(
+        random_model("llama", hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=16), out / "source"
+    )
+    converted = diffattn.convert(source, out / "converted").output
+    assert_differs(result(source), logits(load(source)))
+    assert_same(result(converted), result(source))
+    assert_differs(result(perturb(converted)), result(source))
+
+
+def test_a_mixture_of_the_sources_loras(zoo, out):
+    def result(folder):
+        model = load(folder, use_cache=False)
+        torch.manual_seed(0)
+        config = peft.XLoraConfig(
+            task_type="CAUSAL_LM", hidden_size=model.config.hidden_size, adapters={"0": str(out), "1": str(out)}
+        )
+        return peft_logits(peft.get_peft_model(model, config))
+
+    trained(peft.get_peft_model(load(zoo.source("llama")), peft_config("LORA"))).save_pretrained(out)
+    assert_differs(result(zoo.source("llama")), logits(load(zoo.source("llama"))))
+    assert_contract(zoo, "llama", result)
 
 
 def test_a_prefix_learns(zoo):
@@ -229,6 +263,7 @@ def test_the_server_finds_tool_calls(zoo, family):
 def test_a_tool_that_is_imported_after_the_model_is_loaded(zoo, tmp_path):
     """Also without the package. A stand-in has Liger's table."""
     (tmp_path / "liger_kernel/transformers").mkdir(parents=True)
+    (tmp_path / "liger_kernel/__init__.py").touch()
     (tmp_path / "liger_kernel/transformers/monkey_patch.py").write_text("MODEL_TYPE_TO_APPLY_LIGER_FN = {'llama': 1}")
     code = """
         import sys, transformers
@@ -243,7 +278,7 @@ def test_a_tool_that_is_imported_after_the_model_is_loaded(zoo, tmp_path):
 @pytest.mark.sweep
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
 def test_ligers_patches(zoo, tmp_path, family, monkeypatch):
-    """Without a GPU, Triton interprets the kernels. Liger changes Transformers' classes, so it gets a process."""
+    """Without a GPU, Triton can interpret only RoPE's kernel. Liger changes Transformers, so it gets a process."""
     if not importlib.util.find_spec("liger_kernel"):
         pytest.skip("needs liger-kernel and triton")
     code = """
@@ -257,13 +292,14 @@ def test_ligers_patches(zoo, tmp_path, family, monkeypatch):
 
         source, perturbed = models = [load(Path(folder), "eager") for folder in sys.argv[1:]]
         before = list(map(logits, models))
+        for model, expected in zip(models, before):
+            apply_liger_kernel(model, {"rms_norm": False, "swiglu": False, "geglu": False})
+            assert_same(logits(model), expected, 1e-3)
+        assert_differs(logits(perturbed), logits(source))
         for model in models:
             apply_liger_kernel(model, {})
         theirs, ours = ({name for name, own in model.named_modules() if "forward" in vars(own)} for model in models)
         assert ours == theirs and len(ours) > 6
-        for model, expected in zip(models, before):
-            assert_same(logits(model), expected, 1e-3)
-        assert_differs(logits(perturbed), logits(source))
     """
     run_python(code, tmp_path, zoo.source(family), zoo.perturbed(family), package=True)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from diffattn.data.account import Account
+from diffattn.data.account import REJECTED, Account
 from diffattn.data.forms import names
 from diffattn.data.forms.answers import replies_of
 from diffattn.data.forms.cells import decoded
@@ -38,7 +38,7 @@ def preference(row: Fields) -> Chat:
     if chosen == rejected:
         raise LeftOut("its chosen and rejected answers are the same")
     if rejected is not None:
-        row.account.note("the rejected answer is not taught. For preference training, see TRL", minor=True)
+        row.account.note(REJECTED, minor=True)
     turns = _answer(row, chosen, "chosen")
     if not any(turn["role"] == "user" for turn in turns):
         if row.key(*names.CHAT):
