@@ -11,6 +11,7 @@ from diffattn.inference.batches import Batches, Shape
 from diffattn.inference.prompts import Prompts, shared_length
 
 _LOGITS_AT_ONCE = 512  # tokens, whose logits are copied to fp32
+_LOGITS_ON_A_CPU = 32  # more would leave its cache, and take many times as long
 _LEAST_SAVING = 0.15  # of the tokens, for which it pays to go through a cache
 
 
@@ -82,7 +83,7 @@ def _scores(logits: Tensor, starts: Sequence[int], options: Sequence[Sequence[in
     """`starts` says where each row's logits predict the first token of its option."""
     places = [(row, starts[row] + at, token) for row, option in enumerate(options) for at, token in enumerate(option)]
     parts = []
-    for part in torch.tensor(places, device=logits.device).split(_LOGITS_AT_ONCE):
+    for part in torch.tensor(places, device=logits.device).split(_LOGITS_ON_A_CPU if logits.is_cpu else _LOGITS_AT_ONCE):
         rows, at, targets = part.T
         predicted = logits[rows, at].float()
         parts.append(
