@@ -56,6 +56,8 @@ def other_differences(results: Results, ours: str, other: str) -> list[str]:
                 did = f"forgot {'more' if found.verdict == 'worse' else 'less'} general text than {rival}"
                 did = f"predicts general text {found.verdict} than {rival} did" if is_source else did
                 means = f"a loss of {means}"
+                if against != other:  # Any training makes a model forget.
+                    means += f", where {_the(other)} has {number(results.means[other][key], measure.style)}"
             sentences.append(_capital(f"{name} {did}: {means}{', on one seed' if found.is_tentative else ''}."))
     return sentences
 

@@ -100,7 +100,8 @@ def own_settings(plan: Plan) -> dict[str, str]:
     found = {}
     for name, own in settings.items():
         keys = [key for key in own if any(other.get(key) != own[key] for other in settings.values())]
-        found[name] = ", ".join(f"{key} {'all' if own[key] is None else own[key]}" for key in keys)
+        shown = own | {"layers": own.get("layers") or "all"}
+        found[name] = ", ".join(f"{key} {shown[key]}" for key in keys if shown[key] is not None)
     return {name: words for name, words in found.items() if words}
 
 

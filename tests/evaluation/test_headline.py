@@ -89,4 +89,5 @@ def test_the_users_questions_decide_and_packaged_text_does_not():
     assert answer(results).startswith("Perhaps. The retrofit has an F1 of 80.0% and the control 40.0%. That")
     assert "Perhaps worse in forgetting (loss on packaged text)" in results.findings[0].verdict
     assert advise(results, {}).also[0].startswith("The retrofit forgot more general text than the control: a loss of 4")
+    assert "against 3.0000, where the control has 3.0000" in advise(results, {}).also[1]
     assert score_table(results)[2][2:4] == ["+40.0 points [+29.2, +49.2]", "perhaps better"]
