@@ -1,5 +1,6 @@
 """What the answers of a file look like, which decides the measure that suits it."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ _SHORT_CHARS = 60
 
 def label_of(answer: str) -> str:
     """People type the same label in several ways."""
-    return " ".join(answer.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", answer).casefold().split()).removesuffix(".") or answer
 
 
 def _short_answer(record: Record) -> str:

@@ -83,7 +83,9 @@ def _scores(logits: Tensor, starts: Sequence[int], options: Sequence[Sequence[in
     """`starts` says where each row's logits predict the first token of its option."""
     places = [(row, starts[row] + at, token) for row, option in enumerate(options) for at, token in enumerate(option)]
     parts = []
-    for part in torch.tensor(places, device=logits.device).split(_LOGITS_ON_A_CPU if logits.is_cpu else _LOGITS_AT_ONCE):
+    for part in torch.tensor(places, device=logits.device).split(
+        _LOGITS_ON_A_CPU if logits.is_cpu else _LOGITS_AT_ONCE
+    ):
         rows, at, targets = part.T
         predicted = logits[rows, at].float()
         parts.append(

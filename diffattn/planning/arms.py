@@ -127,7 +127,7 @@ def controls_for(arms: Sequence[Arm], control_of: Callable[[Arm], Arm], stored: 
     """The control of each arm, by the arm's name. `control_of` gives the one that would match an arm exactly.
 
     Arms share a control if they have one objective, data and schedule. It matches the one that trains the most
-    parameters, unless a control that has begun is large enough.
+    parameters, unless a control that has begun is large enough. Then an arm keeps the smallest such one.
     """
     exact = {arm.name: control_of(arm) for arm in arms}
     begun = {name: _among(stored.trained_arms, control) for name, control in exact.items()}
@@ -136,7 +136,9 @@ def controls_for(arms: Sequence[Arm], control_of: Callable[[Arm], Arm], stored: 
     by_anchor: dict[str, Arm] = {}
     for arm in arms:
         able = [o.name for o in arms if _kind(o) == _kind(arm) and _budget(exact[o.name]) >= _budget(exact[arm.name])]
-        anchor = max(able, key=lambda name: (begun[name] is not None, _budget(exact[name])))
+        budgets = {name: _budget(exact[name]) for name in able}
+        largest = max(budgets, key=budgets.__getitem__)
+        anchor = min((name for name in able if begun[name]), key=budgets.__getitem__, default=largest)
         if anchor not in by_anchor:
             control, earlier = exact[anchor], begun[anchor]
             name = earlier.name if earlier else control.name

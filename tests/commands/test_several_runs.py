@@ -105,12 +105,17 @@ def test_from_one_of_each_it_grows_by_what_is_new(zoo, rows, out):
     assert trained(printed) == ["model-seed1", "control-seed1"] and "Converted" not in printed
     assert re.findall(r"(.*): \w+ took", printed) == []  # training has stored their held-out losses
     printed = cli(*command, "--variant", "v2,grouped", "--lr", 0.01, "--seeds", 2)
-    assert trained(printed) == ["v2-seed0", "v2-seed1"] and printed.count("Converted") == 1
+    # The first control trains fewer parameters than `v2`.
+    assert (
+        trained(printed) == ["v2-seed0", "v2-seed1", "control-v2-seed0", "control-v2-seed1"]
+        and printed.count("Converted") == 1
+    )
+    assert trained(cli(*command, "--variant", "v2,grouped", "--lr", 0.01, "--seeds", 2)) == []
     assert [last_step(out / name)["recipe"]["lambda_lr"] for name in ("model", "v2-seed0")] == [1e-2, 3e-4]
     printed = cli(*command, "--variant", "v2,grouped", "--lr", "1e-6,0.01", "--seeds", 2)
-    assert trained(printed) == [f"{arm}-lr1e-06-seed0" for arm in ("v2", "grouped", "control")]
+    assert set(trained(printed)) == {f"{arm}-lr1e-06-seed0" for arm in ("v2", "grouped", "control", "control-v2")}
     verdict, table, _, path = printed.split("\n\n")[:4]
-    assert " and the control " in verdict and len(table.splitlines()) == 5 and path.startswith("Wrote")
+    assert "control" in verdict and len(table.splitlines()) == 6 and path.startswith("Wrote")
 
 
 def test_the_written_file_repeats_a_run_and_flags_win_over_it(zoo, rows, tmp_path, monkeypatch):

@@ -83,6 +83,11 @@ def test_the_form_of_the_rows_chooses_the_measure(rows, metric):
     assert metric_for(forms).name == metric
 
 
+def test_a_label_is_offered_in_its_commonest_spelling():
+    spellings = {"CAFÉ": 1, "café.": 1, "cafe\u0301": 1, "café": 2, "1.5": 1, "15": 1, ".": 1}
+    assert AnswerForms(rows=8, answers=spellings).distinct == [".", "1.5", "15", "café"]
+
+
 def test_a_choice_is_the_likeliest_answer_with_its_end_of_turn(judge, models, out):
     result = judge(TICKETS + TICKETS[:2])
     assert set(result.to_pandas().measure) == {"test.choice"}
