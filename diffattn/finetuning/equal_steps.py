@@ -40,6 +40,11 @@ def _within(model: Any) -> Any:
     raise CheckpointError(f"Equal steps need a Transformers model, not a {type(model).__name__}.")
 
 
+def _plain_name(model: Any, name: str) -> str:
+    """As a whole model without wrappers has it. A backbone by itself lacks the first part."""
+    return f"{model.base_model_prefix}." * (model.base_model is model) + _WRAPPERS.sub("", name)
+
+
 def _start_of(model: Any) -> tuple[Tensors, Layout]:
     """The weights as they were loaded. Those that are quantized or sharded are read from the model's files."""
     if getattr(model, "is_quantized", False) or any(
@@ -47,9 +52,11 @@ def _start_of(model: Any) -> tuple[Tensors, Layout]:
     ):
         start = open_model(model.name_or_path)
         return start.tensors, start.layout
-    held = {_WRAPPERS.sub("", name): parameter for name, parameter in model.state_dict(keep_vars=True).items()}
+    skeleton = build_skeleton(model.config)
+    held = {_plain_name(model, name): parameter for name, parameter in model.state_dict(keep_vars=True).items()}
+    held = {name: held[name] for name in held.keys() & skeleton.state_dict().keys()}  # and so no adapter
     tensors = {name: ComputedTensor(t.dtype, tuple(t.shape), t.detach().cpu) for name, t in held.items()}
-    return dict(tensors), Layout(build_skeleton(model.config))
+    return dict(tensors), Layout(skeleton)
 
 
 def step_factors(model: Any, start: Checkpoint | None = None) -> dict[str, Tensor]:
@@ -60,7 +67,7 @@ def step_factors(model: Any, start: Checkpoint | None = None) -> dict[str, Tenso
     trained: dict[str, list[str]] = {}  # by module
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            trained.setdefault(_WRAPPERS.sub("", _LORA_B.sub(".B", name)).rpartition(".")[0], []).append(name)
+            trained.setdefault(_plain_name(model, _LORA_B.sub(".B", name)).rpartition(".")[0], []).append(name)
     factors: dict[str, Tensor] = {}
     for clone in clones(tensors, layout):
         speed = clone.g.abs() * (clone.twin in trained) + (1 + clone.g).abs() * (clone.first in trained)

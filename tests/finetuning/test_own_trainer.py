@@ -2,14 +2,16 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import BitsAndBytesConfig, Trainer, TrainingArguments
+from transformers import AutoModel, AutoModelForSequenceClassification, BitsAndBytesConfig, Trainer, TrainingArguments
 
 import diffattn
 from diffattn.finetuning.equal_steps import step_factors
+from diffattn.weights.opening import open_model
 from tests.support.tiny import load, token_ids
 
 pytestmark = pytest.mark.slow
@@ -47,6 +49,21 @@ def test_any_optimizer_takes_a_third_of_the_step(zoo, how):
 
     steps = [twins_step(model(), lambda own, hooked=hooked: by_hand(hooked, own)) for hooked in (False, True)]
     assert steps == pytest.approx([0.03, 0.01], rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "phi3", "qwen3_moe"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_loaded_model_has_the_factors_of_its_files(zoo, family):
+    model = get_peft_model(load(zoo.converted(family)), replace(LORA, lora_dropout=0)).get_base_model()
+    found, expected = step_factors(model), step_factors(model, open_model(zoo.converted(family)))
+    assert found.keys() == expected.keys() and all(torch.equal(found[name], expected[name]) for name in found)
+    assert min(factor.min() for factor in found.values()) == pytest.approx(1 / 3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_backbone_under_another_head_is_slowed_too(zoo):
+    for auto in (AutoModel, AutoModelForSequenceClassification):
+        assert len(step_factors(auto.from_pretrained(zoo.converted()))) == len(step_factors(load(zoo.converted()))) > 0
 
 
 def test_the_callback_counts_once_however_often_it_trains_and_spares_a_plain_model(zoo, out):
