@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -138,6 +139,11 @@ def overflows_fp16(config: Any) -> bool:
     """Whether the family's activations are known to outgrow fp16. vLLM refuses it for most of these."""
     name = config.get_text_config().model_type.removeprefix(MODEL_TYPE_PREFIX)
     return name.removesuffix("_text") in ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
+
+
+def needs_fp16(config: Any) -> bool:
+    """Pythia's attention logits are too large for the few digits of bf16, whose noise a second map magnifies."""
+    return source_type(config) == "gpt_neox" and config.dtype == torch.float16
 
 
 class Layout:

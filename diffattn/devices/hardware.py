@@ -11,7 +11,7 @@ import psutil
 import torch
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
-from diffattn.core.families import overflows_fp16
+from diffattn.core.families import needs_fp16, overflows_fp16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -50,7 +50,7 @@ class Hardware:
 
     def precision(self, config: Any) -> str:
         """The quickest precision that is safe for this model here."""
-        if self.bf16:
+        if self.bf16 and (self.sharding or not needs_fp16(config)):  # Sharded fp16 has never been run.
             return "bf16"
         return "fp32" if self.on_cpu or overflows_fp16(config) else "fp16"
 

@@ -140,6 +140,20 @@ def test_apple_silicon_keeps_the_attention_scores_and_collapses_as_a_cpu(shaped)
     assert with_scores - without > 30e9
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype", "precision"),
+    [
+        ("gpt_neox", "float16", "fp16"),
+        ("diffattn_gpt_neox", "float16", "fp16"),
+        ("gpt_neox", "bfloat16", "bf16"),
+        ("llama", "float16", "bf16"),
+    ],
+)
+def test_pythia_and_its_retrofit_keep_to_fp16(family, dtype, precision):
+    with posing_as("H100") as hardware:
+        assert hardware.precision(AutoConfig.for_model(family, dtype=dtype)) == precision
+
+
 def test_a_family_that_overflows_fp16_gets_fp32_on_a_t4(zoo, shaped):
     model = shaped("1B", "diffattn_gemma3_text")
     with posing_as("T4") as hardware:
