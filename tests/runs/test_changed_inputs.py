@@ -18,7 +18,7 @@ SCORING = {"tasks": "perplexity", "text": "text.txt", "lengths": [16], "samples"
 TRAINING = {"data": "rows.jsonl", "max_steps": 2, "held_out_examples": 8, "warmup": 0.5}
 COMMANDS = {
     "finetune": {"model": "source", **TRAINING},
-    "evaluate": {"models": ["source", "other"], **SCORING},
+    "evaluate": {"models": ["source", "other"], "test": "rows.jsonl", **SCORING},
     "retrofit": {"source": "source", "control": True, **TRAINING, **SCORING},
     "pretrain": {"config": "source", "control": True, "seq_len": 64, "batch_size": 2, **TRAINING, **SCORING},
 }
@@ -68,13 +68,13 @@ def template(options, rng):
 
 
 CHANGES = {
-    "a row": (TRAINS, edited("rows.jsonl", "the data changed")),
+    "a row": (tuple(COMMANDS), edited("rows.jsonl", "the data changed|the examples changed")),
     "longer rows": (TRAINS, longer_rows),
     "a weight": (("finetune", "evaluate", "retrofit"), one_weight),
     "the template": (tuple(COMMANDS), template),
     "the text": (("evaluate", *COMPARES), edited("text.txt", "the examples changed")),
     "lr": (TRAINS, setting("lr", 0.003, 0.02)),
-    "seed": (tuple(COMMANDS), setting("seed", 1, 2)),
+    "seed": (TRAINS, setting("seed", 1, 2)),
     "batch_size": (TRAINS, setting("batch_size", 3, 4, words="was")),
     "seq_len": (TRAINS, setting("seq_len", 80, 96)),
     "max_rows": (TRAINS, setting("max_rows", 150, 170)),
@@ -137,9 +137,10 @@ def test_the_result_is_that_of_a_fresh_run_or_the_change_is_named(finished, tmp_
     options, before = dict(COMMANDS[command]), listing(Path(command))
     words = CHANGES[change][1](options, random.Random(f"{command} {change}"))
     run(command, "fresh", options)
-    assert outcome("fresh") != outcome(command) or change == "the text"  # of which only a part is scored
+    has_effect = outcome("fresh") != outcome(command)
     try:
         run(command, command, options)
+        assert has_effect or change == "the text"  # of which only a part is scored
     except diffattn.SettingsError as refusal:
         assert any(one in str(refusal) for one in words.split("|")) and listing(Path(command)) == before
         run(command, command, options | {"overwrite": True})
