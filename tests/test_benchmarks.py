@@ -38,7 +38,8 @@ def test_gpu_check_rehearsed_on_the_cpu(tmp_path):
     for run_of in results["benchmarks"][0]["runs"].values():
         assert run_of["kernels"] == ["_scaled_dot_product_flash_attention_for_cpu"]
         assert run_of["tokens_per_second"] > 0 < run_of["estimated_bytes"] and run_of["peak_bytes"] > 0
-    speeds = results["benchmarks"][1]
+    scoring, speeds = results["benchmarks"][1:3]
+    assert {"needles", "icl", "perplexity"} < {row["task"] for row in scoring["scoring"] if row["over_prompts"] > 0}
     assert list(speeds["tokens_per_second"]) == list(speeds["share_of_peak"]) == ["the source", "the retrofit", "TRL"]
     assert rows["decode", "diffllama"]["over"] == "even-llama"
     caches = {arm: rows["decode", arm]["cache_bytes"] / rows["decode", "source"]["cache_bytes"] for arm in ARMS[:-1]}
