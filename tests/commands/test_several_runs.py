@@ -182,6 +182,14 @@ def test_the_dry_run_of_the_example_shows_its_cost_and_writes_nothing(zoo, rows,
 
 
 def test_a_collapse_is_fitted_only_if_it_could_be_shipped_or_is_asked_for(zoo, rows, out):
-    command = ["retrofit", zoo.smallest(), out, "--data", rows, *BRIEF[:-1], "--control"]
+    command = [
+        "retrofit",
+        zoo.smallest(),
+        out,
+        "--data",
+        rows,
+        *(word for word in BRIEF if word != "--no-ablation"),
+        "--control",
+    ]
     assert "Ship control" in (printed := cli(*command)) and "collapsed" not in printed
     assert "Fitting retrofit, collapsed" in cli(*command, "--collapse")

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -54,7 +53,8 @@ def test_any_optimizer_takes_a_third_of_the_step(zoo, how):
 @pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "phi3", "qwen3_moe"])
 @pytest.mark.filterwarnings("ignore")
 def test_a_loaded_model_has_the_factors_of_its_files(zoo, family):
-    model = get_peft_model(load(zoo.converted(family)), replace(LORA, lora_dropout=0)).get_base_model()
+    lora = LoraConfig(target_modules="all-linear", modules_to_save=["diff_mix"])
+    model = get_peft_model(load(zoo.converted(family)), lora).get_base_model()
     found, expected = step_factors(model), step_factors(model, open_model(zoo.converted(family)))
     assert found.keys() == expected.keys() and all(torch.equal(found[name], expected[name]) for name in found)
     assert min(factor.min() for factor in found.values()) == pytest.approx(1 / 3)

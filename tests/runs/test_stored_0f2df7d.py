@@ -129,7 +129,8 @@ def test_a_finished_run_stays_done_and_overwrite_leaves_nothing_of_it(name, mode
     assert "`warmup` was" in cli_error(*command(name, name), "--set", "warmup=0.5")
     for folder in (name, "fresh"):
         cli(*command(name, folder), "--max-steps", 1, "--overwrite")
-    assert listing(Path(name)).keys() == listing(Path("fresh")).keys()
+    newer_code = {"converted/diff_adapters.py", "converted/diff_tools.py"}  # The conversion is not obsolete, and stays.
+    assert listing(Path(name)).keys() == listing(Path("fresh")).keys() - newer_code
 
 
 @pytest.mark.slow
