@@ -13,6 +13,7 @@ def chromium() -> Iterator[Any]:
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM)
+        # Playwright can miss a sandboxed frame that is moved to a process of its own.
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-site-isolation-trials"])
         yield browser.new_context(offline=True)
         browser.close()

@@ -3,6 +3,7 @@
 import importlib
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -250,7 +251,8 @@ def test_the_server_finds_tool_calls(zoo, family):
     def calls(folder, config):
         tokenizer = AutoTokenizer.from_pretrained(folder)
         reply = tokenizer.encode('<tool_call>\n{"name": "tide", "arguments": {"at": 3}}\n</tool_call>')[1:]
-        _, _, found = serving.parse_assistant_message(tokenizer, config, reply, [1], cleaned_content="")
+        model = SimpleNamespace(config=config, model_type=config.model_type)  # Later releases take the config alone.
+        _, _, found = serving.parse_assistant_message(tokenizer, model, reply, [1], cleaned_content="")
         return [(call.name, json.loads(call.arguments)) for call in found or ()]
 
     source, converted = zoo.source(family), zoo.converted(family)
